@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.25.2...3.31)
+project(jax_ep LANGUAGES NONE)
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/bazel/probe_env.py
+                OUTPUT_VARIABLE found COMMAND_ERROR_IS_FATAL ANY)
+foreach(name nvcc why_no_cuda jaxlib nanobind nvshmem architectures)
+  string(JSON ${name} GET "${found}" ${name})
+endforeach()
+
+if(NOT nvcc)
+  message(STATUS "jax_ep: building WITHOUT CUDA (${why_no_cuda}); only backend=\"xla\" will run")
+  return()
+endif()
+message(STATUS "jax_ep: building WITH CUDA (${nvcc}) for ${architectures}")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_COMPILER ${nvcc})
+# Machine code for each, and PTX of the newest so that later GPUs can compile it.
+string(REPLACE "," "-real;" CMAKE_CUDA_ARCHITECTURES ${architectures})
+enable_language(CXX CUDA)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED PATHS ${nanobind}/cmake NO_DEFAULT_PATH)
+
+# As in csrc/BUILD, the folders are the list of sources.
+file(GLOB engine_sources CONFIGURE_DEPENDS csrc/kernels/*.cu csrc/runtime/*.cc)
+file(GLOB module_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/python/*.cc)
+# With a static runtime and no link to libcuda, the module loads on a machine with no driver.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+
+add_library(engine STATIC ${engine_sources})
+set_target_properties(engine PROPERTIES
+  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+target_include_directories(engine PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(engine SYSTEM PUBLIC
+  ${nvshmem}/include ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(engine PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+target_link_libraries(engine PUBLIC ${nvshmem}/lib/libnvshmem_host.so.3)
+
+nanobind_add_module(_cuda NOMINSIZE ${module_sources})
+target_include_directories(_cuda SYSTEM PRIVATE ${jaxlib}/include)
+target_link_libraries(_cuda PRIVATE engine)
+install(TARGETS _cuda LIBRARY DESTINATION jax_ep)
+
+if(NOT SKBUILD)
+  add_executable(streams_test tests/gpu/streams_test.cc)
+  target_link_libraries(streams_test PRIVATE engine)
+  target_link_options(streams_test PRIVATE LINKER:--as-needed)
+endif()

@@ -1,0 +1,130 @@
+// A stage is one warp with one buffer in shared memory. Every row passes through a stage, by bulk
+// copy where the GPU and the addresses allow it, and by the warp's own vector accesses elsewhere.
+#pragma once
+
+#include "csrc/kernels/calls.h"
+#include "csrc/kernels/ptx.cuh"
+#include "csrc/kernels/warp.cuh"
+
+namespace jax_ep {
+
+__device__ inline std::byte* stage_buffer(int stage, int slot_bytes) {
+  extern __shared__ __align__(128) std::byte buffers[];
+  return buffers + stage * slot_bytes;
+}
+
+// The whole warp calls every method.
+class Stage {
+ public:
+  __device__ Stage(std::byte* buffer, ptx::Barrier& loaded, const Link& link)
+      : buffer_(buffer), loaded_(loaded), bulk_(ptx::kHasBulkCopies && link.bulk_copies), knobs_(link.shape.knobs) {
+    if (leader()) {
+      loaded_.init(1);
+      ptx::fence_shared_proxy();
+    }
+    __syncwarp();
+  }
+
+  __device__ ~Stage() { await_stores(); }
+
+  __device__ void load_row(const Slab& slab, int row) {
+    load(slab.offset, slab.from + row * slab.stride, slab.bytes, knobs_[3] & 1 ? ptx::Reuse::kNormal : ptx::Reuse::kStream);
+  }
+
+  __device__ void store_row(const Slab& slab, int row) {
+    store(slab.to + row * slab.stride, slab.offset, slab.bytes, knobs_[3] & 2 ? ptx::Reuse::kNormal : ptx::Reuse::kStream);
+  }
+
+  // To be called once a lane has acquired the slot's signal.
+  __device__ void load_slot(const std::byte* slot, int bytes) {
+    order_against_signals();
+    load(0, slot, bytes, ptx::Reuse(knobs_[4]));
+  }
+
+  // To be called once lanes have acquired the credits for the slot.
+  __device__ void store_slot(std::byte* slot, int bytes) {
+    order_against_signals();
+    store(slot, 0, bytes, knobs_[3] & 4 ? ptx::Reuse::kNormal : ptx::Reuse::kRing);
+  }
+
+  // Afterwards the buffer holds all that was loaded, and a slot that was read may be given back.
+  __device__ void await_loads() {
+    if (!loading_) return;
+    ptx::await_vector_loads();
+    ptx::fence_shared_proxy();
+    __syncwarp();
+    if (leader()) loaded_.arrive();
+    loaded_.wait(parity_);
+    parity_ ^= 1;
+    loading_ = false;
+  }
+
+  // Afterwards any lane may signal that the stores have landed.
+  __device__ void await_stores() {
+    if (leader()) {
+      ptx::await_bulk_writes();
+      ptx::fence_global_proxy();
+    }
+    __syncwarp();
+  }
+
+  // Afterwards the buffer may be overwritten. Loads do this themselves.
+  __device__ void reclaim() {
+    if (leader()) ptx::await_bulk_reads();
+    __syncwarp();
+  }
+
+ private:
+  __device__ static bool leader() { return this_lane() == 0; }
+
+  __device__ static bool aligned(const void* global, int bytes) {
+    return (uintptr_t(global) | bytes) % kVectorBytes == 0;
+  }
+
+  __device__ void order_against_signals() {
+    __syncwarp();
+    if (leader()) ptx::fence_global_proxy();
+  }
+
+  __device__ void load(int offset, const std::byte* from, int bytes, ptx::Reuse reuse) {
+    reclaim();
+    loading_ = true;
+    std::byte* to = buffer_ + offset;
+    if (!aligned(from, bytes)) {
+      copy_by_lanes(to, from, bytes);
+    } else if (!bulk_) {
+      for (int i = this_lane() * kVectorBytes; i < bytes; i += kWarpSize * kVectorBytes) {
+        ptx::vector_load(to + i, from + i);
+      }
+    } else if (leader()) {
+      ptx::bulk_load(to, from, bytes, loaded_, reuse);
+    }
+  }
+
+  __device__ void store(std::byte* to, int offset, int bytes, ptx::Reuse reuse) {
+    await_loads();
+    if (!bulk_ || !aligned(to, bytes)) {
+      copy_by_lanes(to, buffer_ + offset, bytes);
+    } else if (leader()) {
+      ptx::bulk_store(to, buffer_ + offset, bytes, reuse);
+    }
+  }
+
+  std::byte* const buffer_;
+  ptx::Barrier& loaded_;
+  const bool bulk_;
+  const int* knobs_;  // TEMP
+  bool loading_ = false;
+  uint32_t parity_ = 0;
+};
+
+// The team's warps set every byte of the slab's output in `rows`.
+__device__ inline void fill_rows(const Slab& slab, Range rows, uint8_t value, Team team) {
+  // Row r goes to member r % size, so that many short ranges still spread over the team.
+  const int skip = (team.member + team.size - rows.begin % team.size) % team.size;
+  for (int row = rows.begin + skip; row < rows.end; row += team.size) {
+    fill_by_lanes(slab.to + row * slab.stride, value, slab.bytes);
+  }
+}
+
+}  // namespace jax_ep

@@ -1,0 +1,99 @@
+// Things that the 32 lanes of a warp do together.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "csrc/wire/shape.h"
+
+namespace jax_ep {
+
+inline constexpr unsigned kAllLanes = ~0u;
+
+__device__ inline int this_lane() { return threadIdx.x % kWarpSize; }
+__device__ inline unsigned lanes_below() { return (1u << this_lane()) - 1; }
+
+// The shuffle tells the compiler that the whole warp takes the same branches on it.
+__device__ inline int this_warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+__device__ inline auto warp_group() {
+  return cooperative_groups::tiled_partition<kWarpSize>(cooperative_groups::this_thread_block());
+}
+
+// A warp's place among the warps that share a job.
+struct Team {
+  int member = 0;
+  int size = 1;
+};
+
+__device__ inline Team all_warps_of_block() { return {this_warp(), int(blockDim.x / kWarpSize)}; }
+
+__device__ inline Team all_warps_of_grid() {
+  const Team block = all_warps_of_block();
+  return {int(block.member * gridDim.x + blockIdx.x), int(block.size * gridDim.x)};
+}
+
+// Deals the entries that `wanted` picks to the team's members in turn, and has the whole warp call
+// `visit(entry, index)` on each of its own, in order. Returns how many were dealt to all.
+template <typename Entry, typename Wanted, typename Visit>
+__device__ int deal(const Entry* list, Range span, Team team, Wanted wanted, Visit visit) {
+  const auto fetch = [&](int index) { return index < span.end ? list[index] : Entry{}; };
+  int dealt = 0;
+  Entry next = fetch(span.begin + this_lane());
+  for (int base = span.begin; base < span.end; base += kWarpSize) {
+    const Entry entry = next;
+    next = fetch(base + kWarpSize + this_lane());
+    const bool picked = base + this_lane() < span.end && wanted(entry);
+    const unsigned picks = __ballot_sync(kAllLanes, picked);
+    const int turn = (dealt + __popc(picks & lanes_below())) % team.size;
+    for (unsigned own = __ballot_sync(kAllLanes, picked && turn == team.member); own != 0;
+         own &= own - 1) {
+      const int lane = __ffs(own) - 1;
+      visit(warp_group().shfl(entry, lane), base + lane);
+    }
+    dealt += __popc(picks);
+  }
+  return dealt;
+}
+
+struct Everything {
+  template <typename Entry>
+  __device__ bool operator()(const Entry&) const {
+    return true;
+  }
+};
+
+// Calls `use` with the widest word that divides `alignment`, an OR of addresses and sizes.
+template <typename Use>
+__device__ void with_widest_word(uintptr_t alignment, Use use) {
+  if (alignment % 16 == 0) return use(uint4{});
+  if (alignment % 4 == 0) return use(uint32_t{});
+  if (alignment % 2 == 0) return use(uint16_t{});
+  return use(uint8_t{});
+}
+
+__device__ __noinline__ inline void copy_by_lanes(std::byte* __restrict__ to,
+                                                  const std::byte* __restrict__ from, int bytes) {
+  with_widest_word(uintptr_t(to) | uintptr_t(from) | bytes, [&]<typename Word>(Word) {
+#pragma unroll 4
+    for (int i = this_lane(); i < bytes / int(sizeof(Word)); i += kWarpSize) {
+      reinterpret_cast<Word*>(to)[i] = reinterpret_cast<const Word*>(from)[i];
+    }
+  });
+}
+
+// All bits set: a NaN in float32, float16, bfloat16 and FP8.
+inline constexpr uint8_t kPoison = 0xff;
+
+__device__ inline void fill_by_lanes(std::byte* to, uint8_t value, int bytes) {
+  with_widest_word(uintptr_t(to) | bytes, [&]<typename Word>(Word word) {
+    memset(&word, value, sizeof(Word));
+    for (int i = this_lane(); i < bytes / int(sizeof(Word)); i += kWarpSize) {
+      reinterpret_cast<Word*>(to)[i] = word;
+    }
+  });
+}
+
+}  // namespace jax_ep

@@ -1,0 +1,102 @@
+// jax_ep._cuda. Windows cross into Python as plain addresses.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "csrc/ffi/handlers.h"
+#include "csrc/protocol/limits.h"
+#include "csrc/runtime/device.h"
+#include "csrc/runtime/endpoint.h"
+#include "csrc/runtime/status.h"
+#include "csrc/runtime/symmetric_heap.h"
+
+namespace jax_ep {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+// For calls that may wait for the GPU or for other processes, so that the watchdog keeps running.
+const nb::call_guard<nb::gil_scoped_release> kMayBlock;
+
+std::byte* pointer(uintptr_t address) { return reinterpret_cast<std::byte*>(address); }
+uintptr_t address(std::byte* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+void bind_devices(nb::module_& m) {
+  nb::class_<DeviceInfo>(m, "DeviceInfo")
+      .def_ro("uuid", &DeviceInfo::uuid)
+      .def_ro("major", &DeviceInfo::major)
+      .def_ro("num_sms", &DeviceInfo::num_sms)
+      .def_ro("shared_bytes", &DeviceInfo::shared_bytes)
+      .def_ro("free_bytes", &DeviceInfo::free_bytes);
+  m.def("describe_device", describe_device);
+  m.def("enable_peer_access", enable_peer_access);
+  m.def("allocate_window",
+        [](int device, size_t bytes) { return address(allocate_window(device, bytes)); });
+  m.def(
+      "free_window", [](int device, uintptr_t window) { free_window(device, pointer(window)); },
+      kMayBlock);
+}
+
+void bind_symmetric_heap(nb::module_& m) {
+  namespace heap = symmetric_heap;
+  m.def("heap_check_version", heap::check_version);
+  m.def("heap_unique_id", [] {
+    const std::string id = heap::unique_id();
+    return nb::bytes(id.data(), id.size());
+  });
+  m.def("heap_join", [](int device, const nb::bytes& id, int pe, int num_pes) {
+    const std::string text(id.c_str(), id.size());
+    const nb::gil_scoped_release release;
+    heap::join(device, text, pe, num_pes);
+  });
+  m.def(
+      "heap_allocate",
+      [](int device, size_t bytes) { return address(heap::allocate(device, bytes)); }, kMayBlock);
+  m.def(
+      "heap_release", [](int device, uintptr_t window) { heap::release(device, pointer(window)); },
+      kMayBlock);
+  m.def("heap_peer_window",
+        [](uintptr_t window, int pe) { return address(heap::peer_window(pointer(window), pe)); });
+}
+
+void bind_endpoints(nb::module_& m) {
+  nb::class_<Shape>(m, "Shape")
+      .def(nb::init<int, int, int, int, int, int, int, int>(), "num_ranks"_a, "num_experts"_a,
+           "top_k"_a, "max_tokens"_a, "num_channels"_a, "shared_bytes"_a, "dispatch_ring_bytes"_a,
+           "combine_ring_bytes"_a)
+      .def("set_knob", [](Shape& shape, int i, int v) { shape.knobs[i] = v; })  // TEMP
+      .def("check_limits", check_limits)
+      .def_ro("num_channels", &Shape::num_channels)
+      .def_prop_ro("window_bytes", [](const Shape& shape) { return window_layout(shape).bytes(); });
+  m.def(
+      "open_endpoint",
+      [](uint64_t group, int device, int rank, const Shape& shape,
+         const std::vector<uintptr_t>& addresses, double timeout, bool bulk, uint64_t calls_made) {
+        std::vector<std::byte*> windows;
+        for (const uintptr_t window : addresses) windows.push_back(pointer(window));
+        open_endpoint({group, device, rank, shape, windows, timeout, bulk, calls_made});
+      },
+      "group"_a, "device"_a, "rank"_a, "shape"_a, "windows"_a, "timeout"_a, "bulk_copies"_a,
+      "calls_made"_a, kMayBlock);
+  m.def("close_endpoint", close_endpoint, kMayBlock);
+  m.def("all_faults", all_faults);
+}
+
+}  // namespace
+}  // namespace jax_ep
+
+NB_MODULE(_cuda, m) {
+  using namespace jax_ep;
+  m.attr("cuda_version") = std::pair(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  m.attr("ffi_version") = ffi_version();
+  m.def("ffi_handlers", [] {
+    nb::dict handlers;
+    for (const auto& [name, handler] : ffi_handlers()) handlers[name.c_str()] = nb::capsule(handler);
+    return handlers;
+  });
+  bind_devices(m);
+  bind_symmetric_heap(m);
+  bind_endpoints(m);
+}

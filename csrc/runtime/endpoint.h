@@ -1,0 +1,33 @@
+// An endpoint is one rank of one group. Compiled programs find it by the group's id and the device
+// that they run on, so they hold no pointer and can come from the compilation cache.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "csrc/transport/link.h"
+
+namespace jax_ep {
+
+struct EndpointOptions {
+  uint64_t group;
+  int device;
+  int rank;
+  Shape shape;
+  std::vector<std::byte*> windows;  // Every rank's, as this device sees them.
+  double timeout_seconds;
+  bool bulk_copies;
+  uint64_t calls_made;  // Where the call counter starts.
+};
+
+// Clears the rank's own window. No rank may make a call until all have done this.
+Link open_endpoint(const EndpointOptions& options);
+
+// Waits for the device. The windows may be freed once all ranks have done this.
+void close_endpoint(uint64_t group, int device);
+
+std::optional<Link> find_endpoint(uint64_t group, int device);
+
+}  // namespace jax_ep

@@ -1,0 +1,130 @@
+#include "csrc/runtime/status.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <sstream>
+
+#include "csrc/runtime/device.h"
+
+namespace jax_ep {
+namespace {
+
+struct Pool {
+  std::mutex mutex;
+  std::vector<StatusCell> idle;
+  std::vector<Fault*> faults;
+};
+
+// Never destroyed: the watchdog thread may still look at it while the process exits.
+Pool& pool() {
+  static Pool* const instance = new Pool;
+  return *instance;
+}
+
+// Pairs with the release in Channel::fail().
+Cause cause_of(Fault& fault) { return std::atomic_ref(fault.cause).load(std::memory_order_acquire); }
+
+StatusCell take_cell(int device) {
+  const std::scoped_lock lock(pool().mutex);
+  std::vector<StatusCell>& idle = pool().idle;
+  const auto found = std::ranges::find_if(idle, [&](const StatusCell& cell) {
+    return cell.device == device && cause_of(*cell.fault) == Cause::kNone;
+  });
+  if (found != idle.end()) {
+    const StatusCell cell = *found;
+    idle.erase(found);
+    return cell;
+  }
+
+  void *status, *fault;
+  check(cudaMalloc(&status, sizeof(uint64_t)), "allocate a status word");
+  check(cudaHostAlloc(&fault, sizeof(Fault), cudaHostAllocMapped | cudaHostAllocPortable),
+        "allocate a fault record");
+  pool().faults.push_back(new (fault) Fault{});
+  return {device, static_cast<uint64_t*>(status), pool().faults.back()};
+}
+
+void set_status(const StatusCell& cell, uint64_t value) {
+  check(cudaMemcpy(cell.status, &value, sizeof(value), cudaMemcpyHostToDevice), "set a status");
+  synchronize(cell.device);
+}
+
+const char* name(Operation operation) {
+  switch (operation) {
+    case Operation::kPlan:
+      return "plan";
+    case Operation::kDispatch:
+      return "dispatch";
+    case Operation::kCombine:
+      return "combine";
+    case Operation::kDispatchWeights:
+      return "dispatch_weights";
+    case Operation::kCollectWeights:
+      return "the transpose of dispatch_weights";
+  }
+  return "an unknown call";
+}
+
+const char* name(Phase phase) {
+  switch (phase) {
+    case Phase::kGreeting:
+      return "to begin the call";
+    case Phase::kQuotas:
+      return "to place its rows";
+    case Phase::kRow:
+      return "to send a row";
+    case Phase::kFreeSlot:
+      return "to take a row";
+  }
+  return "";
+}
+
+}  // namespace
+
+StatusCell borrow_status(int device, uint64_t group) {
+  const OnDevice scope(device);
+  const StatusCell cell = take_cell(device);
+  set_status(cell, group);
+  return cell;
+}
+
+void return_status(const StatusCell& cell) {
+  const OnDevice scope(cell.device);
+  set_status(cell, 0);
+  const std::scoped_lock lock(pool().mutex);
+  pool().idle.push_back(cell);
+}
+
+std::string describe(Fault& fault) {
+  const Cause cause = cause_of(fault);
+  if (cause == Cause::kNone) return {};
+
+  std::ostringstream text;
+  text << "rank " << fault.rank << " of group " << fault.group << ", in " << name(fault.operation);
+  if (cause != Cause::kClosed) text << " (call " << fault.call << ")";
+  if (cause == Cause::kDeadline) {
+    text << ", waited " << fault.timeout_ns / 1e9 << " s for rank " << fault.peer << " "
+         << name(fault.phase) << ". See that rank's log, or raise `timeout` if it is only slow.";
+  } else if (cause == Cause::kMismatch) {
+    text << ", met rank " << fault.peer << " in " << name(fault.peer_operation)
+         << (fault.peer_operation == fault.operation ? " with other shapes" : "")
+         << ". Every rank must make the same calls in the same order.";
+  } else if (cause == Cause::kOverlap) {
+    text << ", ran beside another call of the group. Give concurrent streams a group each.";
+  } else {
+    text << ", ran after the group was closed. Keep it open while its programs are in use.";
+  }
+  return text.str();
+}
+
+std::vector<std::string> all_faults() {
+  const std::scoped_lock lock(pool().mutex);
+  std::vector<std::string> texts;
+  for (Fault* fault : pool().faults) {
+    if (cause_of(*fault) != Cause::kNone) texts.push_back(describe(*fault));
+  }
+  return texts;
+}
+
+}  // namespace jax_ep

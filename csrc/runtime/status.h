@@ -1,0 +1,30 @@
+// Where kernels learn whether their group is open, and report faults to the host.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "csrc/wire/fault.h"
+
+namespace jax_ep {
+
+// A CUDA graph may be replayed after its group is closed, with no host code to stop it. So cells
+// are never freed, only lent again, and a kernel checks that its cell still holds its group's id.
+struct StatusCell {
+  int device;
+  uint64_t* status;  // On the device.
+  Fault* fault;      // In host memory that the device can write.
+};
+
+// `group` is not 0, and is never used for a second group.
+StatusCell borrow_status(int device, uint64_t group);
+void return_status(const StatusCell& cell);
+
+// One sentence on the fault, or nothing if there is none.
+std::string describe(Fault& fault);
+
+// The faults of all groups that this process has had.
+std::vector<std::string> all_faults();
+
+}  // namespace jax_ep

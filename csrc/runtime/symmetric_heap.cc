@@ -1,0 +1,75 @@
+#include "csrc/runtime/symmetric_heap.h"
+
+#include <nvshmem_host.h>
+
+#include <cstring>
+#include <stdexcept>
+#include <tuple>
+
+#include "csrc/runtime/device.h"
+
+namespace jax_ep::symmetric_heap {
+namespace {
+
+void check_status(int status, const std::string& action) {
+  if (status == 0) return;
+  throw std::runtime_error("NVSHMEM could not " + action + " (status " + std::to_string(status) +
+                           "; NVSHMEM_DEBUG=INFO says more)");
+}
+
+}  // namespace
+
+void check_version() {
+  int major, minor, patch;
+  nvshmemx_vendor_get_version_info(&major, &minor, &patch);
+  if (major == NVSHMEM_VENDOR_MAJOR_VERSION && minor >= NVSHMEM_VENDOR_MINOR_VERSION) return;
+  const auto name = [](int a, int b) { return std::to_string(a) + "." + std::to_string(b); };
+  throw std::runtime_error("NVSHMEM " + name(major, minor) + " is loaded, but jax_ep was built on " +
+                           name(NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION) +
+                           "; install that version or a later one of the same major version");
+}
+
+std::string unique_id() {
+  nvshmemx_uniqueid_t id = NVSHMEMX_UNIQUEID_INITIALIZER;
+  check_status(nvshmemx_get_uniqueid(&id), "make a unique id");
+  return {reinterpret_cast<const char*>(&id), sizeof(id)};
+}
+
+void join(int device, const std::string& id, int pe, int num_pes) {
+  nvshmemx_uniqueid_t unique;
+  if (id.size() != sizeof(unique)) throw std::invalid_argument("not an NVSHMEM unique id");
+  std::memcpy(&unique, id.data(), sizeof(unique));
+
+  const OnDevice scope(device);
+  nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
+  check_status(nvshmemx_set_attr_uniqueid_args(pe, num_pes, &unique, &attributes), "take the id");
+  // Unlike nvshmemx_init_attr, this returns on failure. The kernels need no NVSHMEM device state.
+  check_status(nvshmemx_hostlib_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes), "start");
+
+  if (std::tuple(nvshmem_my_pe(), nvshmem_n_pes()) != std::tuple(pe, num_pes)) {
+    throw std::runtime_error("another library started NVSHMEM with this process as PE " +
+                             std::to_string(nvshmem_my_pe()) + " of " +
+                             std::to_string(nvshmem_n_pes()) + ", but jax_ep needs PE " +
+                             std::to_string(pe) + " of " + std::to_string(num_pes));
+  }
+}
+
+std::byte* allocate(int device, size_t bytes) {
+  const OnDevice scope(device);
+  void* window = nvshmem_align(128, bytes);
+  if (window == nullptr) {
+    throw std::runtime_error("NVSHMEM could not allocate " + std::to_string(bytes) + " bytes");
+  }
+  return static_cast<std::byte*>(window);
+}
+
+void release(int device, std::byte* window) {
+  const OnDevice scope(device);
+  nvshmem_free(window);
+}
+
+std::byte* peer_window(std::byte* window, int pe) {
+  return static_cast<std::byte*>(nvshmem_ptr(window, pe));
+}
+
+}  // namespace jax_ep::symmetric_heap

@@ -1,0 +1,33 @@
+// What a kernel tells the host when it gives up.
+#pragma once
+
+#include <cstdint>
+
+namespace jax_ep {
+
+enum class Operation : uint32_t { kPlan, kDispatch, kCombine, kDispatchWeights, kCollectWeights };
+
+// What a rank was waiting for.
+enum class Phase : uint32_t { kGreeting, kQuotas, kRow, kFreeSlot };
+
+enum class Cause : uint32_t {
+  kNone,
+  kDeadline,
+  kMismatch,  // The peer is in another call, or the same one with other shapes.
+  kOverlap,   // Two calls of one group ran at once on this rank.
+  kClosed,    // A recorded CUDA graph was replayed after its group was closed.
+};
+
+struct Fault {
+  Cause cause;  // Written last.
+  Operation operation;
+  Operation peer_operation;
+  Phase phase;
+  int32_t rank;
+  int32_t peer;
+  uint64_t group;
+  uint64_t call;
+  uint64_t timeout_ns;
+};
+
+}  // namespace jax_ep

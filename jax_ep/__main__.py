@@ -1,0 +1,3 @@
+from jax_ep._cli import main
+
+main()

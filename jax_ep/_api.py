@@ -1,0 +1,203 @@
+"""The calls that users make inside `shard_map`. T is this rank's tokens, and K is `top_k`."""
+
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
+
+from jax_ep import _primitives
+from jax_ep._config import make_sizes
+from jax_ep._group import Group, backend_for_call
+from jax_ep._plan import Plan
+from jax_ep._primitives import SUMMABLE, Call
+
+Tree = TypeVar("Tree")
+
+
+def plan(
+    expert_ids: ArrayLike,
+    group: Group,
+    *,
+    capacity: int | None = None,
+    alignment: int = 1,
+    layout: Literal["ragged", "batched"] = "ragged",
+) -> Plan:
+    """Agrees with the other ranks on a row for every assignment.
+
+    Rows are ordered by local expert, then source rank, then token, then top-k position.
+
+    Args:
+        expert_ids: Integers [T, K]. Each one in `[0, num_experts)` gets a row, repeats included.
+            Any other means "no expert", and is counted in `num_invalid` unless it is -1.
+        group: The ranks that take part.
+        capacity: The number of rows; by default, enough for any routing. If the rows do not fit,
+            every expert keeps its first n, for the largest n that fits. See `Plan.num_dropped`.
+        alignment: Each expert's rows start at a multiple of it.
+        layout: With "batched", rows have shape [L, capacity, ...] for the L local experts, and
+            `capacity` counts the rows of one expert.
+    """
+    if not isinstance(group, Group):
+        raise TypeError(f"`plan` needs a jax_ep.Group as `group`, but got a {type(group).__name__}.")
+    backend = backend_for_call(group, "plan")
+    ids = _expert_ids(expert_ids, backend.config.top_k, backend.config.num_experts)
+    sizes = make_sizes(backend.config, len(ids), capacity, alignment, layout)
+
+    demand, counts, group_sizes, *routes = _primitives.plan(Call(backend, sizes), ids)
+    padded = -(-demand // sizes.alignment) * sizes.alignment
+    result = Plan(
+        group_sizes=group_sizes,
+        counts=counts,
+        rows_needed=padded.max() if sizes.batched else padded.sum(dtype=jnp.int32),
+        num_dropped=(demand - counts).sum(dtype=jnp.int32),
+        num_invalid=((ids < -1) | (ids >= backend.config.num_experts)).sum(dtype=jnp.int32),
+        _routes=tuple(routes),
+        _group=group,
+        _sizes=sizes,
+    )
+    return jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), result)
+
+
+def dispatch(x: Tree, plan: Plan, *, zero_tail: bool = True) -> Tree:
+    """Sends each token to the rows of its experts, bit for bit.
+
+    Args:
+        x: An array [T, ...] of any dtype, or a pytree of them.
+        plan: From `jax_ep.plan`.
+        zero_tail: Whether rows after the last group are zeroed, or left unwritten to save time.
+            Alignment gaps are always zero.
+
+    Returns:
+        The same structure, with each array [capacity, ...].
+    """
+    call = _call(plan, "dispatch")
+    if not isinstance(zero_tail, bool | np.bool_):
+        raise TypeError(f"`zero_tail` is {zero_tail!r}, but must be True or False.")
+    paths, structure = jax.tree.flatten_with_path(x)
+    leaves = [_array(f"x{jax.tree_util.keystr(path)}", leaf) for path, leaf in paths]
+    for (path, _), leaf in zip(paths, leaves, strict=True):
+        if leaf.shape[:1] != (call.sizes.num_tokens,):
+            raise ValueError(
+                f"`x{jax.tree_util.keystr(path)}` has shape {leaf.shape}, but the plan is for "
+                f"{call.sizes.num_tokens} tokens. Give it one leading axis of that size."
+            )
+
+    def restore(leaf: jax.Array, rows: jax.Array) -> jax.Array:
+        rows = rows.reshape(*call.sizes.row_axes, *rows.shape[1:])
+        return jax.random.wrap_key_data(rows, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else rows
+
+    arrays = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
+    rows = _primitives.dispatch(call, plan._routes, arrays, bool(zero_tail))
+    return jax.tree.unflatten(structure, map(restore, leaves, rows))
+
+
+def dispatch_weights(weights: ArrayLike, plan: Plan) -> jax.Array:
+    """Sends each assignment's weight to its row: from [T, K] to [capacity], zero in the padding."""
+    call = _call(plan, "dispatch_weights")
+    weights = _weights(weights, call)
+    rows = _primitives.dispatch_weights(call, plan._routes, weights.astype(jnp.float32))
+    return rows.astype(weights.dtype).reshape(call.sizes.row_axes)
+
+
+def combine(rows: ArrayLike, plan: Plan, weights: ArrayLike | None = None) -> jax.Array:
+    """Returns `y[t] = sum(weights[t, k] * rows[row of (t, k)] for k in range(K))`.
+
+    Sums run in float32, in a fixed order. Padding rows, and the weights of unused or dropped
+    assignments, never reach a result or a gradient. A token with no rows gives zeros.
+
+    Args:
+        rows: [capacity, ...] of bfloat16, float16 or float32.
+        plan: The one that the rows were dispatched with.
+        weights: [T, K]; by default, all ones.
+
+    Returns:
+        [T, ...] in the dtype of `rows`.
+    """
+    call = _call(plan, "combine")
+    rows, leading = _summable("rows", rows), call.sizes.row_axes
+    if rows.shape[: len(leading)] != leading:
+        raise ValueError(
+            f"`rows` has shape {rows.shape}, but the plan's rows begin with the axes {leading}. "
+            "Keep the leading axes that `dispatch` returned."
+        )
+    data = [rows.reshape(call.sizes.num_rows, *rows.shape[len(leading) :])]
+    if weights is not None:
+        data.append(_weights(weights, call).astype(jnp.float32))
+    return _primitives.combine(call, plan._routes, *data)
+
+
+def _call(plan: Plan, caller: str) -> Call:
+    if not isinstance(plan, Plan):
+        raise TypeError(
+            f"`{caller}` needs the result of `jax_ep.plan` as `plan`, but got a "
+            f"{type(plan).__name__}."
+        )
+    backend = backend_for_call(plan._group, caller)
+    # The kernels trust these shapes.
+    shapes, wanted = [jnp.shape(x) for x in plan._routes], backend.route_shapes(plan._sizes)
+    if shapes != wanted or any(x.dtype != jnp.int32 for x in plan._routes):
+        found = [f"{x.dtype}{list(x.shape)}" for x in plan._routes]
+        raise ValueError(
+            f"`{caller}` got a plan that holds {found}, but `plan` made int32 arrays of shapes "
+            f"{wanted}. Pass one rank's plan as it was made; use `vmap` or `scan` over a stack."
+        )
+    return Call(backend, plan._sizes)
+
+
+def _array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(f"`{name}` is a {type(value).__name__}, but must be an array.")
+    array = jnp.asarray(value)
+    if any(spec := jax.typeof(array).sharding.spec):
+        raise ValueError(
+            f"`{name}` is still sharded as {spec} inside `shard_map`. Make those mesh axes manual "
+            "too, or replicate it with `jax.sharding.reshard`."
+        )
+    return array
+
+
+def _is_key(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _summable(name: str, value: Any) -> jax.Array:
+    array = _array(name, value)
+    if array.dtype not in SUMMABLE:
+        raise TypeError(
+            f"`{name}` has dtype {array.dtype}, but must be bfloat16, float16 or float32. "
+            "Cast it with `astype`."
+        )
+    return array
+
+
+def _weights(value: Any, call: Call) -> jax.Array:
+    weights = _summable("weights", value)
+    wanted = (call.sizes.num_tokens, call.backend.config.top_k)
+    if weights.shape != wanted:
+        raise ValueError(
+            f"`weights` has shape {weights.shape}, but must have that of `expert_ids`, {wanted}."
+        )
+    return weights
+
+
+def _expert_ids(value: Any, top_k: int, num_experts: int) -> jax.Array:
+    """The ids as int32. One that int32 cannot hold stays invalid, instead of wrapping round."""
+    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
+        value = np.where((value < -1) | (value > num_experts), num_experts, value).astype(np.int32)
+    ids = _array("expert_ids", value)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(
+            f"`expert_ids` has dtype {ids.dtype}, but must hold integers. "
+            "`lax.top_k` returns the weights first and the ids second."
+        )
+    if ids.ndim != 2 or ids.shape[1] != top_k:
+        raise ValueError(
+            f"`expert_ids` has shape {ids.shape}, but must be [tokens, {top_k}] for a group with "
+            f"`top_k={top_k}`. Flatten any batch axes into the first."
+        )
+    limits = jnp.iinfo(ids.dtype)
+    if limits.max > np.iinfo(np.int32).max:
+        ids = jnp.clip(ids, max(limits.min, -2), num_experts)
+    return ids.astype(jnp.int32)

@@ -1,0 +1,37 @@
+"""The two implementations of the five operations."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+
+from jax_ep._config import Config, Sizes
+
+Routes = Sequence[jax.Array]  # A back end's own part of a plan. All int32.
+
+
+class Backend(Protocol):
+    """Runs while a primitive is lowered, inside `shard_map`. Rows have one leading axis here."""
+
+    @property
+    def config(self) -> Config: ...
+
+    def route_shapes(self, sizes: Sizes) -> list[tuple[int, ...]]: ...
+
+    def plan(self, sizes: Sizes, expert_ids: jax.Array) -> Sequence[jax.Array]:
+        """Each local expert's demand, count and group size, followed by the routes."""
+
+    def dispatch(
+        self, sizes: Sizes, routes: Routes, arrays: Sequence[jax.Array], zero_tail: bool
+    ) -> Sequence[jax.Array]:
+        """Each element of the arrays is at least a byte wide."""
+
+    def combine(
+        self, sizes: Sizes, routes: Routes, rows: jax.Array, weights: jax.Array | None
+    ) -> jax.Array: ...
+
+    def dispatch_weights(self, sizes: Sizes, routes: Routes, weights: jax.Array) -> jax.Array:
+        """From float32[T, K] to float32[rows], with zeros in the padding."""
+
+    def collect_weights(self, sizes: Sizes, routes: Routes, values: jax.Array) -> jax.Array:
+        """The transpose of `dispatch_weights`."""

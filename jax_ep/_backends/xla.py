@@ -1,0 +1,145 @@
+"""The operations as plain JAX collectives, for any device.
+
+Shapes are static, so every token goes to every rank, once, and each rank picks its rows.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ep._backends import Routes
+from jax_ep._checks import round_up
+from jax_ep._config import Config, Sizes
+
+
+class _Routes(NamedTuple):
+    """-1 stands for "none" throughout."""
+
+    holder: jax.Array  # [T, K]: the rank that has a row for each of this rank's assignments.
+    row: jax.Array  # [R, T, K]: the row here of each assignment of the group.
+    origin: jax.Array  # [rows]: each row's assignment, as an index into flat [R, T, K].
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaBackend:
+    config: Config
+
+    def route_shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
+        own = (sizes.num_tokens, self.config.top_k)
+        return [own, (self.config.num_ranks, *own), (sizes.num_rows,)]
+
+    def plan(self, sizes: Sizes, expert_ids: jax.Array) -> Sequence[jax.Array]:
+        ranks, local = self.config.num_ranks, self.config.num_local_experts
+        experts = jnp.where((expert_ids >= 0) & (expert_ids < ranks * local), expert_ids, -1)
+        ordinals, histogram = _number_alike(experts, ranks * local)
+
+        offers = self._exchange(histogram.reshape(ranks, local))  # [source, local expert]
+        demand = offers.sum(0, dtype=jnp.int32)
+        counts = jnp.minimum(demand, _row_limit(demand, sizes))
+        group_sizes = round_up(counts, sizes.alignment)
+        room = jnp.full_like(counts, sizes.capacity) if sizes.batched else group_sizes
+        starts = _sums_before(offers)
+        quotas = jnp.stack([_sums_before(room) + starts, counts - starts], axis=-1)
+
+        quota = _pick(self._exchange(quotas).reshape(-1, 2), experts)
+        first_row, kept = quota[..., 0], quota[..., 1]
+        holder = jnp.where(ordinals < kept, experts // local, -1)
+        peers = jnp.arange(ranks, dtype=jnp.int32)[:, None, None]
+        row = self._exchange(jnp.where(holder == peers, first_row + ordinals, -1))
+        origin = jnp.full(sizes.num_rows, -1, jnp.int32).at[row.ravel()]
+        numbers = jnp.arange(row.size, dtype=jnp.int32)
+        origin = origin.set(numbers, mode="drop", wrap_negative_indices=False)
+        return demand, counts, group_sizes, holder, row, origin
+
+    def dispatch(
+        self, sizes: Sizes, routes: Routes, arrays: Sequence[jax.Array], zero_tail: bool
+    ) -> Sequence[jax.Array]:
+        token = _Routes(*routes).origin // self.config.top_k
+        return [_as_bits(lambda bits: _pick(self._gather(bits), token), x) for x in arrays]
+
+    def combine(
+        self, sizes: Sizes, routes: Routes, rows: jax.Array, weights: jax.Array | None
+    ) -> jax.Array:
+        row = _Routes(*routes).row
+        factors = jnp.ones((), jnp.float32) if weights is None else self._gather(weights[None])
+        factors = jnp.where(row >= 0, factors, 0)
+        flat = rows.reshape(sizes.num_rows, rows.size // sizes.num_rows)
+        partials = _add_in_order(
+            factors[..., k, None] * _pick(flat, row[..., k]).astype(jnp.float32)
+            for k in range(self.config.top_k)
+        )
+        arrived = _as_bits(self._exchange, partials.astype(rows.dtype)).astype(jnp.float32)
+        me = lax.axis_index(self.config.axis_name)
+        total = _add_in_order(  # This rank's own part crosses no link, so it is not rounded.
+            jnp.where(rank == me, partials[rank], arrived[rank])
+            for rank in range(self.config.num_ranks)
+        )
+        return total.astype(rows.dtype).reshape(sizes.num_tokens, *rows.shape[1:])
+
+    def dispatch_weights(self, sizes: Sizes, routes: Routes, weights: jax.Array) -> jax.Array:
+        return _pick(self._gather(weights).ravel(), _Routes(*routes).origin)
+
+    def collect_weights(self, sizes: Sizes, routes: Routes, values: jax.Array) -> jax.Array:
+        holder, row, _ = routes
+        returned = self._exchange(_pick(values, row))
+        chosen = jnp.take_along_axis(returned, jnp.maximum(holder, 0)[None], axis=0)[0]
+        return jnp.where(holder >= 0, chosen, 0)
+
+    def _gather(self, x: jax.Array) -> jax.Array:
+        if x.size == 0:  # XLA crashes on an empty collective.
+            return jnp.concatenate([x] * self.config.num_ranks)
+        return lax.all_gather(x, self.config.axis_name, tiled=True)
+
+    def _exchange(self, x: jax.Array) -> jax.Array:
+        return lax.all_to_all(x, self.config.axis_name, 0, 0, tiled=True) if x.size else x
+
+
+def _pick(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """`x[indices]`, with zeros for -1. They are selected, so a NaN that is not picked is lost."""
+    picked = x.at[jnp.maximum(indices, 0)].get(mode="promise_in_bounds")
+    wanted = jnp.expand_dims(indices >= 0, range(indices.ndim, picked.ndim))
+    return jnp.where(wanted, picked, jnp.zeros((), x.dtype))
+
+
+def _as_bits(move: Any, x: jax.Array) -> jax.Array:
+    """Moves floats as integers. XLA may widen a narrow float on the way, which changes a NaN."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return move(x)
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(move(bits), x.dtype)
+
+
+def _add_in_order(terms: Any) -> jax.Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _sums_before(x: jax.Array) -> jax.Array:
+    return lax.cumsum(x) - x
+
+
+def _number_alike(experts: jax.Array, num_experts: int) -> tuple[jax.Array, jax.Array]:
+    """How many earlier assignments chose the same expert, and how many chose each in all."""
+    bins = experts.ravel() + 1
+    histogram = jnp.zeros(num_experts + 1, jnp.int32).at[bins].add(1)
+    positions = jnp.arange(bins.size, dtype=jnp.int32)
+    places = jnp.zeros_like(bins).at[jnp.argsort(bins)].set(positions, unique_indices=True)
+    return (places - _sums_before(histogram)[bins]).reshape(experts.shape), histogram[1:]
+
+
+def _row_limit(demand: jax.Array, sizes: Sizes) -> jax.Array | int:
+    """The most rows that any expert keeps."""
+    if sizes.batched:
+        return sizes.capacity // sizes.alignment * sizes.alignment
+
+    def try_bit(limit: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+        rows = round_up(jnp.minimum(demand, limit + bit), sizes.alignment).sum()
+        return jnp.where(rows <= sizes.capacity, limit + bit, limit), None
+
+    bits = jnp.array([1 << i for i in reversed(range(sizes.capacity.bit_length()))], jnp.int32)
+    return lax.scan(try_bit, demand[0] * 0, bits)[0]  # The start has to vary as `demand` does.

@@ -1,0 +1,87 @@
+"""The inputs of a benchmark, on the devices."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_ep._bench import routing
+
+AXIS = "ep"
+DTYPE = jnp.dtype(jnp.bfloat16)
+_CAPACITY_FACTOR = 1.25
+_CHAIN_BYTES = 2**31  # Rows on each rank over one chain: far more than L2 holds.
+_LONGEST_CHAIN = {"gpu": 32}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    tokens: int
+    hidden: int
+    experts: int
+    top_k: int
+    routing: routing.Routing
+    backend: Any
+    num_sms: int | None
+    zero_tail: bool
+
+
+class Workload:
+    """A chain of calls, each with a routing and data of its own."""
+
+    def __init__(self, case: Case, mesh: Mesh) -> None:
+        self.case, self.mesh = case, mesh
+        self.ranks: int = mesh.size
+        self.row_bytes: int = case.hidden * DTYPE.itemsize
+        self.assignments = case.tokens * case.top_k
+        longest = _LONGEST_CHAIN.get(mesh.devices.flat[0].platform, 2)
+        self.chain = int(np.clip(_CHAIN_BYTES // (self.assignments * self.row_bytes), 2, longest))
+
+        shape = (self.ranks, case.tokens, case.top_k)
+        self.routings = [routing.sample(case.routing, shape, case.experts, i) for i in range(self.chain)]
+        self.holders = [ids // (case.experts // self.ranks) for ids in self.routings]
+        self.busiest = max(int(np.bincount(holder.ravel()).max()) for holder in self.holders)
+        self.capacity = max(int(_CAPACITY_FACTOR * self.assignments), self.busiest)
+
+    @functools.cached_property
+    def expert_ids(self) -> list[jax.Array]:
+        return [self.put(ids) for ids in self.routings]
+
+    def put(self, per_rank: Any) -> jax.Array:
+        """From [ranks, n, ...] on the host to [n, ...] on each rank."""
+        whole = per_rank.reshape(-1, *per_rank.shape[2:])
+        sharding = NamedSharding(self.mesh, P(AXIS))
+        return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+
+    def on_ranks(self, function: Callable[..., Any], **options: Any) -> Any:
+        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=P(AXIS), out_specs=P(AXIS))
+        return jax.jit(mapped, **options)
+
+    def random(self, shape: tuple[int, ...], dtype: Any = DTYPE, count: int = 0) -> list[jax.Array]:
+        """One array of `shape` on each rank, for each call of the chain or `count` times."""
+        draw = self.on_ranks(lambda seed: jax.random.uniform(jax.random.key(seed[0]), shape, dtype))
+        seeds = np.arange((count or self.chain) * self.ranks, dtype=np.int32).reshape(-1, self.ranks, 1)
+        return [draw(self.put(seed)) for seed in seeds]
+
+    def zeros_like(self, shapes: Any) -> Any:
+        sharding = NamedSharding(self.mesh, P(AXIS))
+        return jax.jit(lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), out_shardings=sharding)()
+
+    def floor_bytes(self) -> int:
+        """What a call must read and write on an average rank: each token and each row, once."""
+        return (self.case.tokens + self.assignments) * self.row_bytes
+
+    def link_bytes(self) -> int:
+        """What leaves an average rank in a call: a row for each (token, other rank) pair."""
+        pairs = sum(
+            int(np.delete((holder == rank).any(-1), rank, axis=0).sum())
+            for holder in self.holders
+            for rank in range(self.ranks)
+        )
+        return round(pairs / self.chain / self.ranks * self.row_bytes)

@@ -1,0 +1,47 @@
+"""Everything that leans on JAX's private or changing parts."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import jax
+from jax._src import distributed
+from jax.sharding import Mesh, PartitionSpec
+
+
+def coordination_client() -> Any:
+    return distributed.global_state.client
+
+
+def varying_axes(x: Any) -> frozenset[Hashable]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_together(arrays: Iterable[Any], axes: Iterable[Hashable]) -> list[jax.Array]:
+    """Casts the arrays to vary over `axes`, and over every axis that one of them varies over."""
+    arrays = list(arrays)
+    wanted = frozenset(axes).union(*map(varying_axes, arrays))
+    order = jax.sharding.get_abstract_mesh().axis_names
+
+    def cast(x: Any) -> jax.Array:
+        missing = tuple(axis for axis in order if axis in wanted - varying_axes(x))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return [cast(x) for x in arrays]
+
+
+def aval_like(aval: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """A type that varies over the same mesh axes as `aval`."""
+    sharding = aval.sharding.update(spec=PartitionSpec())
+    return aval.update(shape=shape, dtype=jax.numpy.dtype(dtype), weak_type=False, sharding=sharding)
+
+
+def lowering_mesh(context: Any) -> Mesh | None:
+    """The mesh of the `shard_map` being lowered, unless it names no devices."""
+    mesh = getattr(context.module_context.axis_context, "mesh", None)
+    return mesh if isinstance(mesh, Mesh) else None
+
+
+def cuda_ordinal(device: Any) -> int | None:
+    """The CUDA runtime's number for a device of this process; None if it is no NVIDIA GPU."""
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return device.local_hardware_id if is_cuda else None

@@ -1,0 +1,63 @@
+"""Loads the CUDA module and registers its handlers."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import importlib.util
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+
+_MODULE = "jax_ep._cuda"
+_NVSHMEM = "libnvshmem_host.so.3"
+
+
+def is_built() -> bool:
+    return importlib.util.find_spec(_MODULE) is not None
+
+
+@functools.cache
+def load() -> Any:
+    """Returns the module, or raises a RuntimeError that says why it cannot be used."""
+    if not is_built():
+        raise RuntimeError(
+            "jax_ep was built without CUDA. Reinstall it with nvcc on PATH and JAX_EP_CUDA=on."
+        )
+    try:
+        _load_nvshmem()
+        module = importlib.import_module(_MODULE)
+    except (ImportError, OSError) as error:
+        raise RuntimeError(
+            f"jax_ep's CUDA module did not load: {error}. Install the extra for your CUDA version, "
+            "`jax_ep[cuda12]` or `jax_ep[cuda13]`."
+        ) from error
+
+    # Registering handlers that are newer than jaxlib would stop its GPU back end from starting.
+    if module.ffi_version > (running := _jaxlib_ffi_version()):
+        raise RuntimeError(
+            f"jax_ep was built on XLA FFI {module.ffi_version}, but this jaxlib has {running}. "
+            "Reinstall jax_ep here, or upgrade jax."
+        )
+    for name, handler in module.ffi_handlers().items():
+        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    return module
+
+
+def _load_nvshmem() -> None:
+    """Loads the wheel's library, unless one is loaded or there is no wheel."""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(_NVSHMEM, mode=os.RTLD_NOLOAD)
+        return
+    with contextlib.suppress(ModuleNotFoundError):
+        spec = importlib.util.find_spec("nvidia.nvshmem")
+        for folder in (spec and spec.submodule_search_locations) or ():
+            ctypes.CDLL(str(Path(folder, "lib", _NVSHMEM)))
+
+
+def _jaxlib_ffi_version() -> tuple[int, ...]:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))

@@ -1,0 +1,102 @@
+"""Groups on larger meshes, side by side, and closing."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh
+from jax.sharding import PartitionSpec as P
+
+import jax_ep
+from harness import layer, on_gpu
+from oracle import DenseLayer, Routing
+
+
+@pytest.mark.ranks(8)
+@pytest.mark.parametrize("axis_name", ["a", "c", ("a", "b"), ("c", "a"), ("b", "c", "a")], ids="".join)
+def test_a_group_lies_on_any_axes_and_the_others_make_copies(ranks, axis_name):
+    devices = ranks.random.permutation(jax.devices()[:8]).reshape(2, 2, 2)
+    ranks.mesh = Mesh(devices, ("a", "b", "c"), axis_types=(AxisType.Explicit,) * 3)
+    ranks.axes = (*(axis for axis in "abc" if axis not in axis_name), *axis_name)
+    size = math.prod(2 for _ in axis_name)
+    group = ranks.group(axis_name, num_experts=2 * size, top_k=2, hidden=8, max_tokens=5)
+    assert (group.num_ranks, group.num_local_experts) == (size, 2)
+
+    def there_and_back(x, ids):
+        plan = jax_ep.plan(ids, group, capacity=12)
+        rows = jax_ep.dispatch(x, plan)
+        return rows, jax_ep.combine(rows, plan)
+
+    def expected(x, ids):
+        truth = Routing(ids, 2 * size, 12)
+        return truth.dispatch(x), truth.combine(truth.dispatch(x))
+
+    x, ids = ranks.small_integers(5, 8), ranks.expert_ids(5, 2, experts=2 * size)
+    copies = map(expected, np.split(x, 8 // size), np.split(ids, 8 // size))
+    ranks.assert_equal(ranks.run(there_and_back, x, ids), jax.tree.map(lambda *xs: np.concatenate(xs), *copies))
+
+
+@pytest.mark.ranks(8)
+def test_rows_may_be_split_over_another_axis_that_the_routing_does_not_vary_on(ranks):
+    ranks.mesh, ranks.size = Mesh(ranks.mesh.devices.reshape(4, 2), ("ep", "tp")), 4
+    group = ranks.group(num_experts=8, top_k=2, hidden=8, max_tokens=5)
+    x, ids, weights, scales = inputs = ranks.layer_inputs(group, 5, 2, 16)
+
+    @jax.shard_map(mesh=ranks.mesh, in_specs=(P("ep", None, "tp"), *[P("ep")] * 3), out_specs=P("ep", None, "tp"))
+    def split(*arrays):
+        return layer(group, *(x[0] for x in arrays))[None]
+
+    def gradients(x, ids, weights, scales):
+        return jax.vjp(lambda x, w, s: split(x, ids, w, s), x, weights, scales)[1](x)
+
+    actual = jax.jit(gradients)(*ranks.put((x, ids, weights, scales)))
+    ranks.assert_equal(actual, DenseLayer(*inputs).gradients(x))
+
+
+@pytest.mark.ranks(3)
+def test_several_groups_work_side_by_side(ranks):
+    groups = [ranks.group(num_experts=3 * n, top_k=n, hidden=8, max_tokens=9) for n in (1, 2, 3)]
+    groups.pop(1).close()
+    inputs = [ranks.layer_inputs(group, 9, n, 8) for group, n in zip(groups, (1, 3), strict=True)]
+    actual = ranks.run(lambda *each: [layer(g, *xs) for g, xs in zip(groups, each, strict=True)], *inputs)
+    ranks.assert_equal(actual, [DenseLayer(*xs).y for xs in inputs])
+
+
+def test_closing_waits_for_calls_in_flight_and_frees_the_buffers(ranks):
+    with ranks.group(num_experts=ranks.size, top_k=2, hidden=8, max_tokens=9) as group:
+        assert (group.backend, group.buffer_bytes > 0) == (("cuda", True) if on_gpu() else ("xla", False))
+        inputs = ranks.layer_inputs(group, 9, 2, 8)
+        program = jax.jit(ranks.mapped(functools.partial(layer, group)))
+        results = [program(*ranks.put(inputs)) for _ in range(10)]
+    assert group.buffer_bytes == 0
+    ranks.assert_equal(results, [DenseLayer(*inputs).y] * 10)
+
+
+@pytest.mark.kernels
+@pytest.mark.ranks(1)
+def test_a_compiled_program_fails_once_its_group_is_closed(ranks):
+    with ranks.group(num_experts=2, top_k=2, hidden=8, max_tokens=9) as group:
+        inputs = ranks.layer_inputs(group, 9, 2, 8)
+        program = ranks.compile(functools.partial(layer, group), compiler_options={"xla_gpu_enable_command_buffer": ""})
+        program(*inputs)
+    with pytest.raises(Exception, match="is closed"):
+        program(*inputs)
+
+
+@pytest.mark.kernels
+@pytest.mark.ranks(2)
+def test_auto_takes_the_kernels_or_says_why_not(ranks):
+    options = {"num_experts": 2, "hidden": 8, "max_tokens": 4}
+    assert ranks.group(backend="auto", top_k=2, **options).backend == "cuda"
+    with pytest.warns(UserWarning, match="`top_k` is 256, but the kernels take at most 255"):
+        assert ranks.group(backend="auto", top_k=256, **options).backend == "xla"
+    with pytest.raises(ValueError, match="`top_k` is 256"):
+        ranks.group(top_k=256, **options)
+
+
+@pytest.mark.kernels
+@pytest.mark.ranks(8)
+def test_buffers_of_a_large_model_stay_small(ranks):
+    assert ranks.group(num_experts=256, top_k=8, hidden=7168, max_tokens=4096).buffer_bytes < 2**26

@@ -1,0 +1,174 @@
+"""What the calls return."""
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import jax_ep
+import oracle
+from jax_ep._bench.routing import recorded
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"capacity": 400},
+        {"capacity": 45, "dtype": jnp.float16},
+        {"capacity": 100, "alignment": 8, "zero_tail": False, "dtype": jnp.float32},
+        {"capacity": 22, "alignment": 4, "layout": "batched"},
+    ],
+    ids=["roomy", "tight", "aligned", "batched"],
+)
+def test_calls_match_the_oracle(ranks, copy_path, options):
+    group = ranks.group(num_experts=4 * ranks.size, top_k=3, hidden=136, max_tokens=40)
+    routings = [ranks.expert_ids(37, 3, experts=4 * ranks.size) for _ in range(4)]
+    ranks.check_round_trip(group, routings, hidden=136, **options)
+
+
+def test_random_cases_match_the_oracle(ranks):
+    # Seeded and not shrunk, so that all processes of a job see the same cases.
+    @hypothesis.seed(ranks.size)
+    @hypothesis.settings(max_examples=5, deadline=None, database=None, phases=["generate"], suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.given(st.randoms(use_true_random=True))
+    def check(random):
+        experts = ranks.size * random.choice([1, 2, 5, 40])
+        tokens, top_k = random.randint(1, 200), random.randint(1, 9)
+        hidden, alignment = random.choice([1, 3, 64, 100, 520]), random.choice([1, 1, 3, 16])
+        group = ranks.group(num_experts=experts, top_k=top_k, hidden=hidden, max_tokens=tokens, num_sms=random.randint(1, 16))
+        layout = random.choice(["ragged", "batched"])
+        mean = tokens * top_k // (group.num_local_experts if layout == "batched" else 1)
+        with group:
+            ranks.check_round_trip(
+                group,
+                [ranks.expert_ids(tokens, top_k, experts=experts) for _ in range(3)],
+                hidden,
+                capacity=alignment + random.randint(0, 2 * mean),
+                dtype=random.choice([jnp.bfloat16, jnp.float16, jnp.float32]),
+                alignment=alignment,
+                layout=layout,
+            )
+
+    check()
+
+
+@pytest.mark.ranks(8)
+def test_recorded_routing_matches_the_oracle(ranks, copy_path):
+    group = ranks.group(num_experts=32, top_k=8, hidden=64, max_tokens=256)
+    layers = recorded()[0].reshape(8, 8, 256, 8)
+    ranks.check_round_trip(group, layers, hidden=64, capacity=2560)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("hidden", [7168, 20001])
+def test_rows_wider_than_the_group_expects_go_round_the_rings(ranks, copy_path, hidden):
+    group = ranks.group(num_experts=6, top_k=2, hidden=8, max_tokens=60, num_sms=1)
+    ranks.check_round_trip(group, [ranks.expert_ids(60, 2, experts=6)], hidden, capacity=200)
+
+
+@pytest.mark.parametrize("layout", ["ragged", "batched"])
+def test_default_capacity_holds_the_worst_routing(ranks, layout):
+    group = ranks.group(num_experts=3 * ranks.size, top_k=2, hidden=8, max_tokens=5)
+    ids = np.zeros((ranks.size, 5, 2), np.int32)
+    ids[0, 0] = 1, 2  # Two more experts of rank 0, each with the most padding.
+
+    def dropped(ids):
+        return jax_ep.plan(ids, group, alignment=4, layout=layout).num_dropped
+
+    ranks.assert_equal(ranks.run(dropped, ids), np.zeros(ranks.size, np.int32))
+
+
+def test_dispatch_moves_a_pytree_bit_for_bit(ranks, copy_path):
+    group = ranks.group(num_experts=2 * ranks.size, top_k=2, hidden=128, max_tokens=9)
+    ids = ranks.expert_ids(9, 2, experts=2 * ranks.size)
+    # Random bits hold NaNs of every payload, and both zeros.
+    leaves = {
+        "bfloat16": (np.uint16, (2, 640)),
+        "float32": (np.uint32, ()),
+        "float16": (np.uint16, (7,)),
+        "float8_e4m3fn": (np.uint8, (256,)),
+        "float8_e8m0fnu": (np.uint8, (9,)),
+        "int32": (np.uint32, (0,)),
+        "int8": (np.uint8, (3,)),
+    }
+    bits = {
+        name: ranks.random.integers(0, 2**32, (ranks.size, 9, *shape)).astype(dtype)
+        for name, (dtype, shape) in leaves.items()
+    }
+
+    def send(ids, bits):
+        plan = jax_ep.plan(ids, group, capacity=30)
+        rows = jax_ep.dispatch({name: x.view(name) for name, x in bits.items()}, plan)
+        assert all(rows[name].dtype == name for name in bits)
+        return {name: rows[name].view(x.dtype) for name, x in bits.items()}
+
+    truth = oracle.Routing(ids, 2 * ranks.size, 30)
+    ranks.assert_equal(ranks.run(send, ids, bits), jax.tree.map(truth.dispatch, bits))
+
+
+@pytest.mark.ranks(2)
+def test_dispatch_moves_nibbles_flags_complex_numbers_and_keys(ranks):
+    group = ranks.group(num_experts=4, top_k=2, hidden=8, max_tokens=5)
+    ids, x = ranks.expert_ids(5, 2, experts=4), ranks.small_integers(5, 3, dtype=np.int32)
+    words = ranks.random.integers(0, 2**32, (2, 5, 2)).astype(np.uint32)
+
+    def send(ids, x, words):
+        kinds = [x.astype(dtype) for dtype in (jnp.int4, jnp.float4_e2m1fn, jnp.complex64)]
+        tree = (kinds, x > 0, jax.random.wrap_key_data(words))
+        kinds, flags, keys = jax_ep.dispatch(tree, jax_ep.plan(ids, group, capacity=20))
+        return [rows.real.astype(jnp.int32) for rows in kinds], flags, jax.random.key_data(keys)
+
+    dispatch = oracle.Routing(ids, 4, 20).dispatch
+    expected = [dispatch(x)] * 3, dispatch(x > 0), dispatch(words)
+    ranks.assert_equal(ranks.run(send, ids, x, words), expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("dtype", "odd_ones"),
+    [
+        (np.int8, [-128, -1, 127]),
+        (np.uint8, [255, 4, 128]),
+        (np.uint32, [2**32 - 1, 2**31, 4]),
+        (np.int64, [2**32, 2**32 - 1, -(2**32) + 1]),
+        (np.uint64, [2**64 - 1, 2**32 + 1, 2**63]),
+    ],
+)
+def test_ids_of_any_integer_type_keep_their_meaning(ranks, dtype, odd_ones):
+    group = ranks.group(num_experts=4, top_k=3, hidden=8, max_tokens=2)
+    ids = np.array([[odd_ones, [0, 3, 1]]] * 2, dtype)
+    with jax.enable_x64():
+        ranks.check_round_trip(group, [ids], hidden=8, capacity=12)
+
+
+def test_combine_rounds_at_most_once_for_each_link(ranks):
+    group = ranks.group(num_experts=2 * ranks.size, top_k=4, hidden=8, max_tokens=1)
+    # Two rows at home and two at the next rank. In bfloat16, 256 + 1 is 256.
+    home, away = 2 * np.arange(ranks.size), 2 * np.roll(np.arange(ranks.size), 1)
+    ids = np.stack([home, home + 1, away, away + 1], -1)[:, None].astype(np.int32)
+    weights = np.tile(np.float32([256, 1, -250, -2]), (ranks.size, 1, 1))
+
+    def add(ids, weights):
+        return jax_ep.combine(jnp.ones((4, 8), jnp.bfloat16), jax_ep.plan(ids, group, capacity=4), weights)
+
+    ranks.assert_equal(ranks.run(add, ids, weights), np.full((ranks.size, 1, 8), 5, jnp.bfloat16))
+
+
+@pytest.mark.ranks(2)
+def test_a_plan_outlives_the_program_that_made_it(ranks):
+    group = ranks.group(num_experts=4, top_k=2, hidden=8, max_tokens=6)
+    first, second = (ranks.expert_ids(6, 2, experts=4) for _ in range(2))
+    make = ranks.compile(lambda ids: jax_ep.plan(ids, group, capacity=24))
+    plan, _ = make(first), make(second)
+    x = ranks.small_integers(6, 8)
+    ranks.assert_equal(ranks.run(jax_ep.dispatch, x, plan), oracle.Routing(first, 4, 24).dispatch(x))
+    ranks.assert_equal(make(first), plan)
+
+
+@pytest.mark.kernels
+@pytest.mark.ranks(2)
+def test_the_xla_back_end_runs_on_gpus_too(ranks):
+    group = ranks.group(num_experts=4, top_k=2, hidden=8, max_tokens=6, backend="xla")
+    ranks.check_round_trip(group, [ranks.expert_ids(6, 2, experts=4)], hidden=8, capacity=9)

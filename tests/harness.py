@@ -1,0 +1,177 @@
+"""Runs the same test code on the devices of one process, or in every process of a job."""
+
+import contextlib
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_ep
+import oracle
+from jax_ep._rendezvous import Rendezvous
+
+FIELDS = ("counts", "group_sizes", "rows_needed", "num_dropped", "num_invalid")
+
+
+def on_gpu():
+    return jax.default_backend() == "gpu"
+
+
+class Ranks(contextlib.ExitStack):
+    """`size` ranks on the axis "ep". Host arrays have a leading axis of that size.
+
+    A job's processes all have to take part, so those beyond `size` form copies of the group.
+    """
+
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+        devices = jax.devices() if jax.process_count() > 1 else jax.devices()[:size]
+        self.mesh = Mesh(np.array(devices).reshape(-1, size), ("copy", "ep"))
+        self.axes = "ep"
+        self.random = np.random.default_rng(size)
+        self.meet = Rendezvous(120).gather
+
+    def group(self, axis_name="ep", **options):
+        defaults = {"backend": "cuda" if on_gpu() else "xla", "timeout": 30}
+        self.meet("begin a test")
+        return self.enter_context(jax_ep.Group(self.mesh, axis_name, **defaults | options))
+
+    def small_integers(self, *shape, dtype=jnp.bfloat16, limit=3):
+        """Never 0, so that no lost row passes, and small, so that sums are exact."""
+        values = np.array([n for n in range(-limit, limit + 1) if n], np.float32).astype(dtype)
+        return values[self.random.integers(len(values), size=(self.size, *shape), dtype=np.uint8)]
+
+    def expert_ids(self, *shape, experts):
+        """Uneven, with repeats within a token, and with some -1."""
+        odds = self.random.dirichlet(np.ones(experts + 1))
+        return self.random.choice(experts + 1, (self.size, *shape), p=odds).astype(np.int32) - 1
+
+    def put(self, tree):
+        sharding = NamedSharding(self.mesh, P(self.axes))
+
+        def put(x):
+            if isinstance(x, jax.Array):
+                return x
+            return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
+
+        return jax.tree.map(put, tree)
+
+    def mapped(self, function, **options):
+        """`function` of one rank's arrays, as a function of all ranks' arrays."""
+
+        def on_rank(*arguments):
+            results = function(*jax.tree.map(lambda x: x[0], arguments))
+            return jax.tree.map(lambda x: x[None], results)
+
+        spec = P(self.axes)
+        return jax.shard_map(on_rank, mesh=self.mesh, in_specs=spec, out_specs=spec, **options)
+
+    def compile(self, function, **options):
+        """The results are written over memory that is full of NaN."""
+        mapped = jax.jit(self.mapped(function))
+        program = jax.jit(lambda _, *xs: mapped(*xs), donate_argnums=0, keep_unused=True, **options)
+
+        def run(*arguments):
+            arguments = self.put(arguments)
+            dirty = jax.tree.map(_all_bits_set, mapped.eval_shape(*arguments))
+            return jax.block_until_ready(program(self.put(dirty), *arguments))
+
+        return run
+
+    def run(self, function, *arguments):
+        return self.compile(function)(*arguments)
+
+    def assert_equal(self, actual, expected):
+        """Compares trees exactly. Each process looks at its own ranks, and all fail together."""
+        problem = None
+        try:
+            jax.tree_util.tree_map_with_path(_assert_shards_equal, actual, expected)
+        except AssertionError as error:
+            problem = str(error)
+        problems = [text for text in self.meet("compare results", problem).values() if text]
+        assert not problems, f"in {len(problems)} processes, first: {problems[0]}"
+
+    def check_round_trip(self, group, routings, hidden, capacity, dtype=jnp.bfloat16, **options):
+        """Holds every call against the oracle, for each of `routings`, with new data each time."""
+        zero_tail = options.pop("zero_tail", True)
+
+        @self.compile
+        def calls(ids, x, weights, rows, is_tail):
+            plan = jax_ep.plan(ids, group, capacity=capacity, **options)
+            sent = jax_ep.dispatch(x, plan, zero_tail=zero_tail)
+            return {name: getattr(plan, name) for name in FIELDS} | {
+                "dispatch": sent if zero_tail else jnp.where(is_tail[..., None], 0, sent),
+                "dispatch_weights": jax_ep.dispatch_weights(weights, plan),
+                "combine": jax_ep.combine(rows, plan),
+                "weighted": jax_ep.combine(rows, plan, weights),
+            }
+
+        for ids in routings:
+            truth = oracle.Routing(ids, self.size * group.num_local_experts, capacity, **options)
+            x = self.small_integers(ids.shape[1], hidden, dtype=dtype)
+            weights = self.small_integers(*ids.shape[1:], dtype=np.float32, limit=2)
+            rows = self.small_integers(*truth.leading, hidden, dtype=dtype)
+            weights[~truth.is_kept] = rows[~truth.is_row] = np.nan
+            expected = truth.fields | {
+                "dispatch": truth.dispatch(x),
+                "dispatch_weights": truth.dispatch_weights(weights),
+                "combine": truth.combine(rows),
+                "weighted": truth.combine(rows, weights),
+            }
+            self.assert_equal(calls(ids, x, weights, rows, truth.is_tail), expected)
+
+    def layer_inputs(self, group, tokens, top_k, hidden, dtype=np.float32, rounds=()):
+        """The arguments of `layer` and of `oracle.DenseLayer`."""
+        return (
+            self.small_integers(*rounds, tokens, hidden, dtype=dtype),
+            self.expert_ids(*rounds, tokens, top_k, experts=self.size * group.num_local_experts),
+            self.small_integers(*rounds, tokens, top_k, dtype=np.float32, limit=2),
+            self.small_integers(group.num_local_experts, dtype=np.float32),
+        )
+
+
+def scale_by_expert(rows, plan, scales):
+    """The experts of `oracle.DenseLayer`. They write NaN to the rows after the last group."""
+    place = jnp.arange(len(rows))[:, None] - (jnp.cumsum(plan.group_sizes) - plan.group_sizes)
+    belongs = (place >= 0) & (place < plan.counts)
+    scaled = (rows * jnp.where(belongs, scales, 0).sum(1, keepdims=True)).astype(rows.dtype)
+    return scaled + jnp.where(belongs.any(1, keepdims=True), 0, jnp.nan).astype(rows.dtype)
+
+
+def layer(group, x, ids, weights, scales, **options):
+    plan = jax_ep.plan(ids, group, **options)
+    return jax_ep.combine(scale_by_expert(jax_ep.dispatch(x, plan), plan, scales), plan, weights)
+
+
+def delay(x, steps):
+    """Returns `x` once this rank has spent some time."""
+    spent = jax.lax.fori_loop(0, steps, lambda _, y: jnp.sin(y), steps.astype(jnp.float32))
+    return jnp.where(spent > 1e30, jnp.zeros_like(x), x)
+
+
+def _all_bits_set(shape):
+    size = math.prod(shape.shape) * shape.dtype.itemsize
+    if shape.dtype == bool:
+        return np.ones(shape.shape, bool)
+    return np.full(size, 0xFF, np.uint8).view(shape.dtype).reshape(shape.shape)
+
+
+def _assert_shards_equal(path, actual, expected):
+    name = jax.tree_util.keystr(path)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
+        f"{name}: {actual.dtype}{actual.shape} is not {expected.dtype}{expected.shape}"
+    )
+    for number, shard in enumerate(actual.addressable_shards):
+        on_device = isinstance(expected, jax.Array)
+        wanted = expected.addressable_data(number) if on_device else expected[shard.index]
+        found, wanted = np.asarray(shard.data), np.asarray(wanted)
+        if len(wrong := np.argwhere(found != wanted)):  # So NaN equals nothing.
+            first = tuple(wrong[0].tolist())
+            raise AssertionError(
+                f"{name} on rank {shard.index[0].start}: {len(wrong)} of {found.size} values "
+                f"differ; at {first[1:]}, {found[first]} is not {wanted[first]}"
+            )
