@@ -38,7 +38,8 @@ def _count(help: str, *names: str) -> Any:
 def _print_version(asked: bool) -> None:
     if asked:
         cuda = "with" if _native.is_built() else "without"
-        print(f"jax_ep {importlib.metadata.version('jax_ep')}, built {cuda} CUDA")
+        installed = next(iter(importlib.metadata.distributions(name="jax_ep")), None)
+        print(f"jax_ep {installed.version if installed else '(not installed)'}, built {cuda} CUDA")
         raise typer.Exit
 
 
@@ -116,6 +117,8 @@ def bench(
             if share_gpu and not num_processes:
                 raise ValueError("--share-gpu needs the number of processes. Add -n 8, say.")
             if num_processes:
+                if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # JAX's own default.
+                    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"  # It warns at length on a clean exit.
                 arguments = ["-m", "jax_ep", *sys.argv[1:]]
                 options: dict[str, Any] = {"platform": platform, "share_gpu": share_gpu}
                 sys.exit(_launch.launch(arguments, num_processes, tag_first=False, **options))

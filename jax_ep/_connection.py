@@ -93,8 +93,6 @@ class Connection:
             combine_ring_bytes=rings[1],
         )
         shape.check_limits()
-        for i, knob in enumerate(self._tuning.knobs):  # TEMP
-            shape.set_knob(i, knob)
         return shape
 
     def _open(self, shape: Any) -> None:

@@ -18,7 +18,6 @@ class Tuning:
     combine_slots: int = 16
     bulk_copies: bool = True  # False forces the vector path that sm_80 takes.
     calls_made: int = 0  # Where the call counter starts.
-    knobs: tuple[int, ...] = ()  # TEMP
 
     def ring_bytes(self, row_bytes: int) -> tuple[int, int]:
         """For dispatch and for combine. Any ring can take a few of the widest slots."""

@@ -26,7 +26,8 @@ def ranks(size):
 def pytest_generate_tests(metafunc):
     if "ranks" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("ranks")
-        metafunc.parametrize("size", marker.args if marker else JOB_SIZES, ids="R{}".format)
+        usual = jax.device_count() if IN_JOB or on_gpu() else 3
+        metafunc.parametrize("size", marker.args if marker else [usual], ids="R{}".format)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -75,11 +75,14 @@ class Ranks(contextlib.ExitStack):
         mapped = jax.jit(self.mapped(function))
         program = jax.jit(lambda _, *xs: mapped(*xs), donate_argnums=0, keep_unused=True, **options)
 
-        def run(*arguments):
+        def operands(*arguments):
             arguments = self.put(arguments)
-            dirty = jax.tree.map(_all_bits_set, mapped.eval_shape(*arguments))
-            return jax.block_until_ready(program(self.put(dirty), *arguments))
+            return self.put(jax.tree.map(_all_bits_set, mapped.eval_shape(*arguments))), *arguments
 
+        def run(*arguments):
+            return jax.block_until_ready(program(*operands(*arguments)))
+
+        run.lower = lambda *arguments: program.lower(*operands(*arguments))
         return run
 
     def run(self, function, *arguments):

@@ -52,7 +52,6 @@ __device__ void fold(const CombineArgs& args, const Channel& channel, Stage& sta
     stage.store_slot(channel.ring(entry.rank) + ring.offset(entry.ticket), ring.slot_bytes);
     peer = entry.rank;
     ticket = entry.ticket;
-    if (args.link.shape.knobs[5]) announce();  // TEMP
   };
   const Range span = args.routes.spans[channel.index()];
   const int steps = deal(args.routes.incoming, span, team, Everything{}, fold_row);
@@ -100,7 +99,7 @@ __device__ void give_credit(const Channel& channel, int& consumed) {
     }
     __syncwarp();
     for (int peer = this_lane(); peer < channel.shape().num_ranks; peer += kWarpSize) {
-      channel.credit(channel.to(peer).consumed, now);
+      channel.signal(channel.to(peer).consumed, now);
     }
     told = now;
   }

@@ -96,7 +96,7 @@ __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage&
            for (const Slab& slab : args.parcel) stage.store_row(slab, entry.row);
          });
     // The stores have waited for the load, so the slot has been read.
-    if (this_lane() == 0) channel.credit(channel.to(peer).freed[slot], Ring::done(item));
+    if (this_lane() == 0) channel.signal(channel.to(peer).freed[slot], Ring::done(item));
   };
   deal(
       args.routes.incoming, args.routes.spans[channel.index()], team,

@@ -17,7 +17,7 @@ __device__ inline std::byte* stage_buffer(int stage, int slot_bytes) {
 class Stage {
  public:
   __device__ Stage(std::byte* buffer, ptx::Barrier& loaded, const Link& link)
-      : buffer_(buffer), loaded_(loaded), bulk_(ptx::kHasBulkCopies && link.bulk_copies), knobs_(link.shape.knobs) {
+      : buffer_(buffer), loaded_(loaded), bulk_(ptx::kHasBulkCopies && link.bulk_copies) {
     if (leader()) {
       loaded_.init(1);
       ptx::fence_shared_proxy();
@@ -28,23 +28,23 @@ class Stage {
   __device__ ~Stage() { await_stores(); }
 
   __device__ void load_row(const Slab& slab, int row) {
-    load(slab.offset, slab.from + row * slab.stride, slab.bytes, knobs_[3] & 1 ? ptx::Reuse::kNormal : ptx::Reuse::kStream);
+    load(slab.offset, slab.from + row * slab.stride, slab.bytes, ptx::Reuse::kStream);
   }
 
   __device__ void store_row(const Slab& slab, int row) {
-    store(slab.to + row * slab.stride, slab.offset, slab.bytes, knobs_[3] & 2 ? ptx::Reuse::kNormal : ptx::Reuse::kStream);
+    store(slab.to + row * slab.stride, slab.offset, slab.bytes, ptx::Reuse::kStream);
   }
 
   // To be called once a lane has acquired the slot's signal.
   __device__ void load_slot(const std::byte* slot, int bytes) {
     order_against_signals();
-    load(0, slot, bytes, ptx::Reuse(knobs_[4]));
+    load(0, slot, bytes, ptx::Reuse::kStream);
   }
 
   // To be called once lanes have acquired the credits for the slot.
   __device__ void store_slot(std::byte* slot, int bytes) {
     order_against_signals();
-    store(slot, 0, bytes, knobs_[3] & 4 ? ptx::Reuse::kNormal : ptx::Reuse::kRing);
+    store(slot, 0, bytes, ptx::Reuse::kRing);
   }
 
   // Afterwards the buffer holds all that was loaded, and a slot that was read may be given back.
@@ -113,7 +113,6 @@ class Stage {
   std::byte* const buffer_;
   ptx::Barrier& loaded_;
   const bool bulk_;
-  const int* knobs_;  // TEMP
   bool loading_ = false;
   uint32_t parity_ = 0;
 };

@@ -47,8 +47,7 @@ inline DispatchTeams dispatch_teams(const Shape& shape, int row_bytes) {
   const int slot_bytes = round_up(row_bytes, 128);
   const int stages = max_stages(shape, slot_bytes, 0);
   const int slots = std::min(kMaxSlots, shape.dispatch_ring_bytes / slot_bytes);
-  int senders = std::min(slots, share_of(stages, kSendCost, expected_peers(shape)));
-  if (shape.knobs[0]) senders = shape.knobs[0];  // TEMP
+  const int senders = std::min(slots, share_of(stages, kSendCost, expected_peers(shape)));
   return {{slots / senders * senders, slot_bytes}, senders, stages - senders};
 }
 
@@ -71,8 +70,8 @@ inline CombineTeams combine_teams(const Shape& shape, int row_bytes) {
   const int slots = std::min(kMaxSlots, shape.combine_ring_bytes / slot_bytes);
 
   const double own_rows = double(shape.top_k) / shape.num_ranks;
-  int fold = share_of(stages, shape.top_k - own_rows, own_rows + expected_peers(shape));
-  if (shape.knobs[1]) fold = shape.knobs[1];  // TEMP
+  constexpr double kFoldCost = 1.3;  // In rows summed. Folding reads memory; partials are in L2.
+  const int fold = share_of(stages, kFoldCost * (shape.top_k - own_rows), own_rows + expected_peers(shape));
   return {{slots, slot_bytes}, fold, stages - fold, adders};
 }
 

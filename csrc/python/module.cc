@@ -66,7 +66,6 @@ void bind_endpoints(nb::module_& m) {
       .def(nb::init<int, int, int, int, int, int, int, int>(), "num_ranks"_a, "num_experts"_a,
            "top_k"_a, "max_tokens"_a, "num_channels"_a, "shared_bytes"_a, "dispatch_ring_bytes"_a,
            "combine_ring_bytes"_a)
-      .def("set_knob", [](Shape& shape, int i, int v) { shape.knobs[i] = v; })  // TEMP
       .def("check_limits", check_limits)
       .def_ro("num_channels", &Shape::num_channels)
       .def_prop_ro("window_bytes", [](const Shape& shape) { return window_layout(shape).bytes(); });

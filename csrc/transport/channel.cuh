@@ -63,11 +63,6 @@ class Channel {
     if (ok()) SystemAtomic<uint64_t>(word).store(stamp(call(), count), cuda::memory_order_release);
   }
 
-  __device__ void credit(uint64_t& word, uint32_t count) const {  // TEMP
-    if (link_.shape.knobs[2]) return signal(word, count);
-    if (ok()) SystemAtomic<uint64_t>(word).store(stamp(call(), count), kRelaxed);
-  }
-
   // Waits until `peer` has signalled `count` or more on `word`. False after a fault.
   __device__ bool wait(uint64_t& word, uint32_t count, int peer, Phase phase) const {
     poll(word, stamp(call(), count), peer, phase);

@@ -38,7 +38,6 @@ struct Shape {
   int shared_bytes;  // Shared memory that a block may use on every rank.
   int dispatch_ring_bytes;
   int combine_ring_bytes;
-  int knobs[8];  // TEMP
 
   constexpr int local_experts() const { return num_experts / num_ranks; }
 

@@ -20,7 +20,7 @@ class Routing(enum.StrEnum):
 
 def recorded() -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     """Granite's expert ids and weights, each [8 layers, 2048 tokens, 8]. NOTICE has the credit."""
-    with (resources.files(__package__) / "granite_routing.npz").open("rb") as file:
+    with (resources.files("jax_ep") / "data/granite_routing.npz").open("rb") as file:
         trace = np.load(file)
         return trace["expert_ids"].astype(np.int32), trace["weights"].astype(np.float32)
 

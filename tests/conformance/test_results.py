@@ -12,6 +12,7 @@ import oracle
 from jax_ep._bench.routing import recorded
 
 
+@pytest.mark.ranks(1, 2, 3, 8)
 @pytest.mark.parametrize(
     "options",
     [

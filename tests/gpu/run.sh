@@ -1,0 +1,33 @@
+#!/bin/sh
+# Builds, tests and times on this machine's GPU. It needs no network: the Python on PATH must have
+# jax with CUDA, NVSHMEM, nanobind, cmake and the `test` extra.
+# Usage: tests/gpu/run.sh [build] [test] [bench]   (by default, all three)
+set -eu
+cd "$(dirname "$0")/../.."
+export PYTHONPATH="$PWD"
+
+build() {
+  JAX_EP_CUDA=on cmake -S . -B build/gpu -DCMAKE_BUILD_TYPE=Release \
+    -DPython_EXECUTABLE="$(command -v python3)"
+  cmake --build build/gpu --parallel "$(nproc)"
+  cp build/gpu/_cuda.*.so jax_ep/
+}
+
+run_tests() {
+  python3 -m pytest -m gpu -rP -v
+}
+
+bench() {
+  for tokens in 4096 128; do
+    timeout 300 python3 -m jax_ep bench -n 8 --share-gpu --tokens $tokens
+  done
+}
+
+[ $# -gt 0 ] || set -- build test bench
+for step; do
+  case $step in
+    build | bench) $step ;;
+    test) run_tests ;;
+    *) echo "$0: there is no step '$step'; choose from build, test and bench" >&2 && exit 2 ;;
+  esac
+done
