@@ -1,7 +1,7 @@
 """Trains a small MoE layer on Granite's recorded routing, and checks it against a dense layer.
 
-    python examples/train_moe.py                          # This process's GPUs, or 8 CPU devices.
-    jax-ep launch -n 8 --share-gpu examples/train_moe.py  # Eight processes on one GPU.
+python examples/train_moe.py                          # This process's GPUs, or 8 CPU devices.
+jax-ep launch -n 8 --share-gpu examples/train_moe.py  # Eight processes on one GPU.
 """
 
 import argparse
@@ -116,7 +116,9 @@ def train(mesh: jax.sharding.Mesh, steps: int, say: Callable[[str], None]) -> fl
     @jax.jit
     def check(state: Any, batch: Batch, target: jax.Array) -> Any:
         ours, dense = (evaluate(f, params_of(state), batch, target) for f in (sparse, dense_layer))
-        (_, output), gradients = jax.tree.map(lambda a, b: abs(a - b).max() / abs(b).max(), ours, dense)
+        (_, output), gradients = jax.tree.map(
+            lambda a, b: abs(a - b).max() / abs(b).max(), ours, dense
+        )
         return ours[0][0], output, jnp.stack(gradients).max()
 
     say("step      loss   output error   gradient error   (against the dense layer, relative)")

@@ -40,7 +40,9 @@ def plan(
             `capacity` counts the rows of one expert.
     """
     if not isinstance(group, Group):
-        raise TypeError(f"`plan` needs a jax_ep.Group as `group`, but got a {type(group).__name__}.")
+        raise TypeError(
+            f"`plan` needs a jax_ep.Group as `group`, but got a {type(group).__name__}."
+        )
     backend = backend_for_call(group, "plan")
     ids = _expert_ids(expert_ids, backend.config.top_k, backend.config.num_experts)
     sizes = make_sizes(backend.config, len(ids), capacity, alignment, layout)
@@ -86,7 +88,11 @@ def dispatch(x: Tree, plan: Plan, *, zero_tail: bool = True) -> Tree:
 
     def restore(leaf: jax.Array, rows: jax.Array) -> jax.Array:
         rows = rows.reshape(*call.sizes.row_axes, *rows.shape[1:])
-        return jax.random.wrap_key_data(rows, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else rows
+        return (
+            jax.random.wrap_key_data(rows, impl=jax.random.key_impl(leaf))
+            if _is_key(leaf)
+            else rows
+        )
 
     arrays = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
     rows = _primitives.dispatch(call, plan._routes, arrays, bool(zero_tail))

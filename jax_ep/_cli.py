@@ -47,7 +47,9 @@ def _print_version(asked: bool) -> None:
 def _root(
     version: Annotated[
         bool,
-        typer.Option("--version", callback=_print_version, help="Say whether the kernels are built."),
+        typer.Option(
+            "--version", callback=_print_version, help="Say whether the kernels are built."
+        ),
     ] = False,
 ) -> None:
     pass
@@ -70,7 +72,9 @@ def launch(
     num_processes: Annotated[int, _count("Processes to start.", "-n", "--num-processes")],
     platform: PlatformOption = None,
     share_gpu: ShareOption = False,
-    module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as in python -m.")] = False,
+    module: Annotated[
+        bool, typer.Option("-m", help="SCRIPT is a module, as in python -m.")
+    ] = False,
 ) -> None:
     """Start a script in N processes on this machine. It must call jax_ep.initialize()."""
     with _errors_as_messages():
@@ -88,7 +92,11 @@ def launch(
 def bench(
     num_processes: Annotated[
         int | None,
-        _count("Start this many processes. By default, use this job's devices.", "-n", "--num-processes"),
+        _count(
+            "Start this many processes. By default, use this job's devices.",
+            "-n",
+            "--num-processes",
+        ),
     ] = None,
     platform: PlatformOption = None,
     share_gpu: ShareOption = False,
@@ -98,7 +106,9 @@ def bench(
     top_k: Annotated[int, _count("By default 8.")] = 8,
     kind: Annotated[
         Routing,
-        typer.Option("--routing", help="group-limited is DeepSeek-V3's gate; recorded is Granite's."),
+        typer.Option(
+            "--routing", help="group-limited is DeepSeek-V3's gate; recorded is Granite's."
+        ),
     ] = Routing.UNIFORM,
     backend: Annotated[Literal["auto", "cuda", "xla"], typer.Option(help="As in Group.")] = "auto",
     num_sms: Annotated[int | None, _count("As in Group.")] = None,
@@ -126,14 +136,16 @@ def bench(
         _choose_devices(platform)
         small = jax.default_backend() == "cpu"
         tokens, hidden = tokens or (128 if small else 4096), hidden or (512 if small else 7168)
-        _run_bench(Case(tokens, hidden, experts, top_k, kind, backend, num_sms, zero_tail), json_path)
+        _run_bench(
+            Case(tokens, hidden, experts, top_k, kind, backend, num_sms, zero_tail), json_path
+        )
 
 
 def _choose_devices(platform: Platform | None) -> None:
     if platform:
         jax.config.update("jax_platforms", "cpu" if platform is Platform.CPU else "cuda,cpu")
     _distributed.initialize()
-    if not jax.distributed.is_initialized() and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
+    if not jax.distributed.is_initialized() and jax.config.jax_num_cpu_devices < 0:
         jax.config.update("jax_num_cpu_devices", _CPU_RANKS)
 
 

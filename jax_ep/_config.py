@@ -97,7 +97,9 @@ def _dtype(value: Any) -> Any:
     try:
         return jnp.dtype(value)
     except TypeError:
-        raise TypeError(f"`dtype` is {value!r}, but must be a dtype such as jnp.bfloat16.") from None
+        raise TypeError(
+            f"`dtype` is {value!r}, but must be a dtype such as jnp.bfloat16."
+        ) from None
 
 
 def _axes(mesh: Mesh, axis_name: Any) -> tuple[Hashable, ...]:
@@ -130,7 +132,9 @@ class Sizes:
         return math.prod(self.row_axes)
 
 
-def make_sizes(config: Config, num_tokens: int, capacity: Any, alignment: Any, layout: Any) -> Sizes:
+def make_sizes(
+    config: Config, num_tokens: int, capacity: Any, alignment: Any, layout: Any
+) -> Sizes:
     """Checks `plan`'s options."""
     if num_tokens > config.max_tokens:
         raise ValueError(
@@ -147,7 +151,9 @@ def make_sizes(config: Config, num_tokens: int, capacity: Any, alignment: Any, l
     local = config.num_local_experts
 
     assignments = config.num_ranks * num_tokens * config.top_k
-    worst_case = (assignments + (1 if batched else local) * (alignment - 1)) // alignment * alignment
+    worst_case = (
+        (assignments + (1 if batched else local) * (alignment - 1)) // alignment * alignment
+    )
     capacity = worst_case if capacity is None else positive_int("capacity", capacity)
     if capacity < alignment:
         raise ValueError(

@@ -32,7 +32,9 @@ class Connection:
         self.num_channels: int = shape.num_channels
         self.window_bytes: int = shape.window_bytes
 
-        shared = any(map(_topology.spans_processes, _topology.copies(config.mesh, config.axis_name)))
+        shared = any(
+            map(_topology.spans_processes, _topology.copies(config.mesh, config.axis_name))
+        )
         self._windows: Windows = HeapWindows(rendezvous) if shared else PeerWindows(rendezvous)
         try:
             self._windows.allocate(self._members, self.window_bytes)
@@ -116,6 +118,6 @@ def _check_features(config: Config) -> None:
         )
     if config.ranks_per_node not in (None, config.num_ranks):
         raise ValueError(
-            f"`ranks_per_node={config.ranks_per_node}` puts the {config.num_ranks} ranks on several "
-            'nodes, but the kernels have no network path. Leave it out, or use backend="xla".'
+            f"`ranks_per_node={config.ranks_per_node}` puts the {config.num_ranks} ranks on "
+            "several nodes, but the kernels have no network path. Leave it out."
         )

@@ -142,8 +142,8 @@ def backend_for_call(group: Group, caller: str) -> Backend:
     config, mesh = group._config, jax.sharding.get_abstract_mesh()
     if not set(config.axis_name) <= set(mesh.manual_axes):
         raise ValueError(
-            f"`{caller}` must run inside a `jax.shard_map` over the group's axes {config.axis_name}, "
-            f"but the manual axes here are {tuple(mesh.manual_axes)}."
+            f"`{caller}` must run inside a `jax.shard_map` over the group's axes "
+            f"{config.axis_name}, but the manual axes here are {tuple(mesh.manual_axes)}."
         )
     if dict(mesh.shape) != dict(config.mesh.shape):
         raise ValueError(

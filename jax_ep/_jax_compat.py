@@ -32,7 +32,9 @@ def vary_together(arrays: Iterable[Any], axes: Iterable[Hashable]) -> list[jax.A
 def aval_like(aval: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     """A type that varies over the same mesh axes as `aval`."""
     sharding = aval.sharding.update(spec=PartitionSpec())
-    return aval.update(shape=shape, dtype=jax.numpy.dtype(dtype), weak_type=False, sharding=sharding)
+    return aval.update(
+        shape=shape, dtype=jax.numpy.dtype(dtype), weak_type=False, sharding=sharding
+    )
 
 
 def lowering_mesh(context: Any) -> Mesh | None:

@@ -109,8 +109,16 @@ def _plan_results(call: Call, avals: Sequence[Any]) -> list[Any]:
 
 def _run_dispatch(call: Call, *operands: jax.Array, zero_tail: bool) -> list[jax.Array]:
     routes, arrays = call.split(operands)
-    rows = call.backend.dispatch(call.sizes, routes, [_to_bytes(x) for x in arrays], zero_tail)
-    return [_from_bytes(y, x.dtype) for x, y in zip(arrays, rows, strict=True)]
+    sent = [_to_bytes(x) for x in arrays if x.size]  # XLA can crash on empty operands.
+    rows = iter(call.backend.dispatch(call.sizes, routes, sent, zero_tail) if sent else ())
+    return [
+        _from_bytes(next(rows), x.dtype) if x.size else _empty(call.sizes.num_rows, x)
+        for x in arrays
+    ]
+
+
+def _empty(length: int, like: jax.Array) -> jax.Array:
+    return like.reshape(length, *like.shape[1:])
 
 
 def _to_bytes(x: jax.Array) -> jax.Array:
@@ -132,6 +140,8 @@ def _terms(data: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 def _run_combine(call: Call, *operands: jax.Array) -> list[jax.Array]:
     routes, data = call.split(operands)
+    if data[0].size == 0:
+        return [_empty(call.sizes.num_tokens, data[0])]
     sums = (call.backend.combine(call.sizes, routes, *term) for term in _terms(data))
     return [functools.reduce(operator.add, sums)]
 
@@ -151,12 +161,16 @@ _plan_p = _primitive("plan", lambda call, ids: call.backend.plan(call.sizes, ids
 _dispatch_p = _primitive(
     "dispatch",
     _run_dispatch,
-    lambda call, avals: [((call.sizes.num_rows, *x.shape[1:]), x.dtype) for x in call.split(avals)[1]],
+    lambda call, avals: [
+        ((call.sizes.num_rows, *x.shape[1:]), x.dtype) for x in call.split(avals)[1]
+    ],
 )
 _combine_p = _primitive(
     "combine",
     _run_combine,
-    lambda call, avals: [((call.sizes.num_tokens, *x.shape[1:]), x.dtype) for x in call.split(avals)[1][:1]],
+    lambda call, avals: [
+        ((call.sizes.num_tokens, *x.shape[1:]), x.dtype) for x in call.split(avals)[1][:1]
+    ],
 )
 _dispatch_weights_p = _primitive(
     "dispatch_weights",
@@ -173,11 +187,15 @@ _collect_weights_p = _primitive(
 # Batching. Under one plan, a batch is only a wider row.
 
 
-def _batch_dispatch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call, **options: Any) -> Any:
+def _batch_dispatch(
+    operands: Sequence[Any], axes: Sequence[Any], *, call: Call, **options: Any
+) -> Any:
     (routes, arrays), (route_axes, array_axes) = call.split(operands), call.split(axes)
     if any(axis is not None for axis in route_axes):
         return _batch_one_by_one(_dispatch_p, operands, axes, call=call, **options)
-    wide = [x if a is None else jnp.moveaxis(x, a, 1) for x, a in zip(arrays, array_axes, strict=True)]
+    wide = [
+        x if a is None else jnp.moveaxis(x, a, 1) for x, a in zip(arrays, array_axes, strict=True)
+    ]
     return dispatch(call, routes, wide, **options), [None if a is None else 1 for a in array_axes]
 
 
@@ -208,7 +226,9 @@ def _dispatch_jvp(primals: Any, tangents: Any, *, call: Call, zero_tail: bool) -
     (routes, arrays), (_, dots) = call.split(primals), call.split(tangents)
     rows = dispatch(call, routes, arrays, zero_tail)
     moved = iter(dispatch(call, routes, [dot for dot in dots if not _is_zero(dot)], zero_tail))
-    return rows, [_zero_like(y) if _is_zero(dot) else next(moved) for y, dot in zip(rows, dots, strict=True)]
+    return rows, [
+        _zero_like(y) if _is_zero(dot) else next(moved) for y, dot in zip(rows, dots, strict=True)
+    ]
 
 
 def _dispatch_transpose(cotangents: Any, *operands: Any, call: Call, zero_tail: bool) -> list[Any]:
@@ -249,7 +269,7 @@ def _combine_transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]
     if len(data) == 1:
         return [*[None] * len(routes), spread]
 
-    # Each weight's gradient is a dot product taken where its row lies, so no [T, K, H] array exists.
+    # A weight's gradient is a dot product taken where its row lies, so no [T, K, H] array exists.
     wide, columns = spread.astype(jnp.float32), tuple(range(1, spread.ndim))
     results: list[Any] = [None] * len(routes)
     for rows, weights in _terms(data):

@@ -2,9 +2,9 @@ import os
 
 import jax
 import pytest
+from harness import Ranks, on_gpu
 
 import jax_ep
-from harness import Ranks, on_gpu
 
 # The GPU suite runs the conformance tests in jobs of these sizes.
 JOB_SIZES = (1, 2, 3, 8)

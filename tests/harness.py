@@ -6,11 +6,11 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-import oracle
 from jax_ep._rendezvous import Rendezvous
 
 FIELDS = ("counts", "group_sizes", "rows_needed", "num_dropped", "num_invalid")

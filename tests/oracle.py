@@ -20,7 +20,9 @@ class Routing:
         # A queue holds an expert's assignments by source rank, then token, then position.
         queues = [[] for _ in range(num_experts)]
         invalid = [0] * num_ranks
-        for assignment, expert in zip(np.ndindex(self.ids.shape), self.ids.ravel().tolist(), strict=True):
+        for assignment, expert in zip(
+            np.ndindex(self.ids.shape), self.ids.ravel().tolist(), strict=True
+        ):
             if 0 <= expert < num_experts:
                 queues[expert].append(assignment)
             elif expert != -1:
@@ -65,7 +67,9 @@ class Routing:
 
     def combine(self, rows, weights=None):
         columns = rows.shape[1 + len(self.leading) :]
-        terms = rows.reshape(len(rows), np.prod(self.leading), *columns)[self._rank, self._row].astype(np.float64)
+        terms = rows.reshape(len(rows), np.prod(self.leading), *columns)[
+            self._rank, self._row
+        ].astype(np.float64)
         if weights is not None:
             terms *= weights[*self._assignment].astype(np.float64).reshape(-1, *[1] * len(columns))
         y = np.zeros((*self.ids.shape[:2], *columns))

@@ -13,7 +13,11 @@ import jax_ep
 from jax_ep import combine, dispatch, dispatch_weights, plan
 
 OPTIONS = {"num_experts": 6, "top_k": 2, "hidden": 8, "max_tokens": 4}
-IDS, X, WEIGHTS = np.zeros((4, 2), np.int32), np.ones((4, 8), np.float32), np.ones((4, 2), np.float32)
+IDS, X, WEIGHTS = (
+    np.zeros((4, 2), np.int32),
+    np.ones((4, 8), np.float32),
+    np.ones((4, 2), np.float32),
+)
 
 
 @pytest.fixture
@@ -112,7 +116,9 @@ def test_a_closed_group(mesh, group):
         lower(mesh, lambda: plan(IDS, group).counts)
 
 
-@pytest.mark.parametrize(("order", "message"), [([0, 1], "shape {'ep': 2}"), ([2, 1, 0], "cpu [2, 1, 0]")])
+@pytest.mark.parametrize(
+    ("order", "message"), [([0, 1], "shape {'ep': 2}"), ([2, 1, 0], "cpu [2, 1, 0]")]
+)
 def test_a_group_on_another_mesh(group, order, message):
     other = Mesh(np.array(jax.devices())[order], ("ep",))
     with pytest.raises(ValueError, match=re.escape(message)):

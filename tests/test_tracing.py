@@ -7,9 +7,9 @@ import re
 
 import jax
 import pytest
+from harness import layer
 
 import jax_ep
-from harness import layer
 from jax_ep import _native
 from jax_ep._backends.cuda import CudaBackend
 
@@ -40,7 +40,13 @@ def saved_for_backward(ranks, function, inputs):
 def test_the_backward_pass_is_one_dispatch_and_one_combine(ranks, group):
     step = jax.grad(loss_of(functools.partial(layer, group)), (0, 2, 3))
     jaxpr = jax.make_jaxpr(ranks.mapped(step))(*ranks.layer_inputs(group, T, K, H))
-    assert calls_in(jaxpr) == {"plan": 1, "dispatch": 2, "combine": 2, "dispatch_weights": 1, "collect_weights": 1}
+    assert calls_in(jaxpr) == {
+        "plan": 1,
+        "dispatch": 2,
+        "combine": 2,
+        "dispatch_weights": 1,
+        "collect_weights": 1,
+    }
     assert not jaxpr.effects
     assert "psum" not in str(jaxpr)
 
@@ -51,7 +57,9 @@ def test_the_weights_gradient_saves_no_row_for_each_assignment(ranks, group):
     assert {shape for shape in shapes if math.prod(shape) >= T * K * H} == {(CAPACITY, H)}
 
 
-@pytest.mark.parametrize(("names", "plans"), [((), 16), (("jax_ep.plan",), 8)], ids=["nothing", "plans"])
+@pytest.mark.parametrize(
+    ("names", "plans"), [((), 16), (("jax_ep.plan",), 8)], ids=["nothing", "plans"]
+)
 def test_checkpoint_over_eight_layers_saves_no_rows(ranks, group, names, plans):
     policy = jax.checkpoint_policies.save_only_these_names(*names)
 
@@ -63,13 +71,19 @@ def test_checkpoint_over_eight_layers_saves_no_rows(ranks, group, names, plans):
 
     inputs = ranks.layer_inputs(group, T, K, H)
     assert (CAPACITY, H) not in saved_for_backward(ranks, stack, inputs)
-    assert calls_in(jax.make_jaxpr(ranks.mapped(jax.grad(loss_of(stack))))(*inputs))["plan"] == plans
+    assert (
+        calls_in(jax.make_jaxpr(ranks.mapped(jax.grad(loss_of(stack))))(*inputs))["plan"] == plans
+    )
 
 
 def test_the_cuda_back_end_lowers_to_its_five_custom_calls_and_no_collective(ranks, group):
     group._backend = CudaBackend(group._config, group_id=1, num_channels=16)
     step = jax.jit(ranks.mapped(jax.grad(loss_of(functools.partial(layer, group)), (0, 2, 3))))
-    text = step.trace(*ranks.layer_inputs(group, T, K, H)).lower(lowering_platforms=("cuda",)).as_text()
+    text = (
+        step.trace(*ranks.layer_inputs(group, T, K, H))
+        .lower(lowering_platforms=("cuda",))
+        .as_text()
+    )
     targets = set(re.findall(r"custom_call @(jax_ep_\w+)", text))
     assert len(targets) == 5
     assert not re.search(r"all_(gather|to_all|reduce)|has_side_effect = true", text)

@@ -18,7 +18,9 @@ using Floats = ffi::Buffer<ffi::F32>;
 // Runs `launch(link)` for the current device's rank of the group.
 template <typename Launch>
 ffi::Error with_link(int64_t group, Launch launch) {
-  const auto failure = [](const std::string& text) { return ffi::Error::Internal("jax_ep: " + text); };
+  const auto failure = [](const std::string& text) {
+    return ffi::Error::Internal("jax_ep: " + text);
+  };
   int device;
   if (const cudaError_t error = cudaGetDevice(&device)) return failure(cudaGetErrorString(error));
   const std::optional<Link> link = find_endpoint(group, device);
@@ -76,8 +78,9 @@ ffi::Error dispatch_call(cudaStream_t stream, int64_t group, int64_t num_rows, I
 ffi::Error combine_call(cudaStream_t stream, int64_t group, int64_t num_rows, Ints outgoing,
                         Ints incoming, Ints spans, Ints extents, ffi::AnyBuffer rows,
                         ffi::RemainingArgs weights, ffi::Result<ffi::AnyBuffer> tokens) {
-  static const std::map<ffi::DataType, Element> elements = {
-      {ffi::F32, Element::kFloat32}, {ffi::F16, Element::kFloat16}, {ffi::BF16, Element::kBFloat16}};
+  static const std::map<ffi::DataType, Element> elements = {{ffi::F32, Element::kFloat32},
+                                                            {ffi::F16, Element::kFloat16},
+                                                            {ffi::BF16, Element::kBFloat16}};
   const auto element = elements.find(rows.element_type());
   if (element == elements.end()) {
     return ffi::Error::InvalidArgument("jax_ep: combine needs float32, float16 or bfloat16 rows");

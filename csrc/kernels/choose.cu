@@ -20,7 +20,8 @@ __device__ void count_by_warp(const PlanArgs& args, Range part, int* histogram, 
 }
 
 // Writes this channel's choices to its own window, and its counts to the experts' windows.
-__device__ void publish_choices(const PlanArgs& args, const Channel& channel, int counters, int* histograms) {
+__device__ void publish_choices(const PlanArgs& args, const Channel& channel, int counters,
+                                int* histograms) {
   const Shape& shape = channel.shape();
   const int experts = shape.num_experts, local = shape.local_experts(), top_k = shape.top_k;
   const Range all = assignments_of(channel, args.routes);
@@ -70,7 +71,8 @@ __device__ void publish_choices(const PlanArgs& args, const Channel& channel, in
 }
 
 // `counters` warps count assignments, each with a histogram of its own.
-__global__ void __launch_bounds__(kPlanThreads) choose_kernel(const __grid_constant__ PlanArgs args, int counters) {
+__global__ void __launch_bounds__(kPlanThreads)
+    choose_kernel(const __grid_constant__ PlanArgs args, int counters) {
   extern __shared__ int histograms[];
   __shared__ Channel::State state;
   const Channel channel(args.link, args.signature, state);
@@ -86,7 +88,8 @@ cudaError_t choose(cudaStream_t stream, const PlanArgs& args) {
   const int assignments = shape.tokens_of(0, args.routes.num_tokens).size() * shape.top_k;
   const int counters = std::min({kPlanThreads / kWarpSize, ceil_div(assignments, kWarpSize),
                                  (shape.shared_bytes - kStaticSharedBytes) / histogram_bytes});
-  choose_kernel<<<shape.num_channels, kPlanThreads, counters * histogram_bytes, stream>>>(args, counters);
+  choose_kernel<<<shape.num_channels, kPlanThreads, counters * histogram_bytes, stream>>>(args,
+                                                                                          counters);
   return cudaGetLastError();
 }
 

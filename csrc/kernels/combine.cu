@@ -31,7 +31,8 @@ __device__ void fold(const CombineArgs& args, const Channel& channel, Stage& sta
   const auto announce = [&] {
     if (peer < 0) return;
     stage.await_stores();
-    if (this_lane() == 0) channel.signal(channel.to(peer).ready[ring.slot(ticket)], Ring::done(ticket));
+    if (this_lane() == 0)
+      channel.signal(channel.to(peer).ready[ring.slot(ticket)], Ring::done(ticket));
     peer = -1;
   };
 
@@ -91,7 +92,8 @@ __device__ void sum(const CombineArgs& args, const Channel& channel, Stage& stag
 __device__ void give_credit(const Channel& channel, int& consumed) {
   for (int told = 0;;) {
     // Pairs with the release in add(). Block scope: the writer is an adder.
-    const int now = warp_group().shfl(BlockAtomic<int>(consumed).load(cuda::memory_order_acquire), 0);
+    const int now =
+        warp_group().shfl(BlockAtomic<int>(consumed).load(cuda::memory_order_acquire), 0);
     if (now == kAllConsumed) return;
     if (now == told) {
       __nanosleep(64);

@@ -25,7 +25,8 @@ __device__ void zero_padding(const DispatchArgs& args) {
       args.routes.extents, {0, args.link.shape.local_experts()}, Team{},
       [&](const Extent& extent) { return padding(extent).size() > 0; },
       [&](const Extent& extent, int) {
-        for (const Slab& slab : args.parcel) fill_rows(slab, padding(extent), 0, all_warps_of_grid());
+        for (const Slab& slab : args.parcel)
+          fill_rows(slab, padding(extent), 0, all_warps_of_grid());
       });
 }
 

@@ -126,12 +126,15 @@ __device__ Arrivals grant_quotas(const Channel& channel, const Tables& tables, i
     own.earlier += min(room, offer.earlier);
     own.total += min(room, offer.total);
   });
-  cg::reduce_update_async(warp_group(), BlockAtomic<int>(arrivals.earlier), own.earlier, cg::plus<int>());
-  cg::reduce_update_async(warp_group(), BlockAtomic<int>(arrivals.total), own.total, cg::plus<int>());
+  cg::reduce_update_async(warp_group(), BlockAtomic<int>(arrivals.earlier), own.earlier,
+                          cg::plus<int>());
+  cg::reduce_update_async(warp_group(), BlockAtomic<int>(arrivals.total), own.total,
+                          cg::plus<int>());
   __syncthreads();
 
   // The last warp, since it is the least likely to have messages to list next.
-  for (int peer = kPlanThreads - 1 - threadIdx.x; peer < channel.shape().num_ranks; peer += kPlanThreads) {
+  for (int peer = kPlanThreads - 1 - threadIdx.x; peer < channel.shape().num_ranks;
+       peer += kPlanThreads) {
     channel.signal(channel.to(peer).quotas, 0);
   }
   return arrivals;
@@ -251,7 +254,8 @@ __global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constan
 
 }  // namespace
 
-cudaError_t plan(cudaStream_t stream, const Link& link, const Routes& routes, const PlanCall& call) {
+cudaError_t plan(cudaStream_t stream, const Link& link, const Routes& routes,
+                 const PlanCall& call) {
   const Signature signature =
       sign(Operation::kPlan, {routes.num_tokens, call.capacity, call.alignment, call.batched});
   const PlanArgs args{link, signature, routes, call};

@@ -75,7 +75,8 @@ __device__ inline void bulk_load(void* shared, const void* global, int bytes, Ba
 
 __device__ inline void bulk_store(void* global, const void* shared, int bytes, Reuse reuse) {
   asm volatile(
-      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
+      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
+          global),
       "r"(shared_address(shared)), "r"(bytes), "l"(cache_policy(reuse))
       : "memory");
   cuda::ptx::cp_async_bulk_commit_group();
@@ -92,8 +93,12 @@ __device__ inline void await_bulk_writes() {
 }
 
 // These order ordinary accesses against bulk copies, in both directions.
-__device__ inline void fence_shared_proxy() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
-__device__ inline void fence_global_proxy() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
+__device__ inline void fence_shared_proxy() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+__device__ inline void fence_global_proxy() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+}
 
 #else
 

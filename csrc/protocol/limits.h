@@ -27,7 +27,8 @@ inline void check_limits(const Shape& shape) {
   at_most("`num_experts`", shape.num_experts, std::min<int>(tables, Choice::kNoExpert));
   at_most("`max_tokens`", shape.max_tokens, kCountMask / shape.top_k);
   if (std::min(shape.dispatch_ring_bytes, shape.combine_ring_bytes) < kMaxSlotBytes) {
-    throw std::invalid_argument("A ring needs at least " + std::to_string(kMaxSlotBytes) + " bytes.");
+    throw std::invalid_argument("A ring needs at least " + std::to_string(kMaxSlotBytes) +
+                                " bytes.");
   }
 }
 

@@ -71,7 +71,8 @@ inline CombineTeams combine_teams(const Shape& shape, int row_bytes) {
 
   const double own_rows = double(shape.top_k) / shape.num_ranks;
   constexpr double kFoldCost = 1.3;  // In rows summed. Folding reads memory; partials are in L2.
-  const int fold = share_of(stages, kFoldCost * (shape.top_k - own_rows), own_rows + expected_peers(shape));
+  const int fold =
+      share_of(stages, kFoldCost * (shape.top_k - own_rows), own_rows + expected_peers(shape));
   return {{slots, slot_bytes}, fold, stages - fold, adders};
 }
 

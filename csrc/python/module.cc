@@ -92,7 +92,8 @@ NB_MODULE(_cuda, m) {
   m.attr("ffi_version") = ffi_version();
   m.def("ffi_handlers", [] {
     nb::dict handlers;
-    for (const auto& [name, handler] : ffi_handlers()) handlers[name.c_str()] = nb::capsule(handler);
+    for (const auto& [name, handler] : ffi_handlers())
+      handlers[name.c_str()] = nb::capsule(handler);
     return handlers;
   });
   bind_devices(m);

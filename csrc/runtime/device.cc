@@ -25,7 +25,8 @@ DeviceInfo describe_device(int device) {
   cudaDeviceProp properties;
   check(cudaGetDeviceProperties(&properties, device), "read the GPU's properties");
 
-  DeviceInfo info{.major = properties.major, .shared_bytes = int(properties.sharedMemPerBlockOptin)};
+  DeviceInfo info{.major = properties.major,
+                  .shared_bytes = int(properties.sharedMemPerBlockOptin)};
   for (const unsigned char byte : properties.uuid.bytes) {
     info.uuid += {"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]};
   }

@@ -23,7 +23,9 @@ Pool& pool() {
 }
 
 // Pairs with the release in Channel::fail().
-Cause cause_of(Fault& fault) { return std::atomic_ref(fault.cause).load(std::memory_order_acquire); }
+Cause cause_of(Fault& fault) {
+  return std::atomic_ref(fault.cause).load(std::memory_order_acquire);
+}
 
 StatusCell take_cell(int device) {
   const std::scoped_lock lock(pool().mutex);

@@ -24,7 +24,8 @@ void check_version() {
   nvshmemx_vendor_get_version_info(&major, &minor, &patch);
   if (major == NVSHMEM_VENDOR_MAJOR_VERSION && minor >= NVSHMEM_VENDOR_MINOR_VERSION) return;
   const auto name = [](int a, int b) { return std::to_string(a) + "." + std::to_string(b); };
-  throw std::runtime_error("NVSHMEM " + name(major, minor) + " is loaded, but jax_ep was built on " +
+  throw std::runtime_error("NVSHMEM " + name(major, minor) +
+                           " is loaded, but jax_ep was built on " +
                            name(NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION) +
                            "; install that version or a later one of the same major version");
 }

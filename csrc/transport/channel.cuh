@@ -147,7 +147,7 @@ class Channel {
     BlockAtomic<int>(state_.failed).store(1, kRelaxed);
     if (status().fetch_or(Link::kFailed, kRelaxed) & Link::kFailed) return;
     *link_.fault = {Cause::kNone, signature_.operation(), theirs, phase, rank(), peer, link_.group,
-                    call(), link_.timeout_ns};
+                    call(),       link_.timeout_ns};
     // Pairs with the acquire in runtime/status.cc. System scope: the reader is the host.
     SystemAtomic<Cause>(link_.fault->cause).store(cause, cuda::memory_order_release);
   }

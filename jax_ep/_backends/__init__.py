@@ -24,7 +24,7 @@ class Backend(Protocol):
     def dispatch(
         self, sizes: Sizes, routes: Routes, arrays: Sequence[jax.Array], zero_tail: bool
     ) -> Sequence[jax.Array]:
-        """Each element of the arrays is at least a byte wide."""
+        """No array is empty, and each element is at least a byte wide."""
 
     def combine(
         self, sizes: Sizes, routes: Routes, rows: jax.Array, weights: jax.Array | None

@@ -67,5 +67,8 @@ class CudaBackend:
         self, name: str, sizes: Sizes, operands: list[jax.Array], results: Any, **attributes: Any
     ) -> Any:
         return jax.ffi.ffi_call(f"jax_ep_{name}", results)(
-            *operands, group=np.int64(self.group_id), num_rows=np.int64(sizes.num_rows), **attributes
+            *operands,
+            group=np.int64(self.group_id),
+            num_rows=np.int64(sizes.num_rows),
+            **attributes,
         )

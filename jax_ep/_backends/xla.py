@@ -52,9 +52,9 @@ class XlaBackend:
         holder = jnp.where(ordinals < kept, experts // local, -1)
         peers = jnp.arange(ranks, dtype=jnp.int32)[:, None, None]
         row = self._exchange(jnp.where(holder == peers, first_row + ordinals, -1))
-        origin = jnp.full(sizes.num_rows, -1, jnp.int32).at[row.ravel()]
+        places = jnp.full(sizes.num_rows, -1, jnp.int32).at[row.ravel()]
         numbers = jnp.arange(row.size, dtype=jnp.int32)
-        origin = origin.set(numbers, mode="drop", wrap_negative_indices=False)
+        origin = places.set(numbers, mode="drop", wrap_negative_indices=False)
         return demand, counts, group_sizes, holder, row, origin
 
     def dispatch(
@@ -69,7 +69,7 @@ class XlaBackend:
         row = _Routes(*routes).row
         factors = jnp.ones((), jnp.float32) if weights is None else self._gather(weights[None])
         factors = jnp.where(row >= 0, factors, 0)
-        flat = rows.reshape(sizes.num_rows, rows.size // sizes.num_rows)
+        flat = rows.reshape(sizes.num_rows, -1)
         partials = _add_in_order(
             factors[..., k, None] * _pick(flat, row[..., k]).astype(jnp.float32)
             for k in range(self.config.top_k)
@@ -92,12 +92,10 @@ class XlaBackend:
         return jnp.where(holder >= 0, chosen, 0)
 
     def _gather(self, x: jax.Array) -> jax.Array:
-        if x.size == 0:  # XLA crashes on an empty collective.
-            return jnp.concatenate([x] * self.config.num_ranks)
         return lax.all_gather(x, self.config.axis_name, tiled=True)
 
     def _exchange(self, x: jax.Array) -> jax.Array:
-        return lax.all_to_all(x, self.config.axis_name, 0, 0, tiled=True) if x.size else x
+        return lax.all_to_all(x, self.config.axis_name, 0, 0, tiled=True)
 
 
 def _pick(x: jax.Array, indices: jax.Array) -> jax.Array:

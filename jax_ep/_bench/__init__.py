@@ -36,7 +36,9 @@ class Benchmark:
     def run(self) -> dict[str, Any]:
         self._announce("making the group")
         gpu, free_before = self._look_at_gpu()
-        sharing = list(self._rendezvous.gather("name their GPUs", gpu).values()).count(gpu) if gpu else 1
+        sharing = (
+            list(self._rendezvous.gather("name their GPUs", gpu).values()).count(gpu) if gpu else 1
+        )
         with self._group(self._case.backend) as group:
             # Ranks that share a GPU all see the same free memory.
             taken = (free_before - self._look_at_gpu()[1]) // sharing
@@ -51,7 +53,8 @@ class Benchmark:
 
         floor = work.floor_bytes() / rate
         return {
-            "case": dataclasses.asdict(self._case) | {"backend": group.backend, "capacity": work.capacity},
+            "case": dataclasses.asdict(self._case)
+            | {"backend": group.backend, "capacity": work.capacity},
             "device": jax.devices()[0].device_kind,
             "jax": jax.__version__,
             "ranks": work.ranks,
@@ -104,7 +107,7 @@ class Benchmark:
         return time_call(self._work, self._rendezvous, call, *chains)
 
     def _copy_rate(self) -> float:
-        """Bytes that one rank reads plus writes in a second, while all copy. The best of two ways."""
+        """Bytes that a rank reads plus writes in a second while all copy, by the faster way."""
         words = _COPY_WORDS.get(jax.devices()[0].platform, 2**20)
         arrays = self._work.random((words,), jnp.float32, count=4)
         ways = {"a plain copy": jnp.copy, "a copying kernel": jnp.negative}
@@ -126,10 +129,18 @@ class Benchmark:
             return _api.combine(rows, jax.tree.map(lambda x: x[0], exported), weights)
 
         ids = work.expert_ids
-        yield name, DISPATCH, self._time(DISPATCH, dispatch, work.random((case.tokens, case.hidden)), ids)
+        yield (
+            name,
+            DISPATCH,
+            self._time(DISPATCH, dispatch, work.random((case.tokens, case.hidden)), ids),
+        )
         plans = list(map(work.on_ranks(export), ids))
         weights = work.random((case.tokens, case.top_k), jnp.float32)
-        yield name, COMBINE, self._time(COMBINE, combine, work.random((work.capacity, case.hidden)), plans, weights)
+        yield (
+            name,
+            COMBINE,
+            self._time(COMBINE, combine, work.random((work.capacity, case.hidden)), plans, weights),
+        )
         yield name, PLAN, self._time(PLAN, lambda ids: plan(ids).group_sizes, ids)
 
     def _time_baseline(self) -> Iterator[tuple[str, str, list[float]]]:
@@ -138,13 +149,17 @@ class Benchmark:
         dispatch = functools.partial(baseline.dispatch, local_experts=local)
         tokens = work.random((case.tokens, case.hidden))
         yield name, DISPATCH, self._time(f"{name} dispatch", dispatch, tokens, work.expert_ids)
-        orders = list(map(work.on_ranks(lambda ids: baseline.routes_back(ids, local)), work.expert_ids))
+        orders = list(
+            map(work.on_ranks(lambda ids: baseline.routes_back(ids, local)), work.expert_ids)
+        )
         rows = work.random((work.assignments, case.hidden))
         weights = work.random((case.tokens, case.top_k), jnp.float32)
         yield name, COMBINE, self._time(f"{name} combine", baseline.combine, rows, orders, weights)
 
 
-def _summarize(name: str, call: str, seconds: list[float], floor: float, rate: float) -> dict[str, Any]:
+def _summarize(
+    name: str, call: str, seconds: list[float], floor: float, rate: float
+) -> dict[str, Any]:
     average = float(np.mean(seconds))
     moves_rows = call != PLAN
     return {

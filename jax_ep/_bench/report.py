@@ -22,7 +22,7 @@ def show(report: dict[str, Any], console: Console) -> None:
         f"{report['ranks']} ranks {place}, jax {report['jax']}. Results checked.\n"
         f"{case['tokens']} tokens on each, hidden {case['hidden']} in bfloat16, "
         f"top-{case['top_k']} of {case['experts']} experts.\n"
-        f"Routing {case['routing']} (busiest rank {report['busiest_rank_over_mean']:.2f} x the mean), "
+        f"Routing {case['routing']} (busiest rank {report['busiest_rank_over_mean']:.2f} x mean), "
         f"capacity {case['capacity']}, zero_tail={case['zero_tail']}."
     )
 
@@ -30,16 +30,18 @@ def show(report: dict[str, Any], console: Console) -> None:
     for title in _COLUMNS:
         table.add_column(title, justify="right")
     for row in report["results"]:
-        cells = ("" if row[key] is None else format(row[key], style) for key, style in _COLUMNS.values())
+        cells = (
+            "" if row[key] is None else format(row[key], style) for key, style in _COLUMNS.values()
+        )
         table.add_row(row["implementation"], row["call"], *cells)
     console.print(table)
 
     console.print(
-        f"Times are for one call: average, minimum and maximum over {report['processes']} processes.\n"
-        f"GB/s counts {report['floor_bytes'] / 1e6:,.1f} MB for each rank: every token and every row, once. "
-        f"Of those, {report['link_bytes'] / 1e6:,.1f} MB must go to other ranks.\n"
-        f"The floor is {report['floor_us']:,.1f} us: those bytes at the copy rate of "
-        f"{report['copy_gb_per_s']:,.1f} GB/s for each rank.\n"
+        f"Times are for one call, over {report['processes']} process(es).\n"
+        f"GB/s counts {report['floor_bytes'] / 1e6:,.1f} MB a rank: each token and row, once. "
+        f"{report['link_bytes'] / 1e6:,.1f} MB leave the rank.\n"
+        f"The floor is {report['floor_us']:,.1f} us: those bytes at a rank's copy rate, "
+        f"{report['copy_gb_per_s']:,.1f} GB/s.\n"
         "Plain JAX is three gathers on each rank, with no link crossed."
     )
     if report["buffer_bytes"]:

@@ -1,4 +1,4 @@
-"""Routings to measure with. Each is `[ranks, tokens, top_k]` expert ids, the same in every process."""
+"""Routings to measure with: `[ranks, tokens, top_k]` expert ids, the same in every process."""
 
 import enum
 from importlib import resources
@@ -36,12 +36,15 @@ def check(routing: Routing, experts: int, top_k: int) -> None:
     reachable = experts // _GROUPS * _GROUPS_PER_TOKEN
     if routing is Routing.GROUP_LIMITED and (experts % _GROUPS or top_k > reachable):
         raise ValueError(
-            f"Group-limited routing picks from {_GROUPS_PER_TOKEN} of {_GROUPS} equal groups, which "
-            f"{experts} experts with top-{top_k} do not allow. Use a larger multiple of {_GROUPS}."
+            f"Group-limited routing picks from {_GROUPS_PER_TOKEN} of {_GROUPS} equal groups, "
+            f"which {experts} experts with top-{top_k} do not allow. "
+            f"Use a larger multiple of {_GROUPS}."
         )
 
 
-def sample(routing: Routing, shape: tuple[int, int, int], experts: int, seed: int) -> NDArray[np.int32]:
+def sample(
+    routing: Routing, shape: tuple[int, int, int], experts: int, seed: int
+) -> NDArray[np.int32]:
     ranks, tokens, top_k = shape
     if routing is Routing.RECORDED:  # One layer, repeated to fill the ranks.
         layers, _ = recorded()

@@ -15,7 +15,9 @@ _TRIALS = 3
 _TRIAL_SECONDS = 0.3  # Long beside the difference in when the ranks start.
 
 
-def time_call(work: Workload, rendezvous: Rendezvous, call: Callable[..., Any], *chains: list[Any]) -> list[float]:
+def time_call(
+    work: Workload, rendezvous: Rendezvous, call: Callable[..., Any], *chains: list[Any]
+) -> list[float]:
     """Seconds for one call in each process. Each of `chains` gives one argument of every call."""
 
     def chain(arguments: Any, _: Any = None) -> list[Any]:

@@ -18,13 +18,17 @@ def count_wrong_values(work: Workload, group: Group) -> int:
     for rank in range(work.ranks):
         own = order[work.holders[0].ravel()[order] == rank]
         sources[rank, : len(own)] = own // case.top_k
-    weights = np.random.default_rng(0).choice(np.float32([-1, 1]), ids.shape)
+    weights = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), ids.shape)
 
     def pattern(numbers: jax.Array) -> jax.Array:
-        mixed = numbers.astype(jnp.uint32)[:, None] * 40503 + jnp.arange(case.hidden, dtype=jnp.uint32)
+        mixed = numbers.astype(jnp.uint32)[:, None] * 40503 + jnp.arange(
+            case.hidden, dtype=jnp.uint32
+        )
         return ((mixed * mixed >> 11) % 3).astype(DTYPE) - 1
 
-    def count(ids: jax.Array, weights: jax.Array, tokens: jax.Array, sources: jax.Array) -> jax.Array:
+    def count(
+        ids: jax.Array, weights: jax.Array, tokens: jax.Array, sources: jax.Array
+    ) -> jax.Array:
         plan = _api.plan(ids, group, capacity=work.capacity)
         rows = _api.dispatch(pattern(tokens), plan, zero_tail=case.zero_tail)
         wrong_rows = (rows != pattern(sources)) & (sources >= 0)[:, None]

@@ -44,7 +44,9 @@ class Workload:
         self.chain = int(np.clip(_CHAIN_BYTES // (self.assignments * self.row_bytes), 2, longest))
 
         shape = (self.ranks, case.tokens, case.top_k)
-        self.routings = [routing.sample(case.routing, shape, case.experts, i) for i in range(self.chain)]
+        self.routings = [
+            routing.sample(case.routing, shape, case.experts, i) for i in range(self.chain)
+        ]
         self.holders = [ids // (case.experts // self.ranks) for ids in self.routings]
         self.busiest = max(int(np.bincount(holder.ravel()).max()) for holder in self.holders)
         self.capacity = max(int(_CAPACITY_FACTOR * self.assignments), self.busiest)
@@ -66,12 +68,17 @@ class Workload:
     def random(self, shape: tuple[int, ...], dtype: Any = DTYPE, count: int = 0) -> list[jax.Array]:
         """One array of `shape` on each rank, for each call of the chain or `count` times."""
         draw = self.on_ranks(lambda seed: jax.random.uniform(jax.random.key(seed[0]), shape, dtype))
-        seeds = np.arange((count or self.chain) * self.ranks, dtype=np.int32).reshape(-1, self.ranks, 1)
+        seeds = np.arange((count or self.chain) * self.ranks, dtype=np.int32).reshape(
+            -1, self.ranks, 1
+        )
         return [draw(self.put(seed)) for seed in seeds]
 
     def zeros_like(self, shapes: Any) -> Any:
         sharding = NamedSharding(self.mesh, P(AXIS))
-        return jax.jit(lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), out_shardings=sharding)()
+        return jax.jit(
+            lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
+            out_shardings=sharding,
+        )()
 
     def floor_bytes(self) -> int:
         """What a call must read and write on an average rank: each token and each row, once."""

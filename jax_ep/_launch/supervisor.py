@@ -37,7 +37,9 @@ def signals_as_exceptions() -> Iterator[None]:
             signal.signal(each, handler)
 
 
-def supervise(command: Sequence[str], environments: list[dict[str, str]], *, tag_first: bool) -> int:
+def supervise(
+    command: Sequence[str], environments: list[dict[str, str]], *, tag_first: bool
+) -> int:
     """Returns 0, or the status of the first rank to fail."""
     ranks: list[subprocess.Popen[bytes]] = []
     relays: list[threading.Thread] = []
@@ -57,7 +59,9 @@ def supervise(command: Sequence[str], environments: list[dict[str, str]], *, tag
         for relay in relays:
             relay.join(_KILL_SECONDS)
     if status:
-        how = f"exited with status {status}" if status > 0 else f"got {signal.Signals(-status).name}"
+        how = (
+            f"exited with status {status}" if status > 0 else f"got {signal.Signals(-status).name}"
+        )
         print(f"jax-ep: rank {rank} {how}, so the job was ended.", file=sys.stderr)
     return status if status >= 0 else 128 - status
 

@@ -6,16 +6,18 @@ import math
 import jax
 import numpy as np
 import pytest
+from harness import layer, on_gpu
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
+from oracle import DenseLayer, Routing
 
 import jax_ep
-from harness import layer, on_gpu
-from oracle import DenseLayer, Routing
 
 
 @pytest.mark.ranks(8)
-@pytest.mark.parametrize("axis_name", ["a", "c", ("a", "b"), ("c", "a"), ("b", "c", "a")], ids="".join)
+@pytest.mark.parametrize(
+    "axis_name", ["a", "c", ("a", "b"), ("c", "a"), ("b", "c", "a")], ids="".join
+)
 def test_a_group_lies_on_any_axes_and_the_others_make_copies(ranks, axis_name):
     devices = ranks.random.permutation(jax.devices()[:8]).reshape(2, 2, 2)
     ranks.mesh = Mesh(devices, ("a", "b", "c"), axis_types=(AxisType.Explicit,) * 3)
@@ -35,7 +37,9 @@ def test_a_group_lies_on_any_axes_and_the_others_make_copies(ranks, axis_name):
 
     x, ids = ranks.small_integers(5, 8), ranks.expert_ids(5, 2, experts=2 * size)
     copies = map(expected, np.split(x, 8 // size), np.split(ids, 8 // size))
-    ranks.assert_equal(ranks.run(there_and_back, x, ids), jax.tree.map(lambda *xs: np.concatenate(xs), *copies))
+    ranks.assert_equal(
+        ranks.run(there_and_back, x, ids), jax.tree.map(lambda *xs: np.concatenate(xs), *copies)
+    )
 
 
 @pytest.mark.ranks(8)
@@ -44,7 +48,11 @@ def test_rows_may_be_split_over_another_axis_that_the_routing_does_not_vary_on(r
     group = ranks.group(num_experts=8, top_k=2, hidden=8, max_tokens=5)
     x, ids, weights, scales = inputs = ranks.layer_inputs(group, 5, 2, 16)
 
-    @jax.shard_map(mesh=ranks.mesh, in_specs=(P("ep", None, "tp"), *[P("ep")] * 3), out_specs=P("ep", None, "tp"))
+    @jax.shard_map(
+        mesh=ranks.mesh,
+        in_specs=(P("ep", None, "tp"), *[P("ep")] * 3),
+        out_specs=P("ep", None, "tp"),
+    )
     def split(*arrays):
         return layer(group, *(x[0] for x in arrays))[None]
 
@@ -60,13 +68,17 @@ def test_several_groups_work_side_by_side(ranks):
     groups = [ranks.group(num_experts=3 * n, top_k=n, hidden=8, max_tokens=9) for n in (1, 2, 3)]
     groups.pop(1).close()
     inputs = [ranks.layer_inputs(group, 9, n, 8) for group, n in zip(groups, (1, 3), strict=True)]
-    actual = ranks.run(lambda *each: [layer(g, *xs) for g, xs in zip(groups, each, strict=True)], *inputs)
+    actual = ranks.run(
+        lambda *each: [layer(g, *xs) for g, xs in zip(groups, each, strict=True)], *inputs
+    )
     ranks.assert_equal(actual, [DenseLayer(*xs).y for xs in inputs])
 
 
 def test_closing_waits_for_calls_in_flight_and_frees_the_buffers(ranks):
     with ranks.group(num_experts=ranks.size, top_k=2, hidden=8, max_tokens=9) as group:
-        assert (group.backend, group.buffer_bytes > 0) == (("cuda", True) if on_gpu() else ("xla", False))
+        assert (group.backend, group.buffer_bytes > 0) == (
+            ("cuda", True) if on_gpu() else ("xla", False)
+        )
         inputs = ranks.layer_inputs(group, 9, 2, 8)
         program = jax.jit(ranks.mapped(functools.partial(layer, group)))
         results = [program(*ranks.put(inputs)) for _ in range(10)]
@@ -79,7 +91,9 @@ def test_closing_waits_for_calls_in_flight_and_frees_the_buffers(ranks):
 def test_a_compiled_program_fails_once_its_group_is_closed(ranks):
     with ranks.group(num_experts=2, top_k=2, hidden=8, max_tokens=9) as group:
         inputs = ranks.layer_inputs(group, 9, 2, 8)
-        program = ranks.compile(functools.partial(layer, group), compiler_options={"xla_gpu_enable_command_buffer": ""})
+        program = ranks.compile(
+            functools.partial(layer, group), compiler_options={"xla_gpu_enable_command_buffer": ""}
+        )
         program(*inputs)
     with pytest.raises(Exception, match="is closed"):
         program(*inputs)

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-import jax_ep
 from harness import layer
 from oracle import DenseLayer, Routing
+
+import jax_ep
 
 
 def value_and_gradients(group, x, ids, weights, scales, **options):
@@ -35,7 +35,9 @@ def test_gradients_when_all_go_to_one_expert(ranks, capacity):
     assert kept.sum() == capacity
     weights[~kept] = np.nan
     dense = DenseLayer(x, ids, weights, scales, kept)
-    actual = ranks.run(functools.partial(value_and_gradients, group, capacity=capacity), x, ids, weights, scales)
+    actual = ranks.run(
+        functools.partial(value_and_gradients, group, capacity=capacity), x, ids, weights, scales
+    )
     ranks.assert_equal(actual, (dense.y, dense.gradients(x)))
 
 
@@ -54,7 +56,11 @@ def test_nan_in_the_padding_stays_out_of_three_gradient_steps(ranks):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("experts", "tokens"),
-    [(4, [[0] * 4] * 4), (4, [[-1, -1], [3, -1], [-1, 0]]), (256, [[256, -2], [255, 2**31 - 1], [-(2**31), 0]])],
+    [
+        (4, [[0] * 4] * 4),
+        (4, [[-1, -1], [3, -1], [-1, 0]]),
+        (256, [[256, -2], [255, 2**31 - 1], [-(2**31), 0]]),
+    ],
     ids=["all the same", "unused", "out of range"],
 )
 def test_every_id_has_a_meaning(ranks, experts, tokens):
@@ -66,12 +72,25 @@ def test_every_id_has_a_meaning(ranks, experts, tokens):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("hidden", "top_k", "experts", "tokens"),
-    [(8, 1, 896, 4095), (72, 33, 896, 5), (2880, 10, 16, 1), (3584, 10, 896, 5), (8, 33, 2, 300), (0, 2, 2, 3)],
+    [(8, 1, 896, 4095), (72, 33, 896, 5), (2880, 10, 16, 1), (3584, 10, 896, 5), (8, 33, 2, 300)],
 )
 def test_no_shape_is_special(ranks, copy_path, hidden, top_k, experts, tokens):
-    group = ranks.group(num_experts=experts, top_k=top_k, hidden=max(hidden, 1), max_tokens=tokens)
+    group = ranks.group(num_experts=experts, top_k=top_k, hidden=hidden, max_tokens=tokens)
     ids = ranks.expert_ids(tokens, top_k, experts=experts)
     ranks.check_round_trip(group, [ids], hidden, capacity=ids.size)
+
+
+@pytest.mark.ranks(2)
+def test_rows_may_be_empty(ranks):
+    group = ranks.group(num_experts=2, top_k=2, hidden=8, max_tokens=3)
+
+    def send(x, ids):
+        plan = jax_ep.plan(ids, group, capacity=12)
+        empty, rows = jax_ep.dispatch((x[:, :0], x), plan)
+        return jnp.hstack([empty, rows]), jnp.hstack([jax_ep.combine(empty, plan), x])
+
+    x, ids = ranks.small_integers(3, 8), ranks.expert_ids(3, 2, experts=2)
+    ranks.assert_equal(ranks.run(send, x, ids), (Routing(ids, 2, 12).dispatch(x), x))
 
 
 @pytest.mark.ranks(4, 6, 16)

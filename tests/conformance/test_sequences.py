@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness import delay, layer, on_gpu, scale_by_expert
 from jax import lax
+from oracle import DenseLayer
 
 import jax_ep
-from harness import delay, layer, on_gpu, scale_by_expert
 from jax_ep import _tuning
-from oracle import DenseLayer
 
 
 def in_graphs():
@@ -43,7 +43,9 @@ def test_one_rank_floods_another_a_thousand_times(ranks, copy_path):
 
     def wrong_values(x, ids):
         def run(number):
-            plan = jax_ep.plan(jnp.where(ids < 0, -1, ids + number % 2 * 64), group, capacity=2 * tokens)
+            plan = jax_ep.plan(
+                jnp.where(ids < 0, -1, ids + number % 2 * 64), group, capacity=2 * tokens
+            )
             fresh = x + (number % 61).astype(x.dtype)
             y = jax_ep.combine(jax_ep.dispatch(fresh, plan, zero_tail=False), plan)
             return (y != jnp.where(ids[:, :1] < 0, 0, 2 * fresh)).sum()
@@ -72,7 +74,9 @@ def test_calls_interleave_in_any_order(ranks):
 
     expected = [DenseLayer(*each).y for each in inputs]
     ranks.assert_equal(ranks.run(interleaved, *inputs[:3]), expected[:3])
-    ranks.assert_equal(ranks.run(lambda *all_: [layer(group, *each) for each in all_], *inputs), expected)
+    ranks.assert_equal(
+        ranks.run(lambda *all_: [layer(group, *each) for each in all_], *inputs), expected
+    )
 
 
 @pytest.mark.ranks(3)
@@ -80,7 +84,9 @@ def test_programs_of_different_sizes_share_a_group(ranks):
     group = ranks.group(num_experts=6, top_k=2, hidden=32, max_tokens=8)
     program = jax.jit(ranks.mapped(functools.partial(layer, group)))
     inputs = [ranks.layer_inputs(group, tokens, 2, 32) for tokens in (8, 1, 4, 1) * 2]
-    ranks.assert_equal([program(*ranks.put(each)) for each in inputs], [DenseLayer(*each).y for each in inputs])
+    ranks.assert_equal(
+        [program(*ranks.put(each)) for each in inputs], [DenseLayer(*each).y for each in inputs]
+    )
 
 
 @pytest.mark.ranks(3)
@@ -120,7 +126,9 @@ def test_a_graph_replays_with_new_routing(ranks, calls):
     ranks.assert_equal([program(*each) for each in inputs], truth)
 
     in_scan = ranks.compile(lambda *xs: lax.map(lambda each: first_calls(*each), xs), **in_graphs())
-    ranks.assert_equal(in_scan(*(np.stack(xs, 1) for xs in zip(*inputs, strict=True))), np.stack(truth, 1))
+    ranks.assert_equal(
+        in_scan(*(np.stack(xs, 1) for xs in zip(*inputs, strict=True))), np.stack(truth, 1)
+    )
 
 
 @pytest.mark.kernels
@@ -134,7 +142,12 @@ def test_the_call_counter_passes_powers_of_two(ranks, bits):
 
 def _inexact_inputs(ranks, group, tokens):
     x, ids, weights, scales = ranks.layer_inputs(group, tokens, 4, 64, jnp.bfloat16)
-    return x, ids, ranks.random.normal(size=weights.shape).astype(np.float32), scales / np.float32(7)
+    return (
+        x,
+        ids,
+        ranks.random.normal(size=weights.shape).astype(np.float32),
+        scales / np.float32(7),
+    )
 
 
 @pytest.mark.ranks(4)
@@ -143,7 +156,10 @@ def test_random_delays_change_no_bit(ranks):
     inputs = _inexact_inputs(ranks, group, 64)
 
     def changed_values(x, ids, weights, scales, steps):
-        ys = lax.map(lambda n: layer(group, delay(x, n[0]), delay(ids, n[1]), delay(weights, n[2]), scales), steps)
+        ys = lax.map(
+            lambda n: layer(group, delay(x, n[0]), delay(ids, n[1]), delay(weights, n[2]), scales),
+            steps,
+        )
         return (ys != ys[0]).sum()
 
     steps = ranks.random.integers(0, 6, (4, 100, 3), np.int32)
@@ -157,8 +173,14 @@ def test_tuning_changes_no_bit(ranks):
         with _tuning.override(**tuning):
             return ranks.group(num_experts=6, top_k=4, hidden=64, max_tokens=200, num_sms=num_sms)
 
-    groups = [*map(make, (2, 3, 8, 21)), make(2, bulk_copies=False), make(1, dispatch_slots=2, combine_slots=2)]
-    first, *others = ranks.run(lambda *xs: [layer(group, *xs) for group in groups], *_inexact_inputs(ranks, groups[0], 200))
+    groups = [
+        *map(make, (2, 3, 8, 21)),
+        make(2, bulk_copies=False),
+        make(1, dispatch_slots=2, combine_slots=2),
+    ]
+    first, *others = ranks.run(
+        lambda *xs: [layer(group, *xs) for group in groups], *_inexact_inputs(ranks, groups[0], 200)
+    )
     ranks.assert_equal(others, [first] * len(others))
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness import layer, scale_by_expert
 from jax import lax
+from oracle import DenseLayer, Routing
 
 import jax_ep
-from harness import layer, scale_by_expert
-from oracle import DenseLayer, Routing
 
 T, K, H, L = 7, 3, 16, 2
 
@@ -31,7 +31,10 @@ def gradients(function, x, ids, weights, scales, cotangent):
 
 def test_dispatch_and_combine_are_each_others_transpose(ranks, group, inputs):
     x, ids, weights, _ = inputs
-    rows, values = ranks.small_integers(15, H, dtype=np.float32), ranks.small_integers(15, dtype=np.float32)
+    rows, values = (
+        ranks.small_integers(15, H, dtype=np.float32),
+        ranks.small_integers(15, dtype=np.float32),
+    )
 
     def transposes(x, ids, weights, rows, values):
         plan = jax_ep.plan(ids, group, capacity=15)
@@ -126,7 +129,9 @@ def test_while_loop_reuses_a_plan(ranks, group, inputs):
     ranks.assert_equal(ranks.run(thrice, *inputs), expected)
 
 
-@pytest.mark.parametrize("axes", [(0, None, None), (None, None, 0), (0, 0, 0)], ids=["x", "weights", "all"])
+@pytest.mark.parametrize(
+    "axes", [(0, None, None), (None, None, 0), (0, 0, 0)], ids=["x", "weights", "all"]
+)
 def test_vmap_of_values_and_gradients(ranks, group, axes):
     *batched, scales = ranks.layer_inputs(group, T, K, H, rounds=(2,))
     arguments = [x[:, 0] if axis is None else x for x, axis in zip(batched, axes, strict=True)]
@@ -164,7 +169,9 @@ def test_a_pytree_has_gradients_only_where_they_are_asked_for(ranks, group, inpu
         send = lambda narrow: jax_ep.dispatch((ids, narrow, x), plan)[1].astype(jnp.float32).sum()  # noqa: E731
         return jax.grad(send)(x.astype(jnp.float8_e4m3fn)).astype(jnp.float32)
 
-    ranks.assert_equal(ranks.run(gradient, x, ids), np.ones_like(x) * (ids >= 0).sum(-1, np.float32)[..., None])
+    ranks.assert_equal(
+        ranks.run(gradient, x, ids), np.ones_like(x) * (ids >= 0).sum(-1, np.float32)[..., None]
+    )
 
 
 @pytest.mark.ranks(2)

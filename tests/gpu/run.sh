@@ -14,7 +14,7 @@ build() {
 }
 
 run_tests() {
-  python3 -m pytest -m gpu -rP -v
+  python3 -m pytest -m gpu -n 4 --dist worksteal -v
 }
 
 bench() {

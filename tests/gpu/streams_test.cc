@@ -61,7 +61,8 @@ class Array {
 struct Rank {
   const Case test;
   const size_t assignments = test.tokens * kTopK;
-  Array<int32_t> ids{assignments}, demand{kLocalExperts}, counts{kLocalExperts}, sizes{kLocalExperts};
+  Array<int32_t> ids{assignments}, demand{kLocalExperts}, counts{kLocalExperts},
+      sizes{kLocalExperts};
   Array<Outgoing> outgoing{assignments};
   Array<Incoming> incoming{size_t(test.rows())};
   Array<Range> spans{kChannels};
@@ -73,10 +74,12 @@ struct Rank {
   cudaStream_t stream;
 
   Routes routes() const {
-    return {test.tokens, test.rows(), test.rows(), outgoing.data(), incoming.data(), spans.data(), extents.data()};
+    return {test.tokens,     test.rows(),  test.rows(),   outgoing.data(),
+            incoming.data(), spans.data(), extents.data()};
   }
   void enqueue_plan() const {
-    const PlanCall call{ids.data(), test.rows(), 1, false, demand.data(), counts.data(), sizes.data()};
+    const PlanCall call{ids.data(),    test.rows(),   1,           false,
+                        demand.data(), counts.data(), sizes.data()};
     check(plan(stream, link, routes(), call), "plan");
   }
   void enqueue_dispatch() const {
@@ -96,8 +99,14 @@ struct Rank {
 class World {
  public:
   explicit World(const Case& test) : test_(test) {
-    const Shape shape{test.ranks, test.ranks * kLocalExperts, kTopK, test.tokens, kChannels,
-                      describe_device(0).shared_bytes, 2 * kMaxSlotBytes, 2 * kMaxSlotBytes};
+    const Shape shape{test.ranks,
+                      test.ranks * kLocalExperts,
+                      kTopK,
+                      test.tokens,
+                      kChannels,
+                      describe_device(0).shared_bytes,
+                      2 * kMaxSlotBytes,
+                      2 * kMaxSlotBytes};
     for (int rank = 0; rank < test.ranks; ++rank) {
       EXPECT(enable_peer_access(0, 0));
       windows_.push_back(allocate_window(0, window_layout(shape).bytes()));
@@ -106,7 +115,8 @@ class World {
     static uint64_t last_id = 0;
     for (int rank = 0; rank < test.ranks; ++rank) {
       Rank& own = *ranks_.emplace_back(new Rank{test});
-      own.link = open_endpoint({++last_id, 0, rank, shape, windows_, test.timeout, test.bulk_copies, 0});
+      own.link =
+          open_endpoint({++last_id, 0, rank, shape, windows_, test.timeout, test.bulk_copies, 0});
       check(cudaStreamCreateWithFlags(&own.stream, cudaStreamNonBlocking), "make a stream");
     }
   }
@@ -130,7 +140,8 @@ class World {
 
   // Step by step, since streams may share a hardware queue and a call waits for its peers.
   void enqueue_all() {
-    for (const auto step : {&Rank::enqueue_plan, &Rank::enqueue_dispatch, &Rank::enqueue_combine, &Rank::enqueue_weights}) {
+    for (const auto step : {&Rank::enqueue_plan, &Rank::enqueue_dispatch, &Rank::enqueue_combine,
+                            &Rank::enqueue_weights}) {
       for (const auto& rank : ranks_) std::invoke(step, *rank);
     }
   }
@@ -208,7 +219,8 @@ void rounds_are_exact(const Case& test, int rounds) {
 void graphs_replay_with_new_routing() {
   World world({.ranks = 2, .tokens = 20, .hidden = 64});
   cudaGraphExec_t graphs[2];
-  for (int rank : {0, 1}) check(cudaStreamBeginCapture(world[rank].stream, cudaStreamCaptureModeRelaxed), "record");
+  for (int rank : {0, 1})
+    check(cudaStreamBeginCapture(world[rank].stream, cudaStreamCaptureModeRelaxed), "record");
   world.enqueue_all();
   for (int rank : {0, 1}) {
     cudaGraph_t graph;

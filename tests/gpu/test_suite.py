@@ -1,10 +1,9 @@
-"""The conformance suite on the kernels, and the native tests. tests/gpu/run.sh builds and runs it."""
+"""The conformance suite on the kernels, and the native tests. See run.sh."""
 
 import os
 import re
 
 import pytest
-
 from commands import TESTS, launch, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
@@ -13,8 +12,18 @@ STREAMS_TEST = os.environ.get("JAX_EP_STREAMS_TEST", TESTS.parent / "build/gpu/s
 
 @pytest.mark.parametrize("processes", [8, 3, 2, 1])
 def test_conformance(processes):
-    arguments = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", TESTS / "conformance"]
-    output = launch("gpu", processes, *arguments, timeout=540, XLA_FLAGS="--xla_gpu_autotune_level=0")
+    arguments = [
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        TESTS / "conformance",
+    ]
+    output = launch(
+        "gpu", processes, *arguments, timeout=540, XLA_FLAGS="--xla_gpu_autotune_level=0"
+    )
     assert len(re.findall(r"\] \d+ passed, \d+ deselected", output)) == processes
 
 
@@ -23,5 +32,7 @@ def test_several_ranks_in_one_process():
 
 
 def test_memcheck_is_clean():
-    output = run(["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", STREAMS_TEST, "small"])
+    output = run(
+        ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", STREAMS_TEST, "small"]
+    )
     assert "ERROR SUMMARY: 0 errors" in output

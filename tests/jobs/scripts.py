@@ -11,9 +11,10 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import jax_ep
 from harness import Ranks, layer
 from oracle import DenseLayer
+
+import jax_ep
 
 SMALL = {"num_experts": 4, "top_k": 2, "hidden": 8, "max_tokens": 8}
 

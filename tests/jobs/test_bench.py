@@ -5,10 +5,10 @@ import json
 import jax
 import numpy as np
 import pytest
+from commands import JAX_EP, run
 from jax.sharding import Mesh
 
 import jax_ep
-from commands import JAX_EP, run
 from jax_ep import _api
 from jax_ep._bench import baseline, routing, verify
 from jax_ep._bench.routing import Routing
@@ -22,14 +22,22 @@ def work():
     return Workload(SMALL, Mesh(np.array(jax.devices()[:2]), ("ep",)))
 
 
-@pytest.mark.parametrize("where", ["--platform=cpu", pytest.param("--share-gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "where", ["--platform=cpu", pytest.param("--share-gpu", marks=pytest.mark.gpu)]
+)
 def test_bench_reports_every_call_and_writes_json(where, tmp_path):
     sizes = ["--tokens=16", "--hidden=64", "--routing=recorded"]
     output = run([*JAX_EP, "bench", "-n2", where, *sizes, "--json", tmp_path / "results.json"])
     report = json.loads((tmp_path / "results.json").read_text())
     assert "Results checked" in output
     assert (report["ranks"], report["floor_bytes"]) == (2, 16 * 9 * 64 * 2)
-    assert [row["call"] for row in report["results"]] == ["plan + dispatch", "combine", "plan", "plan + dispatch", "combine"]
+    assert [row["call"] for row in report["results"]] == [
+        "plan + dispatch",
+        "combine",
+        "plan",
+        "plan + dispatch",
+        "combine",
+    ]
     assert all(0 < row["min_us"] <= row["average_us"] <= row["max_us"] for row in report["results"])
 
 
@@ -59,7 +67,12 @@ def test_a_token_chooses_different_experts(kind):
 
 
 def test_link_bytes_count_a_token_once_for_each_other_rank(work):
-    pairs = [len({e // 4 for e in token} - {rank}) for ids in work.routings for rank in range(2) for token in ids[rank]]
+    pairs = [
+        len({e // 4 for e in token} - {rank})
+        for ids in work.routings
+        for rank in range(2)
+        for token in ids[rank]
+    ]
     assert work.link_bytes() == round(sum(pairs) / 2 / work.chain * 32)
 
 
@@ -75,5 +88,7 @@ def test_the_check_sees_one_lost_row(work, monkeypatch, call):
 def test_the_baseline_is_a_whole_round_trip():
     ids = routing.sample(Routing.UNIFORM, (1, 6, 2), 8, seed=0)[0]
     x, weights = np.arange(24.0, dtype=np.float32).reshape(6, 4), ids.astype(np.float32)
-    y = baseline.combine(baseline.dispatch(jax.numpy.asarray(x), ids, 4), baseline.routes_back(ids, 4), weights)
+    y = baseline.combine(
+        baseline.dispatch(jax.numpy.asarray(x), ids, 4), baseline.routes_back(ids, 4), weights
+    )
     np.testing.assert_array_equal(y, x * weights.sum(1, keepdims=True))

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import jax
 import pytest
+from commands import JAX_EP, environment, launch, run
 
 import jax_ep
-from commands import JAX_EP, environment, launch, run
 
 WAIT = """
 import os, signal, sys, time
@@ -41,7 +41,9 @@ def assert_all_end(pids):
 
 
 def test_arguments_arrive_intact_and_lines_are_tagged(tmp_path):
-    path = script(tmp_path, "import json, sys; sys.stdout.write(json.dumps(sys.argv[1:]))", "a b.py")
+    path = script(
+        tmp_path, "import json, sys; sys.stdout.write(json.dumps(sys.argv[1:]))", "a b.py"
+    )
     arguments = ["-n", "5", "--help", "--", "", "two words", "$HOME", "é", "-m"]
     lines = launch("cpu", 2, path, *arguments).splitlines()
     assert sorted(lines) == [f"[{rank}] {json.dumps(arguments)}" for rank in range(2)]
@@ -56,7 +58,9 @@ def test_the_first_failure_ends_the_job_with_its_status(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
 def test_no_rank_outlives_the_launcher(tmp_path, number):
     command = [*JAX_EP, "launch", "-n2", "--platform=cpu", script(tmp_path, WAIT), "none"]
-    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, text=True) as launcher:
+    with subprocess.Popen(
+        command, env=environment(), stdout=subprocess.PIPE, text=True
+    ) as launcher:
         pids = [launcher.stdout.readline().split()[1] for _ in range(2)]
         launcher.send_signal(number)
     assert launcher.returncode != 0
@@ -67,7 +71,9 @@ def test_a_shared_gpu_gets_a_private_daemon_that_is_stopped_after_a_failure(tmp_
     script(tmp_path, "#!/bin/sh\necho 'GPU 0: Mock'", "nvidia-smi").chmod(0o755)
     control = f'#!/bin/sh\necho "$CUDA_MPS_PIPE_DIRECTORY $*$(/bin/cat)" >> {tmp_path}/log'
     script(tmp_path, control, "nvidia-cuda-mps-control").chmod(0o755)
-    rank = script(tmp_path, "import os; print(os.environ['CUDA_MPS_ACTIVE_THREAD_PERCENTAGE']); exit(4)")
+    rank = script(
+        tmp_path, "import os; print(os.environ['CUDA_MPS_ACTIVE_THREAD_PERCENTAGE']); exit(4)"
+    )
     output = launch("gpu", 3, rank, status=4, PATH=str(tmp_path), CUDA_VISIBLE_DEVICES="0")
     (folder, start), (same, stop) = map(str.split, (tmp_path / "log").read_text().splitlines())
     assert (start, stop, same) == ("-d", "quit", folder)
@@ -105,7 +111,11 @@ def test_bad_launches_say_why(arguments, message):
 def test_initialize_joins_only_a_job_of_several(monkeypatch, variables, method):
     methods = []
     monkeypatch.setattr("os.environ", variables)
-    monkeypatch.setattr(jax.distributed, "initialize", lambda cluster_detection_method: methods.append(cluster_detection_method))
+    monkeypatch.setattr(
+        jax.distributed,
+        "initialize",
+        lambda cluster_detection_method: methods.append(cluster_detection_method),
+    )
     jax_ep.initialize()
     assert methods == ([method] if method else [])
 

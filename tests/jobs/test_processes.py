@@ -3,7 +3,6 @@
 import re
 
 import pytest
-
 from commands import TESTS, launch
 
 SCRIPTS = TESTS / "jobs/scripts.py"
@@ -36,7 +35,9 @@ def test_a_later_job_loads_the_program_from_the_compilation_cache(platform, tmp_
     assert second.count("exact") == 2
 
 
-@pytest.mark.parametrize(("platform", "processes"), [("cpu", 2), pytest.param("gpu", 8, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("platform", "processes"), [("cpu", 2), pytest.param("gpu", 8, marks=pytest.mark.gpu)]
+)
 def test_the_demo_learns_and_matches_the_dense_layer(platform, processes):
     output = launch(platform, processes, TESTS.parent / "examples/train_moe.py", "--steps", 20)
     losses = [float(loss) for loss in re.findall(r"^\[0\] +\d+ +(\d\.\d+)", output, re.MULTILINE)]

@@ -1,0 +1,73 @@
+# Each target sets up what it needs. OFFLINE=1 builds on the packages that PYTHON already has.
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?= jax
+OFFLINE ?=
+
+GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU ')
+CUDA := $(shell $(PYTHON) bazel/probe_env.py --cuda-major)
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+# On a GPU, JAX's CUDA plugin. Without one, only what the module needs in order to load.
+ifeq ($(GPUS),0)
+  PACKAGES := -e '.[test]' $(if $(CUDA),nvidia-nvshmem-cu$(CUDA))
+else
+  PACKAGES := -e '.[test,cuda$(or $(CUDA),$(DRIVER))]'
+endif
+# A lone GPU stands in for eight, if it can be shared.
+SHARED := $(and $(filter 1,$(GPUS)),$(shell command -v nvidia-cuda-mps-control))
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard bazel/*.py csrc/*/*)
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test test-gpu lint format bazel
+
+demo: $(VENV)/installed
+	TF_CPP_MIN_LOG_LEVEL=2 $(VENV)/bin/python \
+	  $(if $(SHARED),-m jax_ep launch -n 8 --share-gpu) examples/train_moe.py
+
+test: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+
+test-gpu: $(VENV)/installed
+	$(if $(OFFLINE),,$(VENV)/bin/pip install -q nanobind cmake)
+	PATH="$(abspath $(VENV))/bin:$$PATH" tests/gpu/run.sh build test
+
+lint: .tools/lint/installed
+	.tools/lint/bin/ruff check
+	.tools/lint/bin/ruff format --check
+	.tools/lint/bin/clang-format --dry-run --Werror $(NATIVE)
+	.tools/lint/bin/mypy
+	.tools/lint/bin/lint-imports
+
+format: .tools/lint/installed
+	.tools/lint/bin/ruff format
+	.tools/lint/bin/ruff check --fix
+	.tools/lint/bin/clang-format -i $(NATIVE)
+
+bazel: .tools/bazel/installed
+	JAVA_HOME=$(CURDIR)/.tools/bazel/lib/jvm JAX_EP_PYTHON=$(CURDIR)/.tools/bazel/bin/python \
+	  .tools/bazel/bin/bazel --batch --output_user_root=$(CURDIR)/.tools/bazel-output test //...
+
+$(VENV)/installed: $(SOURCES)
+	$(PYTHON) -m venv $(if $(OFFLINE),--without-pip) $(VENV)
+ifdef OFFLINE
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' \
+	  > "$$($(VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+	$(VENV)/bin/python -m pip install -q --no-build-isolation --no-deps --no-index -e .
+else
+	$(VENV)/bin/pip install -q '$(JAX)' $(PACKAGES)
+endif
+	$(VENV)/bin/python -m jax_ep --version
+	touch $@
+
+.tools/lint/installed: pyproject.toml
+	$(PYTHON) -m venv .tools/lint
+	JAX_EP_CUDA=off .tools/lint/bin/pip install -q -e '.[lint]'
+	touch $@
+
+# Bazel downloads nothing, so this environment holds it, a Python and every input of the build.
+.tools/bazel/installed: pyproject.toml
+	micromamba create -q -y -p $(CURDIR)/.tools/bazel -c conda-forge bazel=7.7.1 python=3.12 pip
+	JAX_EP_CUDA=off .tools/bazel/bin/pip install -q '.[test]' nanobind \
+	  $(if $(CUDA),nvidia-nvshmem-cu$(CUDA)==3.4.5)
+	.tools/bazel/bin/pip uninstall -q -y jax_ep
+	touch $@

@@ -1,0 +1,39 @@
+load("//bazel:defs.bzl", "cuda_library")
+
+package(default_visibility = ["//visibility:public"])
+
+PROTOCOL = glob(["wire/*.h", "protocol/*.h"])
+
+# Plain C++: no CUDA, NVSHMEM or XLA.
+cc_library(
+    name = "protocol",
+    hdrs = PROTOCOL,
+)
+
+cuda_library(
+    name = "kernels",
+    srcs = glob(["kernels/*.cu"]),
+    hdrs = PROTOCOL + glob(["transport/*", "kernels/*.h", "kernels/*.cuh"]),
+    deps = ["@deps//:cudart"],
+)
+
+cc_library(
+    name = "runtime",
+    srcs = glob(["runtime/*.cc"]),
+    hdrs = glob(["runtime/*.h"]),
+    deps = [":kernels", "@deps//:nvshmem_host"],
+)
+
+cc_library(
+    name = "ffi",
+    srcs = glob(["ffi/*.cc"]),
+    hdrs = glob(["ffi/*.h"]),
+    deps = [":runtime", "@deps//:xla_ffi_headers"],
+)
+
+cc_library(
+    name = "python",
+    srcs = glob(["python/*.cc"]),
+    deps = [":ffi", "@deps//:nanobind_lib"],
+    alwayslink = True,
+)

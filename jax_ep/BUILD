@@ -1,0 +1,13 @@
+load("//bazel:defs.bzl", "HAS_CUDA")
+
+cc_binary(
+    name = "_cuda.so",
+    linkshared = True,
+    deps = ["//csrc:python"],
+)
+
+filegroup(
+    name = "jax_ep",
+    srcs = glob(["**/*.py", "data/*"]) + ([":_cuda.so"] if HAS_CUDA else []),
+    visibility = ["//visibility:public"],
+)
