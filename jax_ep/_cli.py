@@ -145,7 +145,7 @@ def _choose_devices(platform: Platform | None) -> None:
     if platform:
         jax.config.update("jax_platforms", "cpu" if platform is Platform.CPU else "cuda,cpu")
     _distributed.initialize()
-    if not jax.distributed.is_initialized() and jax.config.jax_num_cpu_devices < 0:
+    if not jax.distributed.is_initialized() and jax.config.values["jax_num_cpu_devices"] < 0:
         jax.config.update("jax_num_cpu_devices", _CPU_RANKS)
 
 
