@@ -24,19 +24,22 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED PATHS ${nanobind}/cmake NO_DEFAULT_PATH)
 
 # As in csrc/BUILD, the folders are the list of sources.
-file(GLOB engine_sources CONFIGURE_DEPENDS csrc/kernels/*.cu csrc/runtime/*.cc)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cu csrc/runtime/*.cc)
 file(GLOB module_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/python/*.cc)
 # With a static runtime and no link to libcuda, the module loads on a machine with no driver.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 
 add_library(engine STATIC ${engine_sources})
+# NVSHMEM's device calls need separate compilation. What a kernel calls must fit its 64 registers.
 set_target_properties(engine PROPERTIES
+  CUDA_SEPARABLE_COMPILATION ON CUDA_RESOLVE_DEVICE_SYMBOLS ON
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(engine PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(engine SYSTEM PUBLIC
   ${nvshmem}/include ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_options(engine PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
-target_link_libraries(engine PUBLIC ${nvshmem}/lib/libnvshmem_host.so.3)
+target_compile_options(engine PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -maxrregcount=64>)
+target_link_libraries(engine PUBLIC
+  ${nvshmem}/lib/libnvshmem_device.a ${nvshmem}/lib/libnvshmem_host.so.3)
 
 nanobind_add_module(_cuda NOMINSIZE ${module_sources})
 target_include_directories(_cuda SYSTEM PRIVATE ${jaxlib}/include)
@@ -46,5 +49,4 @@ install(TARGETS _cuda LIBRARY DESTINATION jax_ep)
 if(NOT SKBUILD)
   add_executable(streams_test tests/gpu/streams_test.cc)
   target_link_libraries(streams_test PRIVATE engine)
-  target_link_options(streams_test PRIVATE LINKER:--as-needed)
 endif()

@@ -1,24 +1,40 @@
 """Build macros."""
 
-load("@deps//:config.bzl", "ARCHITECTURES", "NVCC", "PYTHON")
+load("@deps//:config.bzl", "ARCHITECTURES", "NVCC", "NVSHMEM", "PYTHON")
 
 HAS_CUDA = bool(NVCC)
 CUDA_ONLY = [] if HAS_CUDA else ["@platforms//:incompatible"]
 
 def cuda_library(name, srcs, hdrs, deps):
-    """Compiles each source with nvcc. `hdrs` holds every header of ours that they include."""
-    nvcc = "%s -std=c++20 -O3 --expt-relaxed-constexpr -Xcompiler -fPIC,-fvisibility=hidden" % NVCC
+    """Compiles with nvcc, and links the device code with NVSHMEM's. `hdrs` has all of ours."""
+    nvcc = "%s -std=c++20 -O3 -Xcompiler -fPIC,-fvisibility=hidden" % NVCC
     for arch in ARCHITECTURES.split(","):
         nvcc += " -gencode arch=compute_%s,code=sm_%s" % (arch, arch)
-    for src in srcs:
+    flags = "-rdc=true -maxrregcount=64 --expt-relaxed-constexpr -I. -isystem %s/include" % NVSHMEM
+    objects = [src + ".pic.o" for src in srcs]
+    for src, out in zip(srcs, objects):
         native.genrule(
             name = src + "_object",
             srcs = [src] + hdrs,
-            outs = [src + ".pic.o"],
-            cmd = "%s -I. -c $(location %s) -o $@" % (nvcc, src),
+            outs = [out],
+            cmd = "%s %s -c $(location %s) -o $@" % (nvcc, flags, src),
             target_compatible_with = CUDA_ONLY,
         )
-    native.cc_library(name = name, srcs = [src + ".pic.o" for src in srcs], hdrs = hdrs, deps = deps, linkstatic = True)
+    native.genrule(
+        name = name + "_device_link",
+        srcs = objects,
+        outs = [name + "_linked.pic.o"],
+        cmd = "%s -dlink $(SRCS) %s/lib/libnvshmem_device.a -o $@" % (nvcc, NVSHMEM),
+        target_compatible_with = CUDA_ONLY,
+    )
+    native.cc_library(
+        name = name,
+        srcs = objects + [name + "_linked.pic.o"],
+        hdrs = hdrs,
+        deps = deps,
+        linkstatic = True,
+        alwayslink = True,
+    )
 
 def pytest_test(name, paths, data = [], args = [], **kwargs):
     native.sh_test(

@@ -18,7 +18,7 @@ def _local_deps_impl(ctx):
     else:
         print("jax_ep: building WITHOUT CUDA (%s)" % found["why_no_cuda"])  # buildifier: disable=print
     ctx.file("BUILD", ctx.read(Label("//bazel:deps.BUILD")))
-    names = ("python", "nvcc", "architectures")
+    names = ("python", "nvcc", "nvshmem", "architectures")
     ctx.file("config.bzl", "".join(["%s = %r\n" % (name.upper(), found[name]) for name in names]))
 
 _local_deps = repository_rule(

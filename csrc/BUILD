@@ -12,16 +12,16 @@ cc_library(
 
 cuda_library(
     name = "kernels",
-    srcs = glob(["kernels/*.cu"]),
-    hdrs = PROTOCOL + glob(["transport/*", "kernels/*.h", "kernels/*.cuh"]),
-    deps = ["@deps//:cudart"],
+    srcs = glob(["**/*.cu"]),
+    hdrs = PROTOCOL + glob(["transport/*.h", "kernels/*.h", "**/*.cuh"]),
+    deps = ["@deps//:nvshmem_libs"],
 )
 
 cc_library(
     name = "runtime",
     srcs = glob(["runtime/*.cc"]),
     hdrs = glob(["runtime/*.h"]),
-    deps = [":kernels", "@deps//:nvshmem_host"],
+    deps = [":kernels"],
 )
 
 cc_library(

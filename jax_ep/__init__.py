@@ -1,8 +1,17 @@
 """Expert-parallel dispatch and combine for mixture-of-experts models in JAX."""
 
-from jax_ep._api import combine, dispatch, dispatch_weights, plan
+from jax_ep._api import combine, dispatch, dispatch_fp8, dispatch_weights, plan
 from jax_ep._distributed import initialize
 from jax_ep._group import Group
 from jax_ep._plan import Plan
 
-__all__ = ["Group", "Plan", "combine", "dispatch", "dispatch_weights", "initialize", "plan"]
+__all__ = [
+    "Group",
+    "Plan",
+    "combine",
+    "dispatch",
+    "dispatch_fp8",
+    "dispatch_weights",
+    "initialize",
+    "plan",
+]

@@ -8,7 +8,8 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from jax_ep import _primitives
+from jax_ep import _primitives, _transforms  # noqa: F401 (it registers the rules)
+from jax_ep._checks import flag, one_of
 from jax_ep._config import make_sizes
 from jax_ep._group import Group, backend_for_call
 from jax_ep._plan import Plan
@@ -62,12 +63,16 @@ def plan(
     return jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), result)
 
 
-def dispatch(x: Tree, plan: Plan, *, zero_tail: bool = True) -> Tree:
+def dispatch(
+    x: Tree, plan: Plan, *, wire: Literal["fp8"] | None = None, zero_tail: bool = True
+) -> Tree:
     """Sends each token to the rows of its experts, bit for bit.
 
     Args:
         x: An array [T, ...] of any dtype, or a pytree of them.
         plan: From `jax_ep.plan`.
+        wire: With "fp8", rows are quantised as in `dispatch_fp8` for the trip, and come back in
+            their own dtype. The gradient passes straight through, unquantised.
         zero_tail: Whether rows after the last group are zeroed, or left unwritten to save time.
             Alignment gaps are always zero.
 
@@ -75,16 +80,12 @@ def dispatch(x: Tree, plan: Plan, *, zero_tail: bool = True) -> Tree:
         The same structure, with each array [capacity, ...].
     """
     call = _call(plan, "dispatch")
-    if not isinstance(zero_tail, bool | np.bool_):
-        raise TypeError(f"`zero_tail` is {zero_tail!r}, but must be True or False.")
+    zero_tail, wire = flag("zero_tail", zero_tail), one_of("wire", wire, (None, "fp8"))
     paths, structure = jax.tree.flatten_with_path(x)
-    leaves = [_array(f"x{jax.tree_util.keystr(path)}", leaf) for path, leaf in paths]
-    for (path, _), leaf in zip(paths, leaves, strict=True):
-        if leaf.shape[:1] != (call.sizes.num_tokens,):
-            raise ValueError(
-                f"`x{jax.tree_util.keystr(path)}` has shape {leaf.shape}, but the plan is for "
-                f"{call.sizes.num_tokens} tokens. Give it one leading axis of that size."
-            )
+    leaves = [
+        _tokens(f"x{jax.tree_util.keystr(path)}", leaf, call, to_fp8=bool(wire))
+        for path, leaf in paths
+    ]
 
     def restore(leaf: jax.Array, rows: jax.Array) -> jax.Array:
         rows = rows.reshape(*call.sizes.row_axes, *rows.shape[1:])
@@ -95,8 +96,41 @@ def dispatch(x: Tree, plan: Plan, *, zero_tail: bool = True) -> Tree:
         )
 
     arrays = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
-    rows = _primitives.dispatch(call, plan._routes, arrays, bool(zero_tail))
+    rows = _primitives.dispatch(call, plan._routes, arrays, zero_tail, wire)
     return jax.tree.unflatten(structure, map(restore, leaves, rows))
+
+
+def dispatch_fp8(
+    x: ArrayLike,
+    plan: Plan,
+    *,
+    power_of_two_scales: bool = False,
+    column_major_scales: bool = False,
+    zero_tail: bool = True,
+) -> tuple[jax.Array, jax.Array]:
+    """Quantises each token as it is sent, and leaves the rows in FP8. It is not differentiable.
+
+    Each block of 128 values shares `scale = max(amax, 1e-4) / 448`; the last may be short.
+    Padding rows have values 0 and scales 1.
+
+    Args:
+        x: [T, H] of bfloat16, float16 or float32.
+        plan: From `jax_ep.plan`.
+        power_of_two_scales: Rounds each scale up to a power of two.
+        column_major_scales: Swaps the scales' last two axes, as FP8 GEMMs want them.
+        zero_tail: As in `dispatch`.
+
+    Returns:
+        float8_e4m3fn values [capacity, H], and float32 scales [capacity, ceil(H / 128)].
+    """
+    call = _call(plan, "dispatch_fp8")
+    x = _tokens("x", x, call, to_fp8=True)
+    options = flag("zero_tail", zero_tail), flag("power_of_two_scales", power_of_two_scales)
+    values, scales = (
+        rows.reshape(*call.sizes.row_axes, *rows.shape[1:])
+        for rows in _primitives.dispatch_fp8(call, plan._routes, x, *options)
+    )
+    return values, scales.mT if flag("column_major_scales", column_major_scales) else scales
 
 
 def dispatch_weights(weights: ArrayLike, plan: Plan) -> jax.Array:
@@ -130,7 +164,8 @@ def combine(rows: ArrayLike, plan: Plan, weights: ArrayLike | None = None) -> ja
         )
     data = [rows.reshape(call.sizes.num_rows, *rows.shape[len(leading) :])]
     if weights is not None:
-        data.append(_weights(weights, call).astype(jnp.float32))
+        weights = _weights(weights, call).astype(jnp.float32)
+        data.append(_primitives.dispatch_weights(call, plan._routes, weights))
     return _primitives.combine(call, plan._routes, *data)
 
 
@@ -162,6 +197,21 @@ def _array(name: str, value: Any) -> jax.Array:
             "too, or replicate it with `jax.sharding.reshard`."
         )
     return array
+
+
+def _tokens(name: str, value: Any, call: Call, *, to_fp8: bool) -> jax.Array:
+    x = _summable(name, value) if to_fp8 else _array(name, value)
+    if x.shape[:1] != (call.sizes.num_tokens,):
+        raise ValueError(
+            f"`{name}` has shape {x.shape}, but the plan is for {call.sizes.num_tokens} tokens. "
+            "Give it one leading axis of that size."
+        )
+    if to_fp8 and x.ndim < 2:
+        raise ValueError(
+            f"`{name}` has shape {x.shape}, but FP8 scales blocks of a row, so it needs "
+            "[tokens, hidden]. Dispatch it in a call of its own, without FP8."
+        )
+    return x
 
 
 def _is_key(x: jax.Array) -> bool:

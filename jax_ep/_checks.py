@@ -3,6 +3,8 @@
 import operator
 from typing import Any
 
+import numpy as np
+
 
 def positive_int(name: str, value: Any) -> int:
     try:
@@ -17,6 +19,12 @@ def positive_int(name: str, value: Any) -> int:
     if number < 1:
         raise ValueError(f"`{name}` is {number}, but must be at least 1.")
     return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` is {value!r}, but must be True or False.")
+    return bool(value)
 
 
 def one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> Any:

@@ -19,6 +19,7 @@ from jax_ep._bench import report, routing
 from jax_ep._bench.routing import Routing
 from jax_ep._bench.workload import Case
 from jax_ep._launch import Platform
+from jax_ep._tuning import Simulation
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -111,6 +112,18 @@ def bench(
         ),
     ] = Routing.UNIFORM,
     backend: Annotated[Literal["auto", "cuda", "xla"], typer.Option(help="As in Group.")] = "auto",
+    mode: Annotated[
+        Literal["auto", "throughput", "latency"], typer.Option(help="As in Group.")
+    ] = "auto",
+    ranks_per_node: Annotated[int | None, _count("As in Group.")] = None,
+    fp8: Annotated[bool, typer.Option("--fp8", help="Time dispatch_fp8, not dispatch.")] = False,
+    link_rate: Annotated[
+        float | None,
+        typer.Option(min=0.001, help="Simulate a network of so many GB/s for each rank."),
+    ] = None,
+    link_delay: Annotated[
+        float | None, typer.Option(min=0, help="Simulate a network with this delay, in us.")
+    ] = None,
     num_sms: Annotated[int | None, _count("As in Group.")] = None,
     zero_tail: Annotated[bool, typer.Option("--zero-tail", help="As in dispatch.")] = False,
     json_path: Annotated[
@@ -123,6 +136,11 @@ def bench(
         routing.check(kind, experts, top_k)
         if json_path and not os.access(json_path.parent, os.W_OK):
             raise ValueError(f"--json cannot write in {json_path.parent}. Make that folder first.")
+        simulation = None
+        if link_rate is not None or link_delay is not None:
+            if ranks_per_node is None:
+                raise ValueError("A simulated network needs nodes. Add --ranks-per-node 4, say.")
+            simulation = Simulation(latency_us=link_delay or 0, gb_per_s=link_rate or 1e6)
         if _distributed.PROCESS_ID not in os.environ:
             if share_gpu and not num_processes:
                 raise ValueError("--share-gpu needs the number of processes. Add -n 8, say.")
@@ -137,7 +155,21 @@ def bench(
         small = jax.default_backend() == "cpu"
         tokens, hidden = tokens or (128 if small else 4096), hidden or (512 if small else 7168)
         _run_bench(
-            Case(tokens, hidden, experts, top_k, kind, backend, num_sms, zero_tail), json_path
+            Case(
+                tokens,
+                hidden,
+                experts,
+                top_k,
+                kind,
+                backend,
+                num_sms,
+                zero_tail,
+                mode,
+                ranks_per_node,
+                fp8,
+                simulation,
+            ),
+            json_path,
         )
 
 

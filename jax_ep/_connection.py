@@ -14,6 +14,30 @@ from jax_ep._windows import HeapWindows, PeerWindows, Windows
 _OLDEST_GPU = 8  # Compute capability.
 
 
+def make_shape(config: Config, ranks_per_node: int, num_sms: int, shared_bytes: int) -> Any:
+    """For GPUs with at least `num_sms` SMs and `shared_bytes` for a block."""
+    # A block fills an SM, so any beyond the GPU's number would only wait their turn.
+    channels = min(config.num_sms or _tuning.DEFAULT_NUM_SMS, num_sms)
+    shape = _native.load().Shape(
+        num_ranks=config.num_ranks,
+        ranks_per_node=ranks_per_node,
+        num_experts=config.num_experts,
+        top_k=config.top_k,
+        num_channels=channels,
+        shared_bytes=shared_bytes,
+        **_tuning.current().buffers(
+            row_bytes=config.hidden * config.dtype.itemsize,
+            max_tokens=config.max_tokens,
+            mode=config.mode,
+            ranks=config.num_ranks,
+            nodes=config.num_ranks // ranks_per_node,
+            channels=channels,
+        ),
+    )
+    shape.check_limits()
+    return shape
+
+
 class Connection:
     """Raises in every process, with a ValueError or RuntimeError, if the kernels cannot serve."""
 
@@ -25,20 +49,20 @@ class Connection:
         self._members = _topology.local_members(config.mesh, config.axis_name)
         self._tuning = _tuning.current()
 
-        offers = list(rendezvous.attempt("look at their GPUs", self._offer).values())
+        offers = rendezvous.attempt("look at their GPUs", self._offer).values()
         # Ids depend only on the order in which groups are made, so compiled programs can be cached.
         self.id = Connection._last_id = 1 + max(offer["last_id"] for offer in offers)
-        shape = self._shape([gpu for offer in offers for gpu in offer["gpus"]])
-        self.num_channels: int = shape.num_channels
-        self.window_bytes: int = shape.window_bytes
+        gpus = [gpu for offer in offers for gpu in offer["gpus"]]
 
-        shared = any(
-            map(_topology.spans_processes, _topology.copies(config.mesh, config.axis_name))
-        )
+        copies = _topology.copies(config.mesh, config.axis_name)
+        shared = any(map(_topology.spans_processes, copies))
         self._windows: Windows = HeapWindows(rendezvous) if shared else PeerWindows(rendezvous)
+        self.ranks_per_node = self._choose_node_size()
+        self.transport = self._describe_transport()
+        self.shape = make_shape(config, self.ranks_per_node, *map(min, zip(*gpus, strict=True)))
         try:
-            self._windows.allocate(self._members, self.window_bytes)
-            rendezvous.attempt("open their windows", lambda: self._open(shape))
+            self._windows.allocate(self._members, self.shape.window_bytes)
+            rendezvous.attempt("open their windows", self._open)
         except (ValueError, RuntimeError):
             self.abandon()
             self._windows.free()
@@ -59,8 +83,13 @@ class Connection:
             _native.load().close_endpoint(self.id, cuda_ordinal(member.device))
         _watchdog.exit_on_fault()
 
+    def traffic(self) -> dict[str, list[int]]:
+        """What the simulated network has carried from this process's first rank to each rank."""
+        peers = _native.load().read_peers(self.id, cuda_ordinal(self._members[0].device))
+        names = ("row_bytes", "control_bytes", "messages")
+        return {name: [getattr(peer, name) for peer in peers] for name in names}
+
     def _offer(self) -> dict[str, Any]:
-        _check_features(self._config)
         for member in self._members:
             if cuda_ordinal(member.device) is None:
                 raise RuntimeError(
@@ -77,47 +106,50 @@ class Connection:
                 )
         return {
             "last_id": Connection._last_id,
-            "gpus": [{"sms": gpu.num_sms, "shared_bytes": gpu.shared_bytes} for gpu in gpus],
+            "gpus": [(gpu.num_sms, gpu.shared_bytes) for gpu in gpus],
         }
 
-    def _shape(self, gpus: list[dict[str, int]]) -> Any:
-        config = self._config
-        rings = self._tuning.ring_bytes(config.hidden * config.dtype.itemsize)
-        shape = _native.load().Shape(
-            num_ranks=config.num_ranks,
-            num_experts=config.num_experts,
-            top_k=config.top_k,
-            max_tokens=config.max_tokens,
-            # A block fills an SM, so any beyond the GPU's number would only wait their turn.
-            num_channels=min(config.num_sms or _tuning.DEFAULT_NUM_SMS, *(g["sms"] for g in gpus)),
-            shared_bytes=min(gpu["shared_bytes"] for gpu in gpus),
-            dispatch_ring_bytes=rings[0],
-            combine_ring_bytes=rings[1],
+    def _choose_node_size(self) -> int:
+        ranks, wish = self._config.num_ranks, self._config.ranks_per_node
+        mapped = zip(self._members, self._windows.mapped(self._members), strict=True)
+        own = _topology.node_sizes(ranks, [(member.rank, peers) for member, peers in mapped])
+        sizes = sorted(
+            set.intersection(*map(set, self._rendezvous.gather("find their nodes", own).values()))
         )
-        shape.check_limits()
-        return shape
+        if wish is not None and wish not in sizes:
+            raise ValueError(
+                f"`ranks_per_node` is {wish}, but not every run of {wish} ranks shares an NVLink "
+                f"domain. Use one of {sizes}, or order the mesh's devices by host."
+            )
+        if self._tuning.simulation and ranks not in sizes:
+            raise ValueError("A simulated network needs all ranks on one machine.")
+        return wish or sizes[-1]
 
-    def _open(self, shape: Any) -> None:
+    def _describe_transport(self) -> str:
+        if self.ranks_per_node == self._config.num_ranks:
+            return "peer memory"
+        network = "a simulated network" if self._tuning.simulation else self._windows.network()
+        return f"peer memory within nodes of {self.ranks_per_node}, and {network} between them"
+
+    def _open(self) -> None:
+        native, wanted = _native.load(), self._tuning.simulation or _tuning.Simulation()
+        simulation = native.Simulation(
+            enabled=self._tuning.simulation is not None,
+            hostile=wanted.hostile,
+            sabotage=native.Sabotage[wanted.sabotage],
+            latency_ns=round(wanted.latency_us * 1000),
+            ns_per_byte=1 / wanted.gb_per_s,
+        )
         for member in self._members:
-            _native.load().open_endpoint(
+            native.open_endpoint(
                 group=self.id,
                 device=cuda_ordinal(member.device),
                 rank=member.rank,
-                shape=shape,
+                shape=self.shape,
                 windows=self._windows.addresses(member),
+                pes=[peer.process_index for peer in member.peers],
                 timeout=self._config.timeout,
                 bulk_copies=self._tuning.bulk_copies,
                 calls_made=self._tuning.calls_made,
+                simulation=simulation,
             )
-
-
-def _check_features(config: Config) -> None:
-    if config.mode == "latency":
-        raise ValueError(
-            'The kernels have no latency mode. Use mode="auto", which gives the same results.'
-        )
-    if config.ranks_per_node not in (None, config.num_ranks):
-        raise ValueError(
-            f"`ranks_per_node={config.ranks_per_node}` puts the {config.num_ranks} ranks on "
-            "several nodes, but the kernels have no network path. Leave it out."
-        )

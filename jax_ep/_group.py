@@ -33,8 +33,10 @@ class Group:
         max_tokens: The most tokens that one rank passes to a call.
         backend: "cuda" for the kernels, or "xla" for plain collectives on any device. "auto" takes
             the kernels if they can serve every rank, and warns if GPUs end up without them.
-        mode: "throughput", "latency" or "auto". It changes speed only.
-        ranks_per_node: A divisor of the number of ranks. By default it is discovered.
+        mode: "throughput" for training and prefill, "latency" for decoding, or "auto", which
+            holds buffers for both and chooses by a call's tokens.
+        ranks_per_node: A divisor of the number of ranks. By default it is discovered. A smaller
+            value sends local peers over the network path.
         dtype: See `hidden`.
         num_sms: The most SMs that a call may occupy.
         timeout: Seconds that a wait for a peer may last.
@@ -86,7 +88,7 @@ class Group:
         _check_agreement(rendezvous.attempt("make a group", describe))
         self._connection = connection = _connect(self._config, rendezvous)
         self._backend: Backend = (
-            CudaBackend(self._config, connection.id, connection.num_channels)
+            CudaBackend(self._config, connection.id, connection.shape)
             if connection
             else XlaBackend(self._config)
         )
@@ -96,6 +98,11 @@ class Group:
     def backend(self) -> str:
         """The back end in use: "cuda" or "xla"."""
         return "cuda" if self._connection else "xla"
+
+    @property
+    def transport(self) -> str:
+        """What carries the rows, in words for a log."""
+        return self._connection.transport if self._connection else "XLA collectives"
 
     @property
     def num_ranks(self) -> int:
@@ -108,7 +115,7 @@ class Group:
     @property
     def buffer_bytes(self) -> int:
         """Memory that the group holds on each device, outside XLA's pool."""
-        return self._connection.window_bytes if self._connection and not self._closed else 0
+        return self._connection.shape.window_bytes if self._connection and not self._closed else 0
 
     def close(self) -> None:
         """Waits for the group's calls and frees its buffers. Every process must call it."""

@@ -1,4 +1,4 @@
-"""Which devices form each copy of a group."""
+"""Which devices form each copy of a group, and each node."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.sharding import Mesh
+
+_LARGEST_NODE = 72  # As kMaxNodeRanks.
 
 
 class Member(NamedTuple):
@@ -34,3 +36,13 @@ def local_members(mesh: Mesh, axes: tuple[Hashable, ...]) -> list[Member]:
 
 def spans_processes(devices: Any) -> bool:
     return len({device.process_index for device in devices}) > 1
+
+
+def node_sizes(num_ranks: int, mapped: list[tuple[int, list[bool]]]) -> list[int]:
+    """The sizes of node in which each (rank, which peers it maps) would map all of its own."""
+
+    def suits(size: int) -> bool:
+        return all(all(peers[rank - rank % size :][:size]) for rank, peers in mapped)
+
+    largest = min(num_ranks, _LARGEST_NODE)
+    return [size for size in range(1, largest + 1) if num_ranks % size == 0 and suits(size)]

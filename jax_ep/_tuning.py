@@ -1,4 +1,4 @@
-"""The kernels' settings. They change speed, never results."""
+"""The kernels' settings. They change speed, never the rows."""
 
 import contextlib
 import contextvars
@@ -7,22 +7,62 @@ from collections.abc import Iterator
 from typing import Any
 
 DEFAULT_NUM_SMS = 16
-MAX_SLOT_BYTES = 16 * 1024  # As kMaxSlotBytes. Wider rows travel in pieces.
+_MAX_SLOT_BYTES = 16 * 1024  # As kMaxSlotBytes. Wider rows travel in pieces.
+_PIPE_SLOTS = 8  # As kRowPipeSlots.
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    """Replaces the network between nodes, on one machine. See csrc/transport/simulated.cu."""
+
+    hostile: bool = False
+    latency_us: float = 0
+    gb_per_s: float = float("inf")  # Of each rank's link.
+    sabotage: str = "none"
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    # Each SM has one ring. Together they must hold what is in flight on the link (its bandwidth
+    # Each SM has one ring. Together they must hold what is in flight on NVLink (its bandwidth
     # times the delay until a credit returns), and should be small enough to stay in L2.
     dispatch_slots: int = 8
     combine_slots: int = 16
+    # A full message between nodes, unless the pipes would then outgrow their budget. Each SM has
+    # eight in flight to each node: 16 SMs cover 300 us at 50 GB/s, even with two nodes.
+    message_bytes: int = 120_000
+    pipe_budget_bytes: int = 350_000_000
+    # mode="auto" takes the latency mode up to here. Its buffers grow with this times the ranks.
+    auto_latency_tokens: int = 128
+    spare_lane_bytes: int = 120_000_000
+
     bulk_copies: bool = True  # False forces the vector path that sm_80 takes.
     calls_made: int = 0  # Where the call counter starts.
+    simulation: Simulation | None = None
 
-    def ring_bytes(self, row_bytes: int) -> tuple[int, int]:
-        """For dispatch and for combine. Any ring can take a few of the widest slots."""
-        slot = min(max(-(-row_bytes // 128) * 128, MAX_SLOT_BYTES // 2), MAX_SLOT_BYTES)
-        return self.dispatch_slots * slot, self.combine_slots * slot
+    def buffers(
+        self, *, row_bytes: int, max_tokens: int, mode: str, ranks: int, nodes: int, channels: int
+    ) -> dict[str, int]:
+        """The fields of `Shape` in csrc/wire/shape.h that size a window."""
+        row = _clamp(-(-row_bytes // 128) * 128, 1024, _MAX_SLOT_BYTES)
+        ring_slot = max(row, _MAX_SLOT_BYTES // 2)  # Any ring can take a few of the widest rows.
+        latency = {"throughput": 0, "latency": max_tokens}.get(mode, self.auto_latency_tokens)
+        latency = min(latency, max_tokens)
+        messages = 2 * _PIPE_SLOTS * channels * max(nodes - 1, 1)  # Leaving and arriving.
+        message = min(self.message_bytes, self.pipe_budget_bytes // messages)
+        spare_row = self.spare_lane_bytes // (ranks * max(latency, 1)) // 128 * 128
+        return {
+            "row_bytes": row,
+            "throughput_tokens": max_tokens if max_tokens > latency else 0,
+            "dispatch_ring_bytes": self.dispatch_slots * ring_slot,
+            "combine_ring_bytes": self.combine_slots * ring_slot,
+            "round_tokens": _clamp(message // row, 1, min(32, -(-max_tokens // channels))),
+            "latency_tokens": latency,
+            "spare_row_bytes": _clamp(spare_row, 256, row),
+        }
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
 
 
 _current = contextvars.ContextVar("jax_ep.tuning", default=Tuning())  # noqa: B039 (it is frozen)

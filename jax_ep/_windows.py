@@ -1,7 +1,10 @@
 """Allocates each rank's window, and finds those of its peers. All processes take part."""
 
 import os
+import re
 import socket
+from collections.abc import MutableMapping
+from pathlib import Path
 from typing import Any, Protocol
 
 import jax
@@ -18,10 +21,16 @@ _OUT_OF_MEMORY = (
 
 
 class Windows(Protocol):
+    def mapped(self, members: list[Member]) -> list[list[bool]]:
+        """For each member, whether its GPU can address each of its peers."""
+
+    def network(self) -> str:
+        """What reaches the other peers, or a RuntimeError if nothing does."""
+
     def allocate(self, members: list[Member], size: int) -> None: ...
 
     def addresses(self, member: Member) -> list[int]:
-        """The windows of the member's peers by rank, as its GPU sees them."""
+        """The windows of the member's peers by rank, as its GPU sees them; 0 if it does not."""
 
     def free(self) -> None:
         """No rank may be using the windows any more."""
@@ -34,8 +43,32 @@ class PeerWindows:
         self._rendezvous = rendezvous
         self._windows: dict[Any, int] = {}
 
+    def mapped(self, members: list[Member]) -> list[list[bool]]:
+        def enable() -> list[list[bool]]:
+            access = _native.load().enable_peer_access
+            return [
+                [access(cuda_ordinal(m.device), cuda_ordinal(p)) for p in m.peers] for m in members
+            ]
+
+        return self._rendezvous.attempt("enable peer access", enable)[jax.process_index()]
+
+    def network(self) -> str:
+        raise RuntimeError(
+            "The group has several nodes, by `ranks_per_node` or for want of peer access, and "
+            "NVSHMEM connects those only with one process for each GPU. Use `jax-ep launch`."
+        )
+
     def allocate(self, members: list[Member], size: int) -> None:
-        self._rendezvous.attempt("allocate windows", lambda: self._allocate(members, size))
+        def allocate() -> None:
+            for device, _, _ in members:
+                try:
+                    self._windows[device] = _native.load().allocate_window(
+                        cuda_ordinal(device), size
+                    )
+                except RuntimeError as error:
+                    raise RuntimeError(f"On {device}, {error}. {_OUT_OF_MEMORY}") from None
+
+        self._rendezvous.attempt("allocate windows", allocate)
 
     def addresses(self, member: Member) -> list[int]:
         return [self._windows[peer] for peer in member.peers]
@@ -45,37 +78,28 @@ class PeerWindows:
             device, window = self._windows.popitem()
             _native.load().free_window(cuda_ordinal(device), window)
 
-    def _allocate(self, members: list[Member], size: int) -> None:
-        native = _native.load()
-        for device, _, peers in members:
-            for peer in peers:
-                if not native.enable_peer_access(cuda_ordinal(device), cuda_ordinal(peer)):
-                    raise RuntimeError(
-                        f"{device} has no peer access to {peer}. "
-                        "Put the group on GPUs that NVLink connects."
-                    )
-            try:
-                self._windows[device] = native.allocate_window(cuda_ordinal(device), size)
-            except RuntimeError as error:
-                raise RuntimeError(f"On {device}, {error}. {_OUT_OF_MEMORY}") from None
-
 
 class HeapWindows:
     """For one process on each GPU: NVSHMEM's heap, in which a process's PE is its index."""
 
-    _joined = False
+    _mapped_pes: list[bool] | None = None  # Known once this process has joined.
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
         self._window: int | None = None
+        hosts = rendezvous.attempt("count their GPUs", self._host)
+        self._device = cuda_ordinal(jax.local_devices()[0])
+        if HeapWindows._mapped_pes is None:
+            self._join(len(set(hosts.values())))
+
+    def mapped(self, members: list[Member]) -> list[list[bool]]:
+        assert self._mapped_pes
+        return [[self._mapped_pes[peer.process_index] for peer in m.peers] for m in members]
+
+    def network(self) -> str:
+        return f"NVSHMEM ({loaded_transport(Path('/proc/self/maps').read_text())})"
 
     def allocate(self, members: list[Member], size: int) -> None:
-        hosts = self._rendezvous.attempt("count their GPUs", self._host)
-        self._device = cuda_ordinal(jax.local_devices()[0])
-        if not HeapWindows._joined:
-            self._join(one_host=len(set(hosts.values())) == 1)
-            HeapWindows._joined = True
-
         def allocate() -> int:
             try:
                 return _native.load().heap_allocate(self._device, size)
@@ -87,20 +111,15 @@ class HeapWindows:
         self._window = self._rendezvous.attempt("allocate windows", allocate)[jax.process_index()]
 
     def addresses(self, member: Member) -> list[int]:
-        find = _native.load().heap_peer_window
-        addresses = [find(self._window, peer.process_index) for peer in member.peers]
-        if 0 in addresses:
-            raise RuntimeError(
-                f"Rank {member.rank} reaches rank {addresses.index(0)} only over the network, and "
-                "the kernels need peer memory. Put the group on GPUs that NVLink connects, or use "
-                'backend="xla".'
-            )
-        return addresses
+        return [self._address(peer.process_index) for peer in member.peers]
 
     def free(self) -> None:
         window, self._window = self._window, None
         if window is not None:
             _native.load().heap_release(self._device, window)
+
+    def _address(self, pe: int) -> int:
+        return _native.load().heap_peer_window(self._window, pe)
 
     @staticmethod
     def _host() -> str:
@@ -111,18 +130,60 @@ class HeapWindows:
             )
         return socket.gethostname()
 
-    def _join(self, *, one_host: bool) -> None:
-        native, me = _native.load(), jax.process_index()
-        os.environ.setdefault("NVSHMEM_DISABLE_NCCL", "1")  # No NVSHMEM collective carries data.
-        if one_host:
-            os.environ.setdefault("NVSHMEM_REMOTE_TRANSPORT", "none")
+    def _join(self, num_hosts: int) -> None:
+        native, me, count = _native.load(), jax.process_index(), jax.process_count()
+        set_nvshmem_defaults(os.environ, num_hosts)
 
         def unique_id() -> str | None:
             native.heap_check_version()
             return native.heap_unique_id().hex() if me == 0 else None
 
+        def join() -> None:
+            try:
+                native.heap_join(self._device, bytes.fromhex(ids[0]), me, count)
+            except RuntimeError as error:
+                raise RuntimeError(f"{error}. {what_is_missing(num_hosts)}".strip()) from None
+
         ids = self._rendezvous.attempt("find NVSHMEM", unique_id)
-        self._rendezvous.attempt(
-            "start NVSHMEM",
-            lambda: native.heap_join(self._device, bytes.fromhex(ids[0]), me, jax.process_count()),
-        )
+        self._rendezvous.attempt("start NVSHMEM", join)
+        self.allocate([], 1)
+        HeapWindows._mapped_pes = [self._address(pe) != 0 for pe in range(count)]
+        self.free()
+
+
+def set_nvshmem_defaults(env: MutableMapping[str, str], num_hosts: int) -> None:
+    """What the user has set stays as it is."""
+    defaults = {"NVSHMEM_DISABLE_NCCL": "1"}  # No NVSHMEM collective carries data.
+    if num_hosts == 1:
+        defaults["NVSHMEM_REMOTE_TRANSPORT"] = "none"
+    else:
+        # Messages are few and large, so queues depend on neither experts nor tokens. A full
+        # queue only makes a put wait.
+        defaults |= {
+            "NVSHMEM_IB_ENABLE_IBGDA": "1",
+            "NVSHMEM_IBGDA_NUM_RC_PER_PE": "2",
+            "NVSHMEM_QP_DEPTH": "1024",
+        }
+    for name, value in defaults.items():
+        env.setdefault(name, value)
+
+
+def loaded_transport(memory_map: str) -> str:
+    """NVSHMEM has no call that says so, but it unloads each plugin that fails to start."""
+    plugins = set(re.findall(r"nvshmem_transport_(\w+)\.so", memory_map))
+    if "ibgda" in plugins:
+        return "IBGDA"
+    return (
+        f"{min(plugins).upper()} through the CPU proxy"
+        if plugins
+        else "no NIC: through peer memory"
+    )
+
+
+def what_is_missing(num_hosts: int, rdma: Path = Path("/sys/class/infiniband")) -> str:
+    if num_hosts == 1 or any(rdma.glob("*")):
+        return ""
+    return (
+        f"The job spans {num_hosts} hosts, but this one has no RDMA NIC in {rdma}. "
+        'Give it one (in a container, pass /dev/infiniband), or use backend="xla".'
+    )

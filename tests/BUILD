@@ -23,7 +23,7 @@ pytest_test(
 
 cc_test(
     name = "streams_test",
-    srcs = ["expect.h", "gpu/streams_test.cc"],
+    srcs = ["expect.h", "gpu/streams_test.cc", "gpu/world.h"],
     tags = ["exclusive", "gpu", "local"],
     deps = ["//csrc:runtime"],
 )

@@ -2,12 +2,14 @@ import os
 
 import jax
 import pytest
-from harness import Ranks, on_gpu
+from harness import Ranks, Setup, on_gpu
 
 import jax_ep
 
 # The GPU suite runs the conformance tests in jobs of these sizes.
-JOB_SIZES = (1, 2, 3, 8)
+JOB_SIZES = (1, 2, 3, 8, 6)
+# For each size of group, the sizes of node with which it also runs across a network.
+NODE_SIZES = {2: [1], 3: [1], 4: [2], 6: [3], 8: [4, 2, 1]}
 IN_JOB = "JAX_EP_PROCESS_ID" in os.environ
 
 jax_ep.initialize()
@@ -18,16 +20,30 @@ if not IN_JOB:
 
 
 @pytest.fixture
-def ranks(size):
-    with Ranks(size) as ranks:
+def ranks(size, setup):
+    with Ranks(size, setup) as ranks:
         yield ranks
 
 
 def pytest_generate_tests(metafunc):
-    if "ranks" in metafunc.fixturenames:
-        marker = metafunc.definition.get_closest_marker("ranks")
-        usual = jax.device_count() if IN_JOB or on_gpu() else 3
-        metafunc.parametrize("size", marker.args if marker else [usual], ids="R{}".format)
+    if "ranks" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker("ranks")
+    sizes = marker.args if marker else [jax.device_count() if IN_JOB or on_gpu() else 3]
+    if marker and "setups" in marker.kwargs:
+        cases = [(size, setup) for size in sizes for setup in marker.kwargs["setups"]]
+    else:
+        # A test of any size crosses the network only in the larger jobs, to save time.
+        cases = [(n, setup) for n in sizes for setup in _setups(n, IN_JOB and (marker or n > 3))]
+    metafunc.parametrize(("size", "setup"), cases, ids=[f"R{n}-{setup}" for n, setup in cases])
+
+
+def _setups(size, with_network):
+    if not on_gpu():  # The xla back end has one way to do everything.
+        return [Setup()]
+    nodes = NODE_SIZES.get(size, []) if with_network else []
+    networks = [(None, False), *((n, hostile) for n in nodes for hostile in (False, True))]
+    return [Setup(mode, *each) for mode in ("throughput", "latency") for each in networks]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -41,7 +57,15 @@ def _runs_here(item):
         return False
     if "ranks" not in item.fixturenames:
         return True
-    size = item.callspec.params["size"]
-    if IN_JOB:  # Each size runs in the smallest job that it divides.
+    size, setup = item.callspec.params["size"], item.callspec.params["setup"]
+    if (
+        item.callspec.params.get("copy_path") == "vector"
+        and setup.ranks_per_node
+        and not setup.hostile
+    ):
+        return False  # The hostile network asks more of the same code.
+    if setup.ranks_per_node and on_gpu() and not (IN_JOB or setup.hostile):
+        return False  # NVSHMEM needs a process for each rank.
+    if IN_JOB:  # Each size runs in the first job that it divides.
         return jax.device_count() == next((job for job in JOB_SIZES if job % size == 0), size)
     return size <= jax.device_count()

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
+from jax_ep import _tuning
 from jax_ep._rendezvous import Rendezvous
 
 FIELDS = ("counts", "group_sizes", "rows_needed", "num_dropped", "num_invalid")
@@ -20,15 +22,35 @@ def on_gpu():
     return jax.default_backend() == "gpu"
 
 
+class Setup(NamedTuple):
+    """How a test's groups are made. The results must not depend on it."""
+
+    mode: str = "auto"
+    ranks_per_node: int | None = None
+    hostile: bool = False
+
+    def __str__(self):
+        network = f"-N{self.ranks_per_node}-{'hostile' if self.hostile else 'nvshmem'}"
+        return self.mode + (network if self.ranks_per_node else "")
+
+    def tuning(self):
+        if not self.hostile:
+            return {}
+        # Small buffers too, so that small tests go round every pipe and split every row.
+        simulation = _tuning.Simulation(hostile=True, latency_us=2)
+        return {"simulation": simulation, "message_bytes": 2048, "spare_lane_bytes": 0}
+
+
 class Ranks(contextlib.ExitStack):
     """`size` ranks on the axis "ep". Host arrays have a leading axis of that size.
 
     A job's processes all have to take part, so those beyond `size` form copies of the group.
     """
 
-    def __init__(self, size):
+    def __init__(self, size, setup=None):
         super().__init__()
-        self.size = size
+        self.size, self.setup = size, setup or Setup()
+        self.enter_context(_tuning.override(**self.setup.tuning()))
         devices = jax.devices() if jax.process_count() > 1 else jax.devices()[:size]
         self.mesh = Mesh(np.array(devices).reshape(-1, size), ("copy", "ep"))
         self.axes = "ep"
@@ -37,6 +59,8 @@ class Ranks(contextlib.ExitStack):
 
     def group(self, axis_name="ep", **options):
         defaults = {"backend": "cuda" if on_gpu() else "xla", "timeout": 30}
+        defaults |= {"mode": self.setup.mode, "ranks_per_node": self.setup.ranks_per_node}
+        defaults |= {"num_sms": 2} if self.setup.hostile else {}
         self.meet("begin a test")
         return self.enter_context(jax_ep.Group(self.mesh, axis_name, **defaults | options))
 
@@ -93,8 +117,8 @@ class Ranks(contextlib.ExitStack):
         problem = None
         try:
             jax.tree_util.tree_map_with_path(_assert_shards_equal, actual, expected)
-        except AssertionError as error:
-            problem = str(error)
+        except Exception as error:
+            problem = repr(error)
         problems = [text for text in self.meet("compare results", problem).values() if text]
         assert not problems, f"in {len(problems)} processes, first: {problems[0]}"
 

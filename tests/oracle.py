@@ -3,6 +3,7 @@
 Arrays have a leading axis of ranks. Sums are taken in float64.
 """
 
+import ml_dtypes
 import numpy as np
 
 
@@ -80,6 +81,28 @@ class Routing:
         rows = np.zeros((len(self.ids), np.prod(self.leading), *values.shape[1:]), values.dtype)
         rows[self._rank, self._row] = values
         return rows.reshape(len(rows), *self.leading, *values.shape[1:])
+
+
+def quantize(x, power_of_two=False):
+    """FP8 values, and a float32 scale for each 128 of them."""
+    values, scales = [], []
+    with np.errstate(invalid="ignore"):
+        for start in range(0, x.shape[-1], 128):
+            block = x[..., start : start + 128].astype(np.float32)
+            scale = np.maximum(np.abs(block).max(-1, keepdims=True), np.float32(1e-4)) / np.float32(
+                448
+            )
+            if power_of_two:
+                scale = np.exp2(np.ceil(np.log2(scale.astype(np.float64)))).astype(np.float32)
+            values.append((block / scale).astype(ml_dtypes.float8_e4m3fn))
+            scales.append(scale)
+    return np.concatenate(values, -1), np.concatenate(scales, -1)
+
+
+def dequantize(values, scales, dtype):
+    return (values.astype(np.float32) * scales.repeat(128, -1)[..., : values.shape[-1]]).astype(
+        dtype
+    )
 
 
 class DenseLayer:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from jax_ep import combine, dispatch, dispatch_weights, plan
+from jax_ep import combine, dispatch, dispatch_fp8, dispatch_weights, plan
 
 OPTIONS = {"num_experts": 6, "top_k": 2, "hidden": 8, "max_tokens": 4}
 IDS, X, WEIGHTS = (
@@ -91,6 +91,14 @@ def test_bad_plans(mesh, group, ids, options, error, message):
         (lambda p: dispatch(p, X), TypeError, "result of `jax_ep.plan`"),
         (lambda p: dispatch(X, p, zero_tail="no"), TypeError, "`zero_tail` is 'no'"),
         (lambda p: dispatch(X, jax.tree.map(lambda x: x[None], p)), ValueError, "as it was made"),
+        (lambda p: dispatch(X, p, wire="int8"), ValueError, "one of None, 'fp8'"),
+        (lambda p: dispatch((X, IDS), p, wire="fp8"), TypeError, "`x[1]` has dtype int32"),
+        (lambda p: dispatch_fp8(X[:, 0], p), ValueError, "needs [tokens, hidden]"),
+        (
+            lambda p: jax.jvp(lambda x: dispatch_fp8(x, p), (X,), (X,)),
+            TypeError,
+            "not differentiable",
+        ),
         (lambda p: dispatch_weights(X, p), ValueError, "shape (4, 8), but must have that of"),
         (lambda p: combine(X, p), ValueError, "begin with the axes (24,)"),
         (lambda p: combine(dispatch(IDS, p), p), TypeError, "`rows` has dtype int32"),

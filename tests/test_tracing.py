@@ -12,6 +12,7 @@ from harness import layer
 import jax_ep
 from jax_ep import _native
 from jax_ep._backends.cuda import CudaBackend
+from jax_ep._connection import make_shape
 
 T, K, H, CAPACITY = 5, 4, 64, 23
 
@@ -76,19 +77,31 @@ def test_checkpoint_over_eight_layers_saves_no_rows(ranks, group, names, plans):
     )
 
 
-def test_the_cuda_back_end_lowers_to_its_five_custom_calls_and_no_collective(ranks, group):
-    group._backend = CudaBackend(group._config, group_id=1, num_channels=16)
-    step = jax.jit(ranks.mapped(jax.grad(loss_of(functools.partial(layer, group)), (0, 2, 3))))
-    text = (
-        step.trace(*ranks.layer_inputs(group, T, K, H))
-        .lower(lowering_platforms=("cuda",))
-        .as_text()
-    )
-    targets = set(re.findall(r"custom_call @(jax_ep_\w+)", text))
-    assert len(targets) == 5
+def lowered_for_cuda(ranks, mode, function):
+    if not _native.is_built():
+        pytest.skip("jax_ep was built without CUDA")
+    group = ranks.group(num_experts=2 * ranks.size, top_k=K, hidden=H, max_tokens=T, mode=mode)
+    shape = make_shape(group._config, ranks_per_node=1, num_sms=132, shared_bytes=227 * 1024)
+    group._backend = CudaBackend(group._config, 1, shape)  # The module loads with no driver.
+    program = jax.jit(ranks.mapped(functools.partial(function, group)))
+    traced = program.trace(*ranks.layer_inputs(group, T, K, H))
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
+    def everything(group, x, ids, weights, scales):
+        gradients = jax.grad(loss_of(functools.partial(layer, group)), (0, 2, 3))
+        return gradients(x, ids, weights, scales), jax_ep.dispatch_fp8(x, jax_ep.plan(ids, group))
+
+    text = "".join(lowered_for_cuda(ranks, mode, everything) for mode in ("throughput", "auto"))
+    assert set(re.findall(r"custom_call @(jax_ep_\w+)", text)) == set(_native.load().ffi_handlers())
     assert not re.search(r"all_(gather|to_all|reduce)|has_side_effect = true", text)
-    if _native.is_built():  # It loads with no driver, too.
-        assert targets == set(_native.load().ffi_handlers())
+
+
+def test_latency_halves_carry_their_scheduler_hints(ranks):
+    text = lowered_for_cuda(ranks, "latency", layer)
+    hints = re.findall(r'@jax_ep_\w+_(send|receive)\(.*scheduler_hint = "(\w+)"', text)
+    assert collections.Counter(hints) == {("send", "force_delay"): 4, ("receive", "force_early"): 4}
 
 
 def test_the_xla_back_end_sends_a_token_to_a_rank_once(ranks, group):

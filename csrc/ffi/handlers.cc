@@ -1,5 +1,8 @@
+// Each operation has three targets: whole, and a send and a receive half. Their operands are the
+// routes, then a receipt for a receive half, then the data. A send half returns a receipt.
 #include "csrc/ffi/handlers.h"
 
+#include <bit>
 #include <vector>
 
 #include "csrc/kernels/calls.h"
@@ -12,141 +15,167 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-using Ints = ffi::Buffer<ffi::S32>;
-using Floats = ffi::Buffer<ffi::F32>;
+// Hands out a custom call's buffers in order, and reads its attributes.
+class Frame {
+ public:
+  Frame(Half half, ffi::Dictionary attributes, ffi::RemainingArgs operands,
+        ffi::RemainingRets results)
+      : half_(half), attributes_(attributes), operands_(operands), results_(results) {}
 
-// Runs `launch(link)` for the current device's rank of the group.
-template <typename Launch>
-ffi::Error with_link(int64_t group, Launch launch) {
+  int number(const char* name) const { return *attributes_.get<int64_t>(name); }
+  bool has_operand() const { return next_operand_ < operands_.size(); }
+  ffi::AnyBuffer operand() { return *operands_.get<ffi::AnyBuffer>(next_operand_++); }
+
+  template <typename T = std::byte>
+  T* input() {
+    return static_cast<T*>(operand().untyped_data());
+  }
+
+  template <typename T = std::byte>
+  T* output() {
+    return static_cast<T*>((*results_.get<ffi::AnyBuffer>(next_result_++))->untyped_data());
+  }
+
+  // An output that a send half does not have.
+  template <typename T = std::byte>
+  T* result() {
+    return half_ == Half::kSend ? nullptr : output<T>();
+  }
+
+ private:
+  Half half_;
+  ffi::Dictionary attributes_;
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  size_t next_operand_ = 0;
+  size_t next_result_ = 0;
+};
+
+// `returns` is for calls that send rows back, whose send halves need the received routes.
+void take_routes(Site& site, Frame& frame, bool returns) {
+  site.routes = frame.input();
+  if (site.half == Half::kWhole) return;
+  if (site.half == Half::kReceive || returns) site.received = frame.input();
+  site.receipt = site.half == Half::kSend ? frame.output<Receipt>() : frame.input<Receipt>();
+}
+
+Element element_of(ffi::AnyBuffer buffer) {
+  const ffi::DataType type = buffer.element_type();
+  return type == ffi::F32   ? Element::kFloat32
+         : type == ffi::F16 ? Element::kFloat16
+                            : Element::kBFloat16;
+}
+
+Slab slab_of(ffi::AnyBuffer from, std::byte* to) {
+  const int64_t bytes = from.size_bytes() / from.dimensions()[0];
+  return {static_cast<const std::byte*>(from.untyped_data()), to, bytes, bytes};
+}
+
+cudaError_t plan(Site& site, Frame& frame) {
+  site.routes = site.half == Half::kReceive ? frame.input() : frame.output();
+  if (site.half == Half::kSend) site.receipt = frame.output<Receipt>();
+  if (site.half == Half::kReceive) {
+    site.receipt = frame.input<Receipt>();
+    site.received = frame.output();
+  }
+  return enqueue(
+      site, PlanCall{frame.input<int32_t>(), frame.number("capacity"), frame.number("alignment"),
+                     frame.number("batched") != 0, frame.result<int32_t>(), frame.result<int32_t>(),
+                     frame.result<int32_t>()});
+}
+
+cudaError_t dispatch(Site& site, Frame& frame) {
+  take_routes(site, frame, false);
+  DispatchCall call{.zero_tail = frame.number("zero_tail") != 0};
+  while (frame.has_operand()) call.cargo.slabs.push_back(slab_of(frame.operand(), frame.result()));
+  return enqueue(site, call);
+}
+
+cudaError_t dispatch_fp8(Site& site, Frame& frame) {
+  take_routes(site, frame, false);
+  const ffi::AnyBuffer x = frame.operand();
+  const Slab source = slab_of(x, nullptr);
+  const int64_t count = x.dimensions()[1],
+                scale_bytes = sizeof(float) * ceil_div<int64_t>(count, kScaleBlock);
+  const Slab values{.to = frame.result(), .stride = count, .bytes = count};
+  const Slab scales{.to = frame.result(),
+                    .stride = scale_bytes,
+                    .bytes = scale_bytes,
+                    .padding = std::bit_cast<uint32_t>(1.0f)};
+  const Quantized quantized{source.from, source.stride, count, element_of(x),
+                            frame.number("power_of_two") != 0};
+  return enqueue(site, DispatchCall{{{values, scales}, quantized}, frame.number("zero_tail") != 0});
+}
+
+cudaError_t combine(Site& site, Frame& frame) {
+  take_routes(site, frame, true);
+  const ffi::AnyBuffer rows = frame.operand();
+  return enqueue(site, CombineCall{slab_of(rows, frame.result()), element_of(rows),
+                                   frame.has_operand() ? frame.input<float>() : nullptr});
+}
+
+template <bool kCollects>
+cudaError_t move_weights(Site& site, Frame& frame) {
+  take_routes(site, frame, kCollects);
+  return enqueue(site, WeightsCall{frame.input<float>(), frame.result<float>(), kCollects});
+}
+
+using Run = cudaError_t (*)(Site&, Frame&);
+
+// Runs an operation for the current device's rank of the group.
+template <Run run, Half kHalf>
+ffi::Error handle(cudaStream_t stream, ffi::Dictionary attributes, ffi::RemainingArgs operands,
+                  ffi::RemainingRets results) {
   const auto failure = [](const std::string& text) {
     return ffi::Error::Internal("jax_ep: " + text);
   };
+  Frame frame(kHalf, attributes, operands, results);
   int device;
   if (const cudaError_t error = cudaGetDevice(&device)) return failure(cudaGetErrorString(error));
-  const std::optional<Link> link = find_endpoint(group, device);
+  const std::optional<Link> link = find_endpoint(frame.number("group"), device);
   if (!link) {
-    return failure("group " + std::to_string(group) + " is closed, or has no rank on GPU " +
-                   std::to_string(device) + ". Run its programs while it is open, on its mesh.");
+    return failure("group " + std::to_string(frame.number("group")) +
+                   " is closed, or has no rank on GPU " + std::to_string(device) +
+                   ". Run its programs while it is open, on its mesh.");
   }
   if (const std::string fault = describe(*link->fault); !fault.empty()) return failure(fault);
-  if (const cudaError_t error = launch(*link)) return failure(cudaGetErrorString(error));
+
+  Site site{stream, *link, kHalf, frame.number("num_tokens"), frame.number("num_rows")};
+  if (const cudaError_t error = run(site, frame)) return failure(cudaGetErrorString(error));
   return ffi::Error::Success();
 }
 
-Routes routes_of(Ints outgoing, Ints incoming, Ints spans, Ints extents, int64_t num_rows) {
-  return {.num_tokens = int(outgoing.dimensions()[0]),
-          .num_rows = int(num_rows),
-          .max_incoming = int(incoming.dimensions()[0]),
-          .outgoing = static_cast<Outgoing*>(outgoing.untyped_data()),
-          .incoming = static_cast<Incoming*>(incoming.untyped_data()),
-          .spans = static_cast<Range*>(spans.untyped_data()),
-          .extents = static_cast<Extent*>(extents.untyped_data())};
+template <Run run, Half kHalf>
+void* handler() {
+  // All state of a call lives on the device, so XLA may record it in a CUDA graph.
+  XLA_FFI_DEFINE_HANDLER(kHandler, (handle<run, kHalf>),
+                         ffi::Ffi::Bind()
+                             .Ctx<ffi::PlatformStream<cudaStream_t>>()
+                             .Attrs()
+                             .RemainingArgs()
+                             .RemainingRets(),
+                         {ffi::Traits::kCmdBufferCompatible});
+  return reinterpret_cast<void*>(kHandler);
 }
 
-Transfer transfer_of(ffi::AnyBuffer from, ffi::AnyBuffer to) {
-  return {static_cast<const std::byte*>(from.untyped_data()),
-          static_cast<std::byte*>(to.untyped_data()),
-          int64_t(from.size_bytes()) / from.dimensions()[0]};
+template <Run run>
+void add(std::map<std::string, void*>& handlers, const std::string& name) {
+  handlers["jax_ep_" + name] = handler<run, Half::kWhole>();
+  handlers["jax_ep_" + name + "_send"] = handler<run, Half::kSend>();
+  handlers["jax_ep_" + name + "_receive"] = handler<run, Half::kReceive>();
 }
-
-ffi::Error plan_call(cudaStream_t stream, int64_t group, int64_t num_rows, int64_t capacity,
-                     int64_t alignment, bool batched, Ints expert_ids, ffi::Result<Ints> demand,
-                     ffi::Result<Ints> counts, ffi::Result<Ints> group_sizes,
-                     ffi::Result<Ints> outgoing, ffi::Result<Ints> incoming,
-                     ffi::Result<Ints> spans, ffi::Result<Ints> extents) {
-  return with_link(group, [&](const Link& link) {
-    return plan(stream, link, routes_of(*outgoing, *incoming, *spans, *extents, num_rows),
-                {expert_ids.typed_data(), int(capacity), int(alignment), batched,
-                 demand->typed_data(), counts->typed_data(), group_sizes->typed_data()});
-  });
-}
-
-ffi::Error dispatch_call(cudaStream_t stream, int64_t group, int64_t num_rows, Ints outgoing,
-                         Ints incoming, Ints spans, Ints extents, bool zero_tail,
-                         ffi::RemainingArgs tokens, ffi::RemainingRets rows) {
-  std::vector<Transfer> transfers;
-  for (size_t i = 0; i < tokens.size(); ++i) {
-    transfers.push_back(transfer_of(*tokens.get<ffi::AnyBuffer>(i), **rows.get<ffi::AnyBuffer>(i)));
-  }
-  return with_link(group, [&](const Link& link) {
-    return dispatch(stream, link, routes_of(outgoing, incoming, spans, extents, num_rows),
-                    transfers, zero_tail);
-  });
-}
-
-// `weights` holds one array, or none.
-ffi::Error combine_call(cudaStream_t stream, int64_t group, int64_t num_rows, Ints outgoing,
-                        Ints incoming, Ints spans, Ints extents, ffi::AnyBuffer rows,
-                        ffi::RemainingArgs weights, ffi::Result<ffi::AnyBuffer> tokens) {
-  static const std::map<ffi::DataType, Element> elements = {{ffi::F32, Element::kFloat32},
-                                                            {ffi::F16, Element::kFloat16},
-                                                            {ffi::BF16, Element::kBFloat16}};
-  const auto element = elements.find(rows.element_type());
-  if (element == elements.end()) {
-    return ffi::Error::InvalidArgument("jax_ep: combine needs float32, float16 or bfloat16 rows");
-  }
-  return with_link(group, [&](const Link& link) {
-    return combine(stream, link, routes_of(outgoing, incoming, spans, extents, num_rows),
-                   transfer_of(rows, *tokens), element->second,
-                   weights.empty() ? nullptr : weights.get<Floats>(0)->typed_data());
-  });
-}
-
-template <auto move_weights>
-ffi::Error weights_call(cudaStream_t stream, int64_t group, int64_t num_rows, Ints outgoing,
-                        Ints incoming, Ints spans, Ints extents, Floats from,
-                        ffi::Result<Floats> to) {
-  return with_link(group, [&](const Link& link) {
-    return move_weights(stream, link, routes_of(outgoing, incoming, spans, extents, num_rows),
-                        from.typed_data(), to->typed_data());
-  });
-}
-
-auto bind_group() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<cudaStream_t>>()
-      .Attr<int64_t>("group")
-      .Attr<int64_t>("num_rows");
-}
-
-auto bind_routes() { return bind_group().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>(); }
-
-// All state of a call lives on the device, so XLA may record it in a CUDA graph.
-constexpr auto kReplayable = ffi::Traits::kCmdBufferCompatible;
-
-XLA_FFI_DEFINE_HANDLER(kPlan, plan_call,
-                       bind_group()
-                           .Attr<int64_t>("capacity")
-                           .Attr<int64_t>("alignment")
-                           .Attr<bool>("batched")
-                           .Arg<Ints>()
-                           .Ret<Ints>()
-                           .Ret<Ints>()
-                           .Ret<Ints>()
-                           .Ret<Ints>()
-                           .Ret<Ints>()
-                           .Ret<Ints>()
-                           .Ret<Ints>(),
-                       {kReplayable});
-XLA_FFI_DEFINE_HANDLER(kDispatch, dispatch_call,
-                       bind_routes().Attr<bool>("zero_tail").RemainingArgs().RemainingRets(),
-                       {kReplayable});
-XLA_FFI_DEFINE_HANDLER(kCombine, combine_call,
-                       bind_routes().Arg<ffi::AnyBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>(),
-                       {kReplayable});
-XLA_FFI_DEFINE_HANDLER(kDispatchWeights, weights_call<dispatch_weights>,
-                       bind_routes().Arg<Floats>().Ret<Floats>(), {kReplayable});
-XLA_FFI_DEFINE_HANDLER(kCollectWeights, weights_call<collect_weights>,
-                       bind_routes().Arg<Floats>().Ret<Floats>(), {kReplayable});
 
 }  // namespace
 
 std::map<std::string, void*> ffi_handlers() {
-  return {{"jax_ep_plan", reinterpret_cast<void*>(kPlan)},
-          {"jax_ep_dispatch", reinterpret_cast<void*>(kDispatch)},
-          {"jax_ep_combine", reinterpret_cast<void*>(kCombine)},
-          {"jax_ep_dispatch_weights", reinterpret_cast<void*>(kDispatchWeights)},
-          {"jax_ep_collect_weights", reinterpret_cast<void*>(kCollectWeights)}};
+  std::map<std::string, void*> handlers;
+  add<plan>(handlers, "plan");
+  add<dispatch>(handlers, "dispatch");
+  add<dispatch_fp8>(handlers, "dispatch_fp8");
+  add<combine>(handlers, "combine");
+  add<move_weights<false>>(handlers, "dispatch_weights");
+  add<move_weights<true>>(handlers, "collect_weights");
+  return handlers;
 }
 
 std::pair<int, int> ffi_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }

@@ -1,4 +1,4 @@
-// The kernels as the host sees them. Each call only enqueues work on `stream`: it allocates nothing
+// The kernels as the host sees them. Each call only enqueues work on a stream: it allocates nothing
 // and waits for nothing. All ranks of a group must make the same calls in the same order.
 #pragma once
 
@@ -6,15 +6,29 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
+#include <vector>
 
+#include "csrc/protocol/routes.h"
 #include "csrc/protocol/slabs.h"
 #include "csrc/transport/link.h"
-#include "csrc/wire/routes.h"
 
 namespace jax_ep {
 
-enum class Element { kFloat32, kFloat16, kBFloat16 };
+// A throughput call is whole. A latency call has two halves, with the same arguments, except that
+// the send half gets no results and may get no `received` routes unless it sends rows back.
+enum class Half { kWhole, kSend, kReceive };
+
+// What every call has.
+struct Site {
+  cudaStream_t stream;
+  const Link& link;
+  Half half;
+  int num_tokens;
+  int num_rows;
+  std::byte* routes;    // ThroughputRoutes, or SentRoutes.
+  std::byte* received;  // ReceivedRoutes.
+  Receipt* receipt;
+};
 
 struct PlanCall {
   const int32_t* expert_ids;  // [num_tokens][top_k]
@@ -26,27 +40,52 @@ struct PlanCall {
   int32_t* group_sizes;  // [local_experts]
 };
 
-cudaError_t plan(cudaStream_t stream, const Link& link, const Routes& routes, const PlanCall& call);
+struct DispatchCall {
+  Cargo cargo;
+  bool zero_tail;
+};
 
-cudaError_t dispatch(cudaStream_t stream, const Link& link, const Routes& routes,
-                     std::span<const Transfer> transfers, bool zero_tail);
+struct CombineCall {
+  Slab slab;
+  Element element;
+  const float* weights;  // One for each row, or null for all ones.
+};
 
-// `weights` is [num_tokens][top_k], or null for all ones.
-cudaError_t combine(cudaStream_t stream, const Link& link, const Routes& routes,
-                    const Transfer& transfer, Element element, const float* weights);
+struct WeightsCall {
+  const float* from;
+  float* to;
+  bool collects;  // From [num_rows] to [num_tokens][top_k], and not the other way.
+};
 
-// From [num_tokens][top_k] to [num_rows], and back.
-cudaError_t dispatch_weights(cudaStream_t stream, const Link& link, const Routes& routes,
-                             const float* from, float* to);
-cudaError_t collect_weights(cudaStream_t stream, const Link& link, const Routes& routes,
-                            const float* from, float* to);
+namespace throughput {
+cudaError_t enqueue(const Site& site, const PlanCall& call);
+cudaError_t enqueue(const Site& site, const DispatchCall& call);
+cudaError_t enqueue(const Site& site, const CombineCall& call);
+cudaError_t enqueue(const Site& site, const WeightsCall& call);
+}  // namespace throughput
 
-// The kernels behind the calls above, for loading them ahead of use.
-const void* choose_entry();
-const void* plan_entry();
-const void* dispatch_entry();
-const void* combine_entry();
-const void* dispatch_weights_entry();
-const void* collect_weights_entry();
+namespace latency {
+cudaError_t enqueue(const Site& site, const PlanCall& call);
+cudaError_t enqueue(const Site& site, const DispatchCall& call);
+cudaError_t enqueue(const Site& site, const CombineCall& call);
+cudaError_t enqueue(const Site& site, const WeightsCall& call);
+}  // namespace latency
+
+template <typename Call>
+cudaError_t enqueue(const Site& site, const Call& call) {
+  return site.half == Half::kWhole ? throughput::enqueue(site, call) : latency::enqueue(site, call);
+}
+
+// For loading them ahead of use. Each file of kernels lists its own.
+inline std::vector<const void*>& all_kernels() {
+  static std::vector<const void*> kernels;
+  return kernels;
+}
+
+template <typename... Kernel>
+bool list_kernels(Kernel*... kernels) {
+  (all_kernels().push_back(reinterpret_cast<const void*>(kernels)), ...);
+  return true;
+}
 
 }  // namespace jax_ep

@@ -147,4 +147,17 @@ __device__ void run_adder(Handover* handovers, Range stages, int slot_bytes, Tea
   }
 }
 
+template <typename Observe>
+__device__ void run_adder(Element element, Handover* handovers, Range stages, int slot_bytes,
+                          Team team, Observe observe) {
+  switch (element) {
+    case Element::kFloat32:
+      return run_adder<float>(handovers, stages, slot_bytes, team, observe);
+    case Element::kFloat16:
+      return run_adder<half>(handovers, stages, slot_bytes, team, observe);
+    case Element::kBFloat16:
+      return run_adder<nv_bfloat16>(handovers, stages, slot_bytes, team, observe);
+  }
+}
+
 }  // namespace jax_ep

@@ -13,8 +13,8 @@
 
 namespace jax_ep::ptx {
 
-// How long L2 should keep what a bulk copy touches.
-enum class Reuse { kStream, kRing };
+// How long L2 should keep what a bulk copy touches: not at all, as usual, or above all else.
+enum class Reuse { kStream, kShort, kRing };
 
 __device__ inline uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
@@ -56,6 +56,8 @@ __device__ inline uint64_t cache_policy(Reuse reuse) {
   uint64_t policy;
   if (reuse == Reuse::kStream) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else if (reuse == Reuse::kShort) {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   } else {
     asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
   }

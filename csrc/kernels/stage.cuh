@@ -27,6 +27,8 @@ class Stage {
 
   __device__ ~Stage() { await_stores(); }
 
+  __device__ std::byte* buffer() const { return buffer_; }
+
   __device__ void load_row(const Slab& slab, int row) {
     load(slab.offset, slab.from + row * slab.stride, slab.bytes, ptx::Reuse::kStream);
   }
@@ -42,9 +44,9 @@ class Stage {
   }
 
   // To be called once lanes have acquired the credits for the slot.
-  __device__ void store_slot(std::byte* slot, int bytes) {
+  __device__ void store_slot(std::byte* slot, int bytes, ptx::Reuse reuse) {
     order_against_signals();
-    store(slot, 0, bytes, ptx::Reuse::kRing);
+    store(slot, 0, bytes, reuse);
   }
 
   // Afterwards the buffer holds all that was loaded, and a slot that was read may be given back.
@@ -116,14 +118,5 @@ class Stage {
   bool loading_ = false;
   uint32_t parity_ = 0;
 };
-
-// The team's warps set every byte of the slab's output in `rows`.
-__device__ inline void fill_rows(const Slab& slab, Range rows, uint8_t value, Team team) {
-  // Row r goes to member r % size, so that many short ranges still spread over the team.
-  const int skip = (team.member + team.size - rows.begin % team.size) % team.size;
-  for (int row = rows.begin + skip; row < rows.end; row += team.size) {
-    fill_by_lanes(slab.to + row * slab.stride, value, slab.bytes);
-  }
-}
 
 }  // namespace jax_ep

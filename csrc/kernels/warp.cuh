@@ -1,4 +1,4 @@
-// Things that the 32 lanes of a warp do together.
+// Ways to share work among the lanes of a warp, and among warps.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -6,13 +6,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "csrc/wire/shape.h"
+#include "csrc/transport/call.cuh"
 
 namespace jax_ep {
 
-inline constexpr unsigned kAllLanes = ~0u;
-
-__device__ inline int this_lane() { return threadIdx.x % kWarpSize; }
 __device__ inline unsigned lanes_below() { return (1u << this_lane()) - 1; }
 
 // The shuffle tells the compiler that the whole warp takes the same branches on it.
@@ -22,17 +19,27 @@ __device__ inline auto warp_group() {
   return cooperative_groups::tiled_partition<kWarpSize>(cooperative_groups::this_thread_block());
 }
 
-// A warp's place among the warps that share a job.
-struct Team {
-  int member = 0;
-  int size = 1;
-};
-
 __device__ inline Team all_warps_of_block() { return {this_warp(), int(blockDim.x / kWarpSize)}; }
 
 __device__ inline Team all_warps_of_grid() {
   const Team block = all_warps_of_block();
   return {int(block.member * gridDim.x + blockIdx.x), int(block.size * gridDim.x)};
+}
+
+template <typename Visit>
+__device__ void for_each_in_team(Range range, Team team, Visit visit) {
+  for (int i = range.begin + team.member; i < range.end; i += team.size) visit(i);
+}
+
+template <typename Visit>
+__device__ void for_each_by_threads(Range range, Visit visit) {
+  for_each_in_team(range, {int(threadIdx.x), int(blockDim.x)}, visit);
+}
+
+template <typename Visit>
+__device__ void for_each_by_threads_of_grid(Range range, Visit visit) {
+  for_each_in_team(range, {int(blockIdx.x * blockDim.x + threadIdx.x), int(gridDim.x * blockDim.x)},
+                   visit);
 }
 
 // Deals the entries that `wanted` picks to the team's members in turn, and has the whole warp call
@@ -85,11 +92,13 @@ __device__ __noinline__ inline void copy_by_lanes(std::byte* __restrict__ to,
 }
 
 // All bits set: a NaN in float32, float16, bfloat16 and FP8.
-inline constexpr uint8_t kPoison = 0xff;
+inline constexpr uint32_t kPoison = ~0u;
 
-__device__ inline void fill_by_lanes(std::byte* to, uint8_t value, int bytes) {
+// Unless all four bytes of `value` are alike, `to` and `bytes` must be multiples of four.
+__device__ inline void fill_by_lanes(std::byte* to, uint32_t value, int bytes) {
+  const uint32_t pattern[] = {value, value, value, value};
   with_widest_word(uintptr_t(to) | bytes, [&]<typename Word>(Word word) {
-    memset(&word, value, sizeof(Word));
+    memcpy(&word, pattern, sizeof(Word));
     for (int i = this_lane(); i < bytes / int(sizeof(Word)); i += kWarpSize) {
       reinterpret_cast<Word*>(to)[i] = word;
     }

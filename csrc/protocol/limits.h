@@ -8,7 +8,6 @@
 #include "csrc/protocol/stamps.h"
 #include "csrc/protocol/teams.h"
 #include "csrc/wire/shape.h"
-#include "csrc/wire/window.h"
 
 namespace jax_ep {
 
@@ -22,13 +21,22 @@ inline void check_limits(const Shape& shape) {
                                 " here. Lower it, or use backend=\"xla\".");
   };
   const int tables = (shape.shared_bytes - kStaticSharedBytes) / kPlanBytesPerExpert;
-  at_most("The number of ranks", shape.num_ranks, kMaxRanks);
+  // A channel numbers its tickets, and a rank its requests, within one stamp.
+  const int tokens = kCountMask / shape.top_k;
+  const int64_t relayed = int64_t(tokens / shape.num_nodes()) * shape.num_channels;
+  at_most("`ranks_per_node`", shape.ranks_per_node, kMaxNodeRanks);
   at_most("`top_k`", shape.top_k, kMaxTopK);
-  at_most("`num_experts`", shape.num_experts, std::min<int>(tables, Choice::kNoExpert));
-  at_most("`max_tokens`", shape.max_tokens, kCountMask / shape.top_k);
-  if (std::min(shape.dispatch_ring_bytes, shape.combine_ring_bytes) < kMaxSlotBytes) {
-    throw std::invalid_argument("A ring needs at least " + std::to_string(kMaxSlotBytes) +
-                                " bytes.");
+  at_most("`num_experts`", shape.num_experts, std::min<int>(tables, INT16_MAX));
+  at_most("`max_tokens`", shape.throughput_tokens, std::min<int64_t>(tokens, relayed));
+  at_most("`max_tokens`", shape.latency_tokens, tokens);
+
+  const auto is_slot = [](int bytes) {
+    return bytes % 128 == 0 && 256 <= bytes && bytes <= kMaxSlotBytes;
+  };
+  if (std::min(shape.dispatch_ring_bytes, shape.combine_ring_bytes) < kMaxSlotBytes ||
+      !is_slot(shape.row_bytes) || !is_slot(shape.spare_row_bytes) || shape.round_tokens < 1 ||
+      shape.round_tokens > kWarpSize) {
+    throw std::invalid_argument("The rings, rows or rounds of this tuning are out of range.");
   }
 }
 

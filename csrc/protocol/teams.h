@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "csrc/protocol/ring.h"
+#include "csrc/protocol/slabs.h"
 #include "csrc/wire/shape.h"
 
 namespace jax_ep {
@@ -14,6 +15,8 @@ namespace jax_ep {
 inline constexpr int kMaxWarps = 32;
 inline constexpr int kStaticSharedBytes = 2048;  // Set aside for barriers and bookkeeping.
 inline constexpr int kPlanBytesPerExpert = 32;   // In the tables of plan's shared memory.
+inline constexpr int kPosters = 2;        // Warps that post a channel's messages to other nodes,
+inline constexpr int kAcknowledgers = 3;  // and that give credit for those from there.
 inline constexpr int kMaxAdders = 8;
 inline constexpr int kVectorsPerAdderLane = 4;
 static_assert(kMaxAdders * kWarpSize * kVectorsPerAdderLane * kVectorBytes == kMaxSlotBytes);
@@ -23,9 +26,23 @@ constexpr int max_stages(const Shape& shape, int slot_bytes, int other_warps) {
   return std::min(kMaxWarps - other_warps, (shape.shared_bytes - kStaticSharedBytes) / slot_bytes);
 }
 
-// How many other ranks a token visits under uniform routing. It only balances the teams.
-inline double expected_peers(const Shape& shape) {
-  return (shape.num_ranks - 1) * (1 - std::pow(1 - 1.0 / shape.num_ranks, shape.top_k));
+constexpr int network_warps(const Shape& shape) {
+  return shape.has_network() ? kPosters + kAcknowledgers : 0;
+}
+
+// How many of `some` equal parts of the experts, out of `all`, a token visits under uniform
+// routing. It only balances the teams.
+inline double expected_visits(const Shape& shape, int some, int all) {
+  return some * (1 - std::pow(1 - 1.0 / all, shape.top_k));
+}
+
+inline double expected_relays(const Shape& shape) {
+  return expected_visits(shape, shape.num_nodes() - 1, shape.num_nodes());
+}
+
+// Rows that a rank takes from the others of its node, for each token of its own.
+inline double expected_receives(const Shape& shape) {
+  return expected_visits(shape, shape.num_ranks - shape.num_nodes(), shape.num_ranks);
 }
 
 // The part of `warps` that `load` deserves beside `other_load`. Both sides get at least one.
@@ -35,45 +52,66 @@ inline int share_of(int warps, double load, double other_load) {
 
 struct DispatchTeams {
   Ring ring;  // A multiple of `senders` slots, so that each slot has one sender.
+  int stage_bytes;
   int senders;
   int receivers;
+  int exporters;  // They copy this rank's tokens into messages for other nodes.
+  int helpers;    // Posters and acknowledgers.
 
-  constexpr int warps() const { return senders + receivers; }
-  constexpr int shared_bytes() const { return warps() * ring.slot_bytes; }
+  constexpr int stages() const { return senders + receivers + exporters; }
+  constexpr int warps() const { return stages() + helpers; }
+  constexpr int shared_bytes() const { return stages() * stage_bytes; }
 };
 
-inline DispatchTeams dispatch_teams(const Shape& shape, int row_bytes) {
-  constexpr double kSendCost = 1.2;  // In receives. A sender also waits for its store to land.
-  const int slot_bytes = round_up(row_bytes, 128);
-  const int stages = max_stages(shape, slot_bytes, 0);
+inline DispatchTeams dispatch_teams(const Shape& shape, const Parcel& parcel) {
+  // In receives. A sender also waits for its store to land, and may quantise.
+  const double send_cost = parcel.quantized.count > 0 ? 2.6 : 1.2;
+  const double sends = send_cost * (1 + expected_relays(shape));
+  const double receives = expected_receives(shape);
+  const int slot_bytes = round_up(parcel.bytes, 128);
   const int slots = std::min(kMaxSlots, shape.dispatch_ring_bytes / slot_bytes);
-  const int senders = std::min(slots, share_of(stages, kSendCost, expected_peers(shape)));
-  return {{slots / senders * senders, slot_bytes}, senders, stages - senders};
+
+  const int stages = max_stages(shape, parcel.stage_bytes(), network_warps(shape));
+  const int exporters =
+      shape.has_network() ? share_of(stages - 1, 1 + sends / 2, sends + receives) : 0;
+  const int senders = std::min(slots, share_of(stages - exporters, sends, receives));
+  return {{slots / senders * senders, slot_bytes},
+          parcel.stage_bytes(),
+          senders,
+          stages - exporters - senders,
+          exporters,
+          network_warps(shape)};
+}
+
+// Enough to hold a row's sums in registers, each with about the same share.
+constexpr int adders_for(int slot_bytes) {
+  const int warp_vectors = ceil_div(slot_bytes, kWarpSize * kVectorBytes);
+  return ceil_div(warp_vectors, ceil_div(warp_vectors, kMaxAdders));
 }
 
 struct CombineTeams {
   Ring ring;
   int fold_stages;
   int sum_stages;
-  int adders;  // In each of the two pipelines.
+  int adders;   // In each of the two pipelines.
+  int helpers;  // One that gives the node credit, then posters and acknowledgers.
 
   constexpr int stages() const { return fold_stages + sum_stages; }
-  constexpr int warps() const { return stages() + 2 * adders + 1; }
+  constexpr int warps() const { return stages() + 2 * adders + helpers; }
   constexpr int shared_bytes() const { return stages() * ring.slot_bytes; }
 };
 
-inline CombineTeams combine_teams(const Shape& shape, int row_bytes) {
-  const int slot_bytes = round_up(row_bytes, 128);
-  const int warp_vectors = ceil_div(slot_bytes, kWarpSize * kVectorBytes);
-  const int adders = ceil_div(warp_vectors, ceil_div(warp_vectors, kMaxAdders));
-  const int stages = max_stages(shape, slot_bytes, 2 * adders + 1);
+inline CombineTeams combine_teams(const Shape& shape, const Parcel& parcel) {
+  const int slot_bytes = parcel.stage_bytes();
+  const int adders = adders_for(slot_bytes), helpers = 1 + network_warps(shape);
+  const int stages = max_stages(shape, slot_bytes, 2 * adders + helpers);
   const int slots = std::min(kMaxSlots, shape.combine_ring_bytes / slot_bytes);
 
-  const double own_rows = double(shape.top_k) / shape.num_ranks;
   constexpr double kFoldCost = 1.3;  // In rows summed. Folding reads memory; partials are in L2.
-  const int fold =
-      share_of(stages, kFoldCost * (shape.top_k - own_rows), own_rows + expected_peers(shape));
-  return {{slots, slot_bytes}, fold, stages - fold, adders};
+  const double own_rows = double(shape.top_k) / shape.ranks_per_node;
+  const double terms = own_rows + expected_receives(shape) + expected_relays(shape);
+  const int fold = share_of(stages, kFoldCost * (shape.top_k - own_rows), terms);
+  return {{slots, slot_bytes}, fold, stages - fold, adders, helpers};
 }
 
 }  // namespace jax_ep

@@ -6,6 +6,7 @@
 
 #include "csrc/ffi/handlers.h"
 #include "csrc/protocol/limits.h"
+#include "csrc/protocol/routes.h"
 #include "csrc/runtime/device.h"
 #include "csrc/runtime/endpoint.h"
 #include "csrc/runtime/status.h"
@@ -61,24 +62,56 @@ void bind_symmetric_heap(nb::module_& m) {
         [](uintptr_t window, int pe) { return address(heap::peer_window(pointer(window), pe)); });
 }
 
-void bind_endpoints(nb::module_& m) {
+void bind_shape(nb::module_& m) {
   nb::class_<Shape>(m, "Shape")
-      .def(nb::init<int, int, int, int, int, int, int, int>(), "num_ranks"_a, "num_experts"_a,
-           "top_k"_a, "max_tokens"_a, "num_channels"_a, "shared_bytes"_a, "dispatch_ring_bytes"_a,
-           "combine_ring_bytes"_a)
+      .def(nb::init<int, int, int, int, int, int, int, int, int, int, int, int, int>(),
+           "num_ranks"_a, "ranks_per_node"_a, "num_experts"_a, "top_k"_a, "num_channels"_a,
+           "shared_bytes"_a, "row_bytes"_a, "throughput_tokens"_a, "dispatch_ring_bytes"_a,
+           "combine_ring_bytes"_a, "round_tokens"_a, "latency_tokens"_a, "spare_row_bytes"_a)
       .def("check_limits", check_limits)
-      .def_ro("num_channels", &Shape::num_channels)
-      .def_prop_ro("window_bytes", [](const Shape& shape) { return window_layout(shape).bytes(); });
+      .def_ro("latency_tokens", &Shape::latency_tokens)
+      .def_prop_ro("window_bytes", [](const Shape& shape) { return window_layout(shape).bytes; })
+      .def("throughput_route_bytes",
+           [](const Shape& shape, int tokens, int rows) {
+             return std::vector{ThroughputRoutes(shape, tokens, rows).bytes()};
+           })
+      .def("latency_route_bytes", [](const Shape& shape, int tokens) {
+        return std::vector{SentRoutes(shape, tokens).bytes(),
+                           ReceivedRoutes(shape, tokens).bytes()};
+      });
+}
+
+void bind_simulation(nb::module_& m) {
+  nb::enum_<Sabotage>(m, "Sabotage")
+      .value("none", Sabotage::kNone)
+      .value("signal_first", Sabotage::kSignalFirst)
+      .value("reuse_source", Sabotage::kReuseSource)
+      .value("skip_credit", Sabotage::kSkipCredit)
+      .value("lose_credit", Sabotage::kLoseCredit)
+      .value("foreign_source", Sabotage::kForeignSource);
+  nb::class_<Simulation>(m, "Simulation")
+      .def(nb::init<bool, bool, Sabotage, uint64_t, double>(), "enabled"_a, "hostile"_a,
+           "sabotage"_a, "latency_ns"_a, "ns_per_byte"_a);
+  nb::class_<Peer>(m, "Peer")
+      .def_ro("row_bytes", &Peer::row_bytes)
+      .def_ro("control_bytes", &Peer::control_bytes)
+      .def_ro("messages", &Peer::messages);
+  m.def("read_peers", read_peers, kMayBlock);
+}
+
+void bind_endpoints(nb::module_& m) {
   m.def(
       "open_endpoint",
       [](uint64_t group, int device, int rank, const Shape& shape,
-         const std::vector<uintptr_t>& addresses, double timeout, bool bulk, uint64_t calls_made) {
+         const std::vector<uintptr_t>& addresses, const std::vector<int>& pes, double timeout,
+         bool bulk, uint64_t calls_made, const Simulation& simulation) {
         std::vector<std::byte*> windows;
         for (const uintptr_t window : addresses) windows.push_back(pointer(window));
-        open_endpoint({group, device, rank, shape, windows, timeout, bulk, calls_made});
+        open_endpoint(
+            {group, device, rank, shape, windows, pes, timeout, bulk, calls_made, simulation});
       },
-      "group"_a, "device"_a, "rank"_a, "shape"_a, "windows"_a, "timeout"_a, "bulk_copies"_a,
-      "calls_made"_a, kMayBlock);
+      "group"_a, "device"_a, "rank"_a, "shape"_a, "windows"_a, "pes"_a, "timeout"_a,
+      "bulk_copies"_a, "calls_made"_a, "simulation"_a, kMayBlock);
   m.def("close_endpoint", close_endpoint, kMayBlock);
   m.def("all_faults", all_faults);
 }
@@ -98,5 +131,7 @@ NB_MODULE(_cuda, m) {
   });
   bind_devices(m);
   bind_symmetric_heap(m);
+  bind_shape(m);
+  bind_simulation(m);
   bind_endpoints(m);
 }

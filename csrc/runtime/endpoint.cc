@@ -12,6 +12,7 @@
 #include "csrc/protocol/teams.h"
 #include "csrc/runtime/device.h"
 #include "csrc/runtime/status.h"
+#include "csrc/transport/nvshmem.h"
 
 namespace jax_ep {
 namespace {
@@ -31,8 +32,7 @@ Registry& registry() {
 // that is itself waiting for that launch.
 void allow_shared_memory(int device) {
   const int bytes = describe_device(device).shared_bytes - kStaticSharedBytes;
-  for (const void* kernel : {choose_entry(), plan_entry(), dispatch_entry(), combine_entry(),
-                             dispatch_weights_entry(), collect_weights_entry()}) {
+  for (const void* kernel : all_kernels()) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
           "load the kernels on this GPU");
   }
@@ -45,11 +45,17 @@ void clear_window(const EndpointOptions& options, const WindowLayout& layout) {
   };
   // Stamps are compared by difference, so they start beside the call counter.
   const uint64_t past = stamp(options.calls_made, 0);
-  const size_t signal_words = layout.signals.count * layout.signals.size * sizeof(Signals) / 8;
+  const Region<Signals>& signals = layout.node.signals;
+  std::vector<Peer> peers;
+  for (std::byte* window : options.windows) {
+    peers.push_back({window, options.pes.empty() ? -1 : options.pes.at(peers.size())});
+  }
   std::byte* window = options.windows[options.rank];
-  check(cudaMemset(window, 0, layout.bytes()), "clear a window");
-  upload(layout.turns.in(window), std::vector(layout.turns.size, 2 * options.calls_made));
-  upload(reinterpret_cast<uint64_t*>(layout.signals.in(window)), std::vector(signal_words, past));
+  check(cudaMemset(window, 0, layout.bytes), "clear a window");
+  upload(layout.turns.in(window), std::vector(2 * layout.turns.size, 2 * options.calls_made));
+  upload(layout.peers.in(window), peers);
+  upload(reinterpret_cast<uint64_t*>(signals.in(window)),
+         std::vector(signals.count * signals.size * sizeof(Signals) / 8, past));
 }
 
 }  // namespace
@@ -70,12 +76,15 @@ Link open_endpoint(const EndpointOptions& options) {
   Link link{.shape = shape,
             .layout = layout,
             .rank = options.rank,
+            .node = options.rank / shape.ranks_per_node,
+            .place = options.rank % shape.ranks_per_node,
             .bulk_copies = options.bulk_copies,
+            .simulation = options.simulation,
             .timeout_ns = uint64_t(std::min(options.timeout_seconds, kCentury) * 1e9),
             .group = options.group,
             .status = cell.status,
             .fault = cell.fault};
-  std::ranges::copy(options.windows, link.windows);
+  std::copy_n(&options.windows[link.first_of_node()], shape.ranks_per_node, link.windows);
 
   const std::scoped_lock lock(registry().mutex);
   return registry().links[{options.group, options.device}] = link;
@@ -86,8 +95,26 @@ void close_endpoint(uint64_t group, int device) {
   const auto entry = registry().links.extract({group, device});
   lock.unlock();
   if (entry.empty()) return;
+  const Link& link = entry.mapped();
   synchronize(device);
-  return_status({device, entry.mapped().status, entry.mapped().fault});
+  // The last credits may still be on their way. After a fault, they may never arrive.
+  if (link.shape.has_network() && !link.simulation.enabled && describe(*link.fault).empty()) {
+    const OnDevice scope(device);
+    check(nvshmem::enqueue_quiet(), "wait for the network");
+    synchronize(device);
+  }
+  return_status({device, link.status, link.fault});
+}
+
+std::vector<Peer> read_peers(uint64_t group, int device) {
+  const Link link = find_endpoint(group, device).value();
+  const OnDevice scope(device);
+  synchronize(device);
+  std::vector<Peer> peers(link.shape.num_ranks);
+  check(cudaMemcpy(peers.data(), link.layout.peers.in(link.window()), peers.size() * sizeof(Peer),
+                   cudaMemcpyDeviceToHost),
+        "read the counters");
+  return peers;
 }
 
 std::optional<Link> find_endpoint(uint64_t group, int device) {

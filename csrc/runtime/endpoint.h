@@ -16,10 +16,12 @@ struct EndpointOptions {
   int device;
   int rank;
   Shape shape;
-  std::vector<std::byte*> windows;  // Every rank's, as this device sees them.
+  std::vector<std::byte*> windows;  // Every rank's, as this device sees them; null if it does not.
+  std::vector<int> pes;             // Every rank's number in NVSHMEM, if that carries anything.
   double timeout_seconds;
   bool bulk_copies;
   uint64_t calls_made;  // Where the call counter starts.
+  Simulation simulation;
 };
 
 // Clears the rank's own window. No rank may make a call until all have done this.
@@ -27,6 +29,9 @@ Link open_endpoint(const EndpointOptions& options);
 
 // Waits for the device. The windows may be freed once all ranks have done this.
 void close_endpoint(uint64_t group, int device);
+
+// With what the simulated network has counted so far.
+std::vector<Peer> read_peers(uint64_t group, int device);
 
 std::optional<Link> find_endpoint(uint64_t group, int device);
 

@@ -78,6 +78,10 @@ const char* name(Phase phase) {
       return "to send a row";
     case Phase::kFreeSlot:
       return "to take a row";
+    case Phase::kMessage:
+      return "to send a message";
+    case Phase::kCredit:
+      return "to take a message";
   }
   return "";
 }
@@ -112,6 +116,9 @@ std::string describe(Fault& fault) {
     text << ", met rank " << fault.peer << " in " << name(fault.peer_operation)
          << (fault.peer_operation == fault.operation ? " with other shapes" : "")
          << ". Every rank must make the same calls in the same order.";
+  } else if (cause == Cause::kMisuse) {
+    text << ", sent rank " << fault.peer << " a message from outside the heap, or before the last"
+         << " had arrived. This is a fault in jax_ep.";
   } else if (cause == Cause::kOverlap) {
     text << ", ran beside another call of the group. Give concurrent streams a group each.";
   } else {

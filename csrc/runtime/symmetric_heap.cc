@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "csrc/runtime/device.h"
+#include "csrc/transport/nvshmem.h"
 
 namespace jax_ep::symmetric_heap {
 namespace {
@@ -44,7 +45,7 @@ void join(int device, const std::string& id, int pe, int num_pes) {
   const OnDevice scope(device);
   nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
   check_status(nvshmemx_set_attr_uniqueid_args(pe, num_pes, &unique, &attributes), "take the id");
-  // Unlike nvshmemx_init_attr, this returns on failure. The kernels need no NVSHMEM device state.
+  // Unlike nvshmemx_init_attr, this returns on failure.
   check_status(nvshmemx_hostlib_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes), "start");
 
   if (std::tuple(nvshmem_my_pe(), nvshmem_n_pes()) != std::tuple(pe, num_pes)) {
@@ -53,6 +54,7 @@ void join(int device, const std::string& id, int pe, int num_pes) {
                              std::to_string(nvshmem_n_pes()) + ", but jax_ep needs PE " +
                              std::to_string(pe) + " of " + std::to_string(num_pes));
   }
+  nvshmem::start_device_side();
 }
 
 std::byte* allocate(int device, size_t bytes) {

@@ -4,11 +4,23 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "csrc/protocol/window.h"
 #include "csrc/wire/fault.h"
 #include "csrc/wire/shape.h"
-#include "csrc/wire/window.h"
 
 namespace jax_ep {
+
+// Faults that the simulated network can add, to show that the tests would see them.
+enum class Sabotage { kNone, kSignalFirst, kReuseSource, kSkipCredit, kLoseCredit, kForeignSource };
+
+// Replaces NVSHMEM between nodes, for tests and measurements on one machine.
+struct Simulation {
+  bool enabled;
+  bool hostile;  // Adds random delays, and spoils a destination until its message is delivered.
+  Sabotage sabotage;
+  uint64_t latency_ns;
+  double ns_per_byte;  // Of each rank's one link.
+};
 
 struct Link {
   // Set in `*status` once a kernel has recorded a fault.
@@ -17,12 +29,29 @@ struct Link {
   Shape shape;
   WindowLayout layout;
   int rank;
+  int node;
+  int place;  // In its node.
   bool bulk_copies;
+  Simulation simulation;
   uint64_t timeout_ns;
   uint64_t group;
   uint64_t* status;  // Equals `group` while it is open and sound. Outlives the windows.
   Fault* fault;      // In host memory. Outlives the windows.
-  std::byte* windows[kMaxRanks];
+  std::byte* windows[kMaxNodeRanks];  // Of this node, by place.
+
+  constexpr std::byte* window() const { return windows[place]; }
+  constexpr int first_of_node() const { return rank - place; }
+  constexpr bool is_near(int peer) const {
+    return unsigned(peer - first_of_node()) < unsigned(shape.ranks_per_node);
+  }
+  constexpr Ledger& ledger() const { return *layout.ledger.in(window()); }
+  constexpr Peer& peer(int peer) const { return layout.peers.in(window())[peer]; }
+
+  // The same place in another window.
+  template <typename T>
+  constexpr T* translate(T* ours, std::byte* theirs) const {
+    return reinterpret_cast<T*>(theirs + (reinterpret_cast<const std::byte*>(ours) - window()));
+  }
 };
 
 }  // namespace jax_ep

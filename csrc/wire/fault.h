@@ -8,7 +8,7 @@ namespace jax_ep {
 enum class Operation : uint32_t { kPlan, kDispatch, kCombine, kDispatchWeights, kCollectWeights };
 
 // What a rank was waiting for.
-enum class Phase : uint32_t { kGreeting, kQuotas, kRow, kFreeSlot };
+enum class Phase : uint32_t { kGreeting, kQuotas, kRow, kFreeSlot, kMessage, kCredit };
 
 enum class Cause : uint32_t {
   kNone,
@@ -16,6 +16,7 @@ enum class Cause : uint32_t {
   kMismatch,  // The peer is in another call, or the same one with other shapes.
   kOverlap,   // Two calls of one group ran at once on this rank.
   kClosed,    // A recorded CUDA graph was replayed after its group was closed.
+  kMisuse,    // The simulated network saw a put that a real one would not carry.
 };
 
 struct Fault {

@@ -2,12 +2,20 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
+
+// For protocol code that kernels run, and that tests run on the host.
+#ifdef __CUDACC__
+#define JAX_EP_DEVICE __device__
+#else
+#define JAX_EP_DEVICE
+#endif
 
 namespace jax_ep {
 
-inline constexpr int kMaxRanks = 72;  // The largest NVLink domain.
-inline constexpr int kMaxSlots = 32;  // Slots in one ring.
+inline constexpr int kMaxNodeRanks = 72;  // The largest NVLink domain.
+inline constexpr int kMaxSlots = 32;      // Slots in one ring.
 inline constexpr int kMaxSlotBytes = 16 * 1024;
 inline constexpr int kVectorBytes = 16;  // The widest access, and what a bulk copy is aligned to.
 inline constexpr int kWarpSize = 32;
@@ -29,22 +37,58 @@ struct Range {
   constexpr int32_t size() const { return end - begin; }
 };
 
+// A warp's place among the warps that share a job.
+struct Team {
+  int member = 0;
+  int size = 1;
+};
+
+// Rank r is the (r % ranks_per_node)th of node r / ranks_per_node. A node's ranks map each other.
 struct Shape {
   int num_ranks;
+  int ranks_per_node;
   int num_experts;
   int top_k;
-  int max_tokens;
   int num_channels;  // One block, and so one SM, for each.
   int shared_bytes;  // Shared memory that a block may use on every rank.
+  int row_bytes;     // What the network's buffers hold of a row. Wider rows travel in pieces.
+
+  int throughput_tokens;  // The most in one call. 0 if the group does not use the mode.
   int dispatch_ring_bytes;
   int combine_ring_bytes;
+  int round_tokens;  // A channel's tokens that share one message to another node.
 
+  int latency_tokens;
+  int spare_row_bytes;  // As row_bytes, in the spare lane.
+
+  constexpr int num_nodes() const { return num_ranks / ranks_per_node; }
   constexpr int local_experts() const { return num_experts / num_ranks; }
+  constexpr int node_experts() const { return local_experts() * ranks_per_node; }
+  constexpr bool has_network() const { return ranks_per_node < num_ranks; }
+
+  constexpr int tokens_per_channel(int num_tokens) const {
+    return ceil_div(num_tokens, num_channels);
+  }
 
   // The tokens that `channel` carries, on every rank, in a call of `num_tokens`.
   constexpr Range tokens_of(int channel, int num_tokens) const {
-    const int each = ceil_div(num_tokens, num_channels);
+    const int each = tokens_per_channel(num_tokens);
     return {std::min(channel * each, num_tokens), std::min((channel + 1) * each, num_tokens)};
+  }
+};
+
+// `count` arrays of `size` elements each, at `offset` in a buffer.
+template <typename Element>
+struct Region {
+  size_t offset;
+  size_t count;
+  size_t size;
+
+  constexpr size_t end(size_t alignment = 128) const {
+    return round_up(offset + count * size * sizeof(Element), alignment);
+  }
+  constexpr Element* in(std::byte* buffer, size_t index = 0) const {
+    return reinterpret_cast<Element*>(buffer + offset) + index * size;
   }
 };
 

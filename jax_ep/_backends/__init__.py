@@ -1,4 +1,4 @@
-"""The two implementations of the five operations."""
+"""The two implementations of the operations."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -26,9 +26,15 @@ class Backend(Protocol):
     ) -> Sequence[jax.Array]:
         """No array is empty, and each element is at least a byte wide."""
 
+    def dispatch_fp8(
+        self, sizes: Sizes, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
+    ) -> Sequence[jax.Array]:
+        """From [T, H] to values and scales."""
+
     def combine(
         self, sizes: Sizes, routes: Routes, rows: jax.Array, weights: jax.Array | None
-    ) -> jax.Array: ...
+    ) -> jax.Array:
+        """`weights` has one float32 for each row."""
 
     def dispatch_weights(self, sizes: Sizes, routes: Routes, weights: jax.Array) -> jax.Array:
         """From float32[T, K] to float32[rows], with zeros in the padding."""

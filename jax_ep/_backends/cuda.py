@@ -6,69 +6,120 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 
+from jax_ep import _fp8
 from jax_ep._backends import Routes
 from jax_ep._config import Config, Sizes
 
 _Result = jax.ShapeDtypeStruct
+_RECEIPT = _Result((4,), np.int32)
+# XLA schedules from the end, so these put a send half as early, and a receive half as late, as
+# they can be. Without them, rows could wait for their plan's answer before they leave.
+_SCHEDULER_HINTS = {"_send": "force_delay", "_receive": "force_early"}
 
 
 @dataclasses.dataclass(frozen=True)
 class CudaBackend:
+    """In latency mode the routes are two arrays: what this rank sent, and what it received."""
+
     config: Config
     group_id: int
-    num_channels: int
+    shape: Any  # jax_ep._cuda.Shape
 
     def route_shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
-        """The arrays of `Routes` in csrc/wire/routes.h."""
-        config = self.config
-        from_peers = (config.num_ranks - 1) * sizes.num_tokens * config.top_k
-        return [
-            (sizes.num_tokens, config.top_k, 4),
-            (max(1, min(sizes.num_rows, from_peers)), 4),
-            (self.num_channels, 2),
-            (config.num_local_experts, 4),
-        ]
+        if self._is_latency(sizes):
+            buffers = self.shape.latency_route_bytes(sizes.num_tokens)
+        else:
+            buffers = self.shape.throughput_route_bytes(sizes.num_tokens, sizes.num_rows)
+        return [(size // 4,) for size in buffers]
 
     def plan(self, sizes: Sizes, expert_ids: jax.Array) -> Sequence[jax.Array]:
-        shapes = [*[(self.config.num_local_experts,)] * 3, *self.route_shapes(sizes)]
-        return self._call(
-            "plan",
-            sizes,
-            [expert_ids],
-            [_Result(shape, np.int32) for shape in shapes],
-            capacity=np.int64(sizes.capacity),
-            alignment=np.int64(sizes.alignment),
-            batched=sizes.batched,
-        )
+        *early, late = (_Result(shape, np.int32) for shape in self.route_shapes(sizes))
+        results = [late, *[_Result((sizes.num_local_experts,), np.int32)] * 3]
+        if self._is_latency(sizes):
+            sent, receipt = self._call("plan", "_send", sizes, [expert_ids], [*early, _RECEIPT])
+            received, *counts = self._call(
+                "plan", "_receive", sizes, [sent, receipt, expert_ids], results
+            )
+            return *counts, sent, received
+        routes, *counts = self._call("plan", "", sizes, [expert_ids], results)
+        return *counts, routes
 
     def dispatch(
         self, sizes: Sizes, routes: Routes, arrays: Sequence[jax.Array], zero_tail: bool
     ) -> Sequence[jax.Array]:
         results = [_Result((sizes.num_rows, *x.shape[1:]), x.dtype) for x in arrays]
-        return self._call("dispatch", sizes, [*routes, *arrays], results, zero_tail=zero_tail)
+        return self._move("dispatch", sizes, routes, arrays, results, zero_tail=zero_tail)
+
+    def dispatch_fp8(
+        self, sizes: Sizes, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
+    ) -> Sequence[jax.Array]:
+        results = [
+            _Result((sizes.num_rows, x.shape[1]), _fp8.DTYPE),
+            _Result((sizes.num_rows, _fp8.num_blocks(x.shape[1])), np.float32),
+        ]
+        return self._move(
+            "dispatch_fp8",
+            sizes,
+            routes,
+            [x],
+            results,
+            zero_tail=zero_tail,
+            power_of_two=power_of_two,
+        )
 
     def combine(
         self, sizes: Sizes, routes: Routes, rows: jax.Array, weights: jax.Array | None
     ) -> jax.Array:
-        operands = [*routes, rows] if weights is None else [*routes, rows, weights]
         result = _Result((sizes.num_tokens, *rows.shape[1:]), rows.dtype)
-        return self._call("combine", sizes, operands, result)
+        return self._move(
+            "combine", sizes, routes, [rows] if weights is None else [rows, weights], result
+        )
 
     def dispatch_weights(self, sizes: Sizes, routes: Routes, weights: jax.Array) -> jax.Array:
         result = _Result((sizes.num_rows,), np.float32)
-        return self._call("dispatch_weights", sizes, [*routes, weights], result)
+        return self._move("dispatch_weights", sizes, routes, [weights], result)
 
     def collect_weights(self, sizes: Sizes, routes: Routes, values: jax.Array) -> jax.Array:
         result = _Result((sizes.num_tokens, self.config.top_k), np.float32)
-        return self._call("collect_weights", sizes, [*routes, values], result)
+        return self._move("collect_weights", sizes, routes, [values], result)
+
+    def _is_latency(self, sizes: Sizes) -> bool:
+        return sizes.num_tokens <= self.shape.latency_tokens
+
+    def _move(
+        self,
+        name: str,
+        sizes: Sizes,
+        routes: Routes,
+        data: Sequence[jax.Array],
+        results: Any,
+        **options: bool,
+    ) -> Any:
+        if not self._is_latency(sizes):
+            return self._call(name, "", sizes, [*routes, *data], results, **options)
+        known = routes[:1] if name.startswith("dispatch") else routes
+        receipt = self._call(name, "_send", sizes, [*known, *data], _RECEIPT, **options)
+        # It gets the data too, to send them itself if the send half found no buffer free.
+        return self._call(name, "_receive", sizes, [*routes, receipt, *data], results, **options)
 
     def _call(
-        self, name: str, sizes: Sizes, operands: list[jax.Array], results: Any, **attributes: Any
+        self,
+        name: str,
+        half: str,
+        sizes: Sizes,
+        operands: list[jax.Array],
+        results: Any,
+        **options: bool,
     ) -> Any:
-        return jax.ffi.ffi_call(f"jax_ep_{name}", results)(
-            *operands,
-            group=np.int64(self.group_id),
-            num_rows=np.int64(sizes.num_rows),
-            **attributes,
+        # Both halves get every attribute, so that XLA merges two sends only with their receives.
+        numbers = (
+            dataclasses.asdict(sizes)
+            | options
+            | {"group": self.group_id, "num_rows": sizes.num_rows}
         )
+        hint = {"scheduler_hint": _SCHEDULER_HINTS[half]} if half else {}
+        with set_xla_metadata(**hint):
+            call = jax.ffi.ffi_call(f"jax_ep_{name}{half}", results)
+            return call(*operands, **{key: np.int64(value) for key, value in numbers.items()})

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ep import _fp8
 from jax_ep._backends import Routes
 from jax_ep._checks import round_up
 from jax_ep._config import Config, Sizes
@@ -63,17 +64,23 @@ class XlaBackend:
         token = _Routes(*routes).origin // self.config.top_k
         return [_as_bits(lambda bits: _pick(self._gather(bits), token), x) for x in arrays]
 
+    def dispatch_fp8(
+        self, sizes: Sizes, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
+    ) -> Sequence[jax.Array]:
+        values, scales = self.dispatch(sizes, routes, _fp8.quantize(x, power_of_two), zero_tail)
+        return values, jnp.where(_Routes(*routes).origin[:, None] >= 0, scales, 1)
+
     def combine(
         self, sizes: Sizes, routes: Routes, rows: jax.Array, weights: jax.Array | None
     ) -> jax.Array:
         row = _Routes(*routes).row
-        factors = jnp.ones((), jnp.float32) if weights is None else self._gather(weights[None])
-        factors = jnp.where(row >= 0, factors, 0)
         flat = rows.reshape(sizes.num_rows, -1)
-        partials = _add_in_order(
-            factors[..., k, None] * _pick(flat, row[..., k]).astype(jnp.float32)
-            for k in range(self.config.top_k)
-        )
+
+        def term(row: jax.Array) -> jax.Array:
+            values = _pick(flat, row).astype(jnp.float32)
+            return values if weights is None else _pick(weights, row)[..., None] * values
+
+        partials = _add_in_order(term(row[..., k]) for k in range(self.config.top_k))
         arrived = _as_bits(self._exchange, partials.astype(rows.dtype)).astype(jnp.float32)
         me = lax.axis_index(self.config.axis_name)
         total = _add_in_order(  # This rank's own part crosses no link, so it is not rounded.

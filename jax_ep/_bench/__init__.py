@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_ep import _api, _native
+from jax_ep import _api, _native, _tuning
 from jax_ep._bench import baseline, routing
-from jax_ep._bench.timing import time_call
+from jax_ep._bench.timing import Timer
 from jax_ep._bench.verify import count_wrong_values
 from jax_ep._bench.workload import AXIS, Case, Workload
 from jax_ep._group import Group
 from jax_ep._jax_compat import cuda_ordinal
 from jax_ep._rendezvous import Rendezvous
 
-DISPATCH, COMBINE, PLAN = "plan + dispatch", "combine", "plan"
+DISPATCH, DISPATCH_FP8, COMBINE, PLAN = "plan + dispatch", "plan + FP8", "combine", "plan"
 _TIMEOUT_SECONDS = 120
 _COPY_WORDS = {"gpu": 2**26}  # In one array on each rank.
 
@@ -43,19 +43,20 @@ class Benchmark:
             # Ranks that share a GPU all see the same free memory.
             taken = (free_before - self._look_at_gpu()[1]) // sharing
             self._work = work = Workload(self._case, self._mesh)
+            self._timer = Timer(work, self._rendezvous)
             self._verify(group)
-            rate = self._copy_rate()
-            times = list(self._time_group(group))
+            self._rate = rate = self._copy_rate()
+            results = list(self._time_group(group))
             memory = {"buffer_bytes": group.buffer_bytes, "device_bytes_taken": max(taken, 0)}
-        times += self._time_baseline()
+        results += self._time_baseline()
         if group.backend == "cuda" and sharing == 1 and work.ranks > 1:
-            times += self._time_group(self._group("xla"))
+            results += self._time_group(self._group("xla"))
 
-        floor = work.floor_bytes() / rate
         return {
             "case": dataclasses.asdict(self._case)
             | {"backend": group.backend, "capacity": work.capacity},
             "device": jax.devices()[0].device_kind,
+            "transport": group.transport,
             "jax": jax.__version__,
             "ranks": work.ranks,
             "processes": jax.process_count(),
@@ -63,26 +64,30 @@ class Benchmark:
             "busiest_rank_over_mean": work.busiest / work.assignments,
             "chained_calls": work.chain,
             "floor_bytes": work.floor_bytes(),
+            "fp8_floor_bytes": work.floor_bytes(fp8=True),
             "link_bytes": work.link_bytes(),
             "copy_gb_per_s": rate / 1e9,
-            "floor_us": floor * 1e6,
+            "floor_us": work.floor_bytes() / rate * 1e6,
             **memory,
-            "results": [_summarize(*entry, floor, rate) for entry in times],
+            "results": results,
         }
 
     def _group(self, backend: Any) -> Group:
         case = self._case
-        return Group(
-            self._mesh,
-            AXIS,
-            num_experts=case.experts,
-            top_k=case.top_k,
-            hidden=case.hidden,
-            max_tokens=case.tokens,
-            backend=backend,
-            num_sms=case.num_sms,
-            timeout=_TIMEOUT_SECONDS,
-        )
+        with _tuning.override(simulation=case.simulation):
+            return Group(
+                self._mesh,
+                AXIS,
+                num_experts=case.experts,
+                top_k=case.top_k,
+                hidden=case.hidden,
+                max_tokens=case.tokens,
+                backend=backend,
+                mode=case.mode,
+                ranks_per_node=case.ranks_per_node,
+                num_sms=case.num_sms,
+                timeout=_TIMEOUT_SECONDS,
+            )
 
     def _look_at_gpu(self) -> tuple[str | None, int]:
         """The first local GPU's name and free memory, while no process is allocating."""
@@ -102,25 +107,52 @@ class Benchmark:
                 "Please report this, with the command and the hardware."
             )
 
-    def _time(self, label: str, call: Callable[..., Any], *chains: list[Any]) -> list[float]:
-        self._announce(f"timing {label}")
-        return time_call(self._work, self._rendezvous, call, *chains)
-
     def _copy_rate(self) -> float:
         """Bytes that a rank reads plus writes in a second while all copy, by the faster way."""
+        self._announce("timing a copy")
         words = _COPY_WORDS.get(jax.devices()[0].platform, 2**20)
         arrays = self._work.random((words,), jnp.float32, count=4)
-        ways = {"a plain copy": jnp.copy, "a copying kernel": jnp.negative}
-        return 2 * 4 * words / min(max(self._time(name, way, arrays)) for name, way in ways.items())
+        return 8 * words / min(max(self._timer(way, arrays)) for way in (jnp.copy, jnp.negative))
 
-    def _time_group(self, group: Group) -> Iterator[tuple[str, str, list[float]]]:
-        work, case, name = self._work, self._case, f"jax_ep ({group.backend})"
+    def _measure(
+        self, group: Group | None, label: str, call: Callable[..., Any], *chains: list[Any]
+    ) -> dict[str, Any]:
+        name = f"jax_ep ({group.backend})" if group else "plain JAX"
+        self._announce(f"timing {name}: {label}")
+        before = self._network_bytes(group)
+        seconds = self._timer(call, *chains)
+        sent = (self._network_bytes(group) - before) / self._timer.calls_made
+
+        average, simulation = float(np.mean(seconds)), self._case.simulation
+        moved = 0 if label == PLAN else self._work.floor_bytes(fp8=label == DISPATCH_FP8)
+        return {
+            "implementation": name,
+            "call": label,
+            "average_us": average * 1e6,
+            "min_us": min(seconds) * 1e6,
+            "max_us": max(seconds) * 1e6,
+            "gb_per_s": moved / average / 1e9 or None,
+            "floor_multiple": average * self._rate / moved if moved else None,
+            "link_busy": (simulation and sent / (simulation.gb_per_s * 1e9) / average) or None,
+        }
+
+    def _network_bytes(self, group: Group | None) -> float:
+        """What an average rank has sent so far, if a simulated network is counting."""
+        if not (group and group._connection and self._case.simulation):
+            return 0
+        traffic = group._connection.traffic()
+        own = sum(traffic["row_bytes"] + traffic["control_bytes"])
+        return float(np.mean(list(self._rendezvous.gather("count bytes", own).values())))
+
+    def _time_group(self, group: Group) -> Iterator[dict[str, Any]]:
+        work, case = self._work, self._case
+        label, send = (DISPATCH_FP8, _api.dispatch_fp8) if case.fp8 else (DISPATCH, _api.dispatch)
 
         def plan(ids: jax.Array) -> Any:
             return _api.plan(ids, group, capacity=work.capacity)
 
-        def dispatch(x: jax.Array, ids: jax.Array) -> jax.Array:
-            return _api.dispatch(x, plan(ids), zero_tail=case.zero_tail)
+        def dispatch(x: jax.Array, ids: jax.Array) -> Any:
+            return send(x, plan(ids), zero_tail=case.zero_tail)
 
         def export(ids: jax.Array) -> Any:  # Scalars cannot leave shard_map.
             return jax.tree.map(lambda x: x[None], plan(ids))
@@ -128,46 +160,21 @@ class Benchmark:
         def combine(rows: jax.Array, exported: Any, weights: jax.Array) -> jax.Array:
             return _api.combine(rows, jax.tree.map(lambda x: x[0], exported), weights)
 
-        ids = work.expert_ids
-        yield (
-            name,
-            DISPATCH,
-            self._time(DISPATCH, dispatch, work.random((case.tokens, case.hidden)), ids),
+        ids, weights = work.expert_ids, work.random((case.tokens, case.top_k), jnp.float32)
+        yield self._measure(group, label, dispatch, work.random((case.tokens, case.hidden)), ids)
+        plans, rows = (
+            list(map(work.on_ranks(export), ids)),
+            work.random((work.capacity, case.hidden)),
         )
-        plans = list(map(work.on_ranks(export), ids))
-        weights = work.random((case.tokens, case.top_k), jnp.float32)
-        yield (
-            name,
-            COMBINE,
-            self._time(COMBINE, combine, work.random((work.capacity, case.hidden)), plans, weights),
-        )
-        yield name, PLAN, self._time(PLAN, lambda ids: plan(ids).group_sizes, ids)
+        yield self._measure(group, COMBINE, combine, rows, plans, weights)
+        yield self._measure(group, PLAN, lambda _, ids: plan(ids).group_sizes, ids, ids)
 
-    def _time_baseline(self) -> Iterator[tuple[str, str, list[float]]]:
-        work, case, name = self._work, self._case, "plain JAX"
+    def _time_baseline(self) -> Iterator[dict[str, Any]]:
+        work, case = self._work, self._case
         local = case.experts // work.ranks
+        ids, weights = work.expert_ids, work.random((case.tokens, case.top_k), jnp.float32)
         dispatch = functools.partial(baseline.dispatch, local_experts=local)
-        tokens = work.random((case.tokens, case.hidden))
-        yield name, DISPATCH, self._time(f"{name} dispatch", dispatch, tokens, work.expert_ids)
-        orders = list(
-            map(work.on_ranks(lambda ids: baseline.routes_back(ids, local)), work.expert_ids)
-        )
+        yield self._measure(None, DISPATCH, dispatch, work.random((case.tokens, case.hidden)), ids)
+        orders = list(map(work.on_ranks(lambda ids: baseline.routes_back(ids, local)), ids))
         rows = work.random((work.assignments, case.hidden))
-        weights = work.random((case.tokens, case.top_k), jnp.float32)
-        yield name, COMBINE, self._time(f"{name} combine", baseline.combine, rows, orders, weights)
-
-
-def _summarize(
-    name: str, call: str, seconds: list[float], floor: float, rate: float
-) -> dict[str, Any]:
-    average = float(np.mean(seconds))
-    moves_rows = call != PLAN
-    return {
-        "implementation": name,
-        "call": call,
-        "average_us": average * 1e6,
-        "min_us": min(seconds) * 1e6,
-        "max_us": max(seconds) * 1e6,
-        "gb_per_s": floor * rate / average / 1e9 if moves_rows else None,
-        "floor_multiple": average / floor if moves_rows else None,
-    }
+        yield self._measure(None, COMBINE, baseline.combine, rows, orders, weights)

@@ -23,7 +23,8 @@ def show(report: dict[str, Any], console: Console) -> None:
         f"{case['tokens']} tokens on each, hidden {case['hidden']} in bfloat16, "
         f"top-{case['top_k']} of {case['experts']} experts.\n"
         f"Routing {case['routing']} (busiest rank {report['busiest_rank_over_mean']:.2f} x mean), "
-        f"capacity {case['capacity']}, zero_tail={case['zero_tail']}."
+        f"capacity {case['capacity']}, zero_tail={case['zero_tail']}.\n"
+        f"Mode {case['mode']}, over {report['transport']}."
     )
 
     table = Table("", "call", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -44,6 +45,11 @@ def show(report: dict[str, Any], console: Console) -> None:
         f"{report['copy_gb_per_s']:,.1f} GB/s.\n"
         "Plain JAX is three gathers on each rank, with no link crossed."
     )
+    if case["fp8"]:
+        console.print(f"With FP8 rows, both count {report['fp8_floor_bytes'] / 1e6:,.1f} MB.")
+    for row in report["results"]:
+        if row["link_busy"] and row["gb_per_s"]:
+            console.print(f"The simulated link is {row['link_busy']:.0%} busy in {row['call']}.")
     if report["buffer_bytes"]:
         overhead = max(report["device_bytes_taken"] - report["buffer_bytes"], 0)
         console.print(

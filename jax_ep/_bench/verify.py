@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ep import _api
+from jax_ep import _api, _fp8
 from jax_ep._bench.workload import DTYPE, Workload
 from jax_ep._group import Group
 
@@ -31,6 +31,8 @@ def count_wrong_values(work: Workload, group: Group) -> int:
     ) -> jax.Array:
         plan = _api.plan(ids, group, capacity=work.capacity)
         rows = _api.dispatch(pattern(tokens), plan, zero_tail=case.zero_tail)
+        if case.fp8:  # It holds -1, 0 and 1 exactly.
+            rows = _fp8.dequantize(*_api.dispatch_fp8(pattern(tokens), plan), DTYPE)
         wrong_rows = (rows != pattern(sources)) & (sources >= 0)[:, None]
         wanted = pattern(tokens) * weights.sum(1, keepdims=True).astype(DTYPE)
         wrong_sums = _api.combine(rows, plan, weights) != wanted

@@ -11,7 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_ep import _fp8
 from jax_ep._bench import routing
+from jax_ep._tuning import Simulation
 
 AXIS = "ep"
 DTYPE = jnp.dtype(jnp.bfloat16)
@@ -30,6 +32,10 @@ class Case:
     backend: Any
     num_sms: int | None
     zero_tail: bool
+    mode: Any = "auto"
+    ranks_per_node: int | None = None
+    fp8: bool = False  # Dispatch with `dispatch_fp8`.
+    simulation: Simulation | None = None
 
 
 class Workload:
@@ -80,9 +86,11 @@ class Workload:
             out_shardings=sharding,
         )()
 
-    def floor_bytes(self) -> int:
+    def floor_bytes(self, *, fp8: bool = False) -> int:
         """What a call must read and write on an average rank: each token and each row, once."""
-        return (self.case.tokens + self.assignments) * self.row_bytes
+        hidden = self.case.hidden
+        row_bytes = hidden + 4 * _fp8.num_blocks(hidden) if fp8 else self.row_bytes
+        return self.case.tokens * self.row_bytes + self.assignments * row_bytes
 
     def link_bytes(self) -> int:
         """What leaves an average rank in a call: a row for each (token, other rank) pair."""

@@ -6,7 +6,7 @@ import math
 import jax
 import numpy as np
 import pytest
-from harness import layer, on_gpu
+from harness import Setup, layer, on_gpu
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 from oracle import DenseLayer, Routing
@@ -14,7 +14,7 @@ from oracle import DenseLayer, Routing
 import jax_ep
 
 
-@pytest.mark.ranks(8)
+@pytest.mark.ranks(8, setups=[Setup("latency"), Setup("throughput", 1)])
 @pytest.mark.parametrize(
     "axis_name", ["a", "c", ("a", "b"), ("c", "a"), ("b", "c", "a")], ids="".join
 )
@@ -42,7 +42,7 @@ def test_a_group_lies_on_any_axes_and_the_others_make_copies(ranks, axis_name):
     )
 
 
-@pytest.mark.ranks(8)
+@pytest.mark.ranks(8, setups=[Setup()])
 def test_rows_may_be_split_over_another_axis_that_the_routing_does_not_vary_on(ranks):
     ranks.mesh, ranks.size = Mesh(ranks.mesh.devices.reshape(4, 2), ("ep", "tp")), 4
     group = ranks.group(num_experts=8, top_k=2, hidden=8, max_tokens=5)
@@ -100,7 +100,7 @@ def test_a_compiled_program_fails_once_its_group_is_closed(ranks):
 
 
 @pytest.mark.kernels
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, setups=[Setup()])
 def test_auto_takes_the_kernels_or_says_why_not(ranks):
     options = {"num_experts": 2, "hidden": 8, "max_tokens": 4}
     assert ranks.group(backend="auto", top_k=2, **options).backend == "cuda"
@@ -111,6 +111,6 @@ def test_auto_takes_the_kernels_or_says_why_not(ranks):
 
 
 @pytest.mark.kernels
-@pytest.mark.ranks(8)
+@pytest.mark.ranks(8, setups=[Setup()])
 def test_buffers_of_a_large_model_stay_small(ranks):
     assert ranks.group(num_experts=256, top_k=8, hidden=7168, max_tokens=4096).buffer_bytes < 2**26

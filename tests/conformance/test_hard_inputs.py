@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import layer
+from harness import Setup, layer
 from oracle import DenseLayer, Routing
 
 import jax_ep
@@ -107,7 +107,7 @@ def test_counts_pass_one_byte(ranks):
 
 
 @pytest.mark.kernels
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, setups=[Setup("throughput"), Setup("throughput", 1), Setup("latency")])
 def test_rows_pass_four_gibibytes(ranks):
     tokens, hidden = 32769, 4096
     group = ranks.group(num_experts=16, top_k=8, hidden=hidden, max_tokens=tokens)

@@ -6,13 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from harness import Setup
 from hypothesis import strategies as st
 
 import jax_ep
 from jax_ep._bench.routing import recorded
 
 
-@pytest.mark.ranks(1, 2, 3, 8)
+@pytest.mark.ranks(1, 2, 3, 6, 8)
 @pytest.mark.parametrize(
     "options",
     [
@@ -184,7 +185,7 @@ def test_a_plan_outlives_the_program_that_made_it(ranks):
 
 
 @pytest.mark.kernels
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, setups=[Setup()])
 def test_the_xla_back_end_runs_on_gpus_too(ranks):
     group = ranks.group(num_experts=4, top_k=2, hidden=8, max_tokens=6, backend="xla")
     ranks.check_round_trip(group, [ranks.expert_ids(6, 2, experts=4)], hidden=8, capacity=9)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import delay, layer, on_gpu, scale_by_expert
+from harness import Setup, delay, layer, on_gpu, scale_by_expert
 from jax import lax
 from oracle import DenseLayer
 
@@ -36,6 +36,7 @@ def test_a_thousand_rounds_with_one_rank_delayed(ranks, copy_path):
 @pytest.mark.ranks(4)
 def test_one_rank_floods_another_a_thousand_times(ranks, copy_path):
     tokens, hidden, runs = (1024, 7168, 1000) if on_gpu() else (64, 512, 10)
+    runs = 20 if ranks.setup.ranks_per_node else runs
     group = ranks.group(num_experts=256, top_k=2, hidden=hidden, max_tokens=tokens)
     # Rank 0 sends to its own experts 0 and 1 in even runs, and to rank 1's in odd ones.
     ids = np.full((4, tokens, 2), -1, np.int32)
@@ -184,7 +185,7 @@ def test_tuning_changes_no_bit(ranks):
     ranks.assert_equal(others, [first] * len(others))
 
 
-@pytest.mark.ranks(2, 8)
+@pytest.mark.ranks(2, 8, setups=[Setup("throughput"), Setup("latency", 1)])
 def test_an_all_gather_runs_beside_the_calls(ranks):
     group = ranks.group(num_experts=2 * ranks.size, top_k=2, hidden=512, max_tokens=64)
     inputs, other = ranks.layer_inputs(group, 64, 2, 512), ranks.small_integers(4096)

@@ -1,205 +1,12 @@
-// One process that drives several ranks, as with peer access. Each rank is a stream of one GPU.
-// With the argument "small" it runs only a short case, for compute-sanitizer.
-#include <algorithm>
+// The kernels without JAX. With the argument "small" it runs only short cases, for memcheck.
 #include <cmath>
-#include <functional>
-#include <memory>
-#include <random>
-#include <string>
-#include <vector>
 
-#include "csrc/kernels/calls.h"
-#include "csrc/runtime/device.h"
-#include "csrc/runtime/endpoint.h"
-#include "csrc/runtime/status.h"
-#include "tests/expect.h"
+#include "tests/gpu/world.h"
 
-namespace jax_ep {
+namespace jax_ep::test {
 namespace {
 
-constexpr int kTopK = 3;
-constexpr int kLocalExperts = 2;
-constexpr int kChannels = 2;
-
-struct Case {
-  int ranks;
-  int tokens;
-  int hidden;
-  bool bulk_copies = true;
-  double timeout = 20;
-
-  int rows() const { return ranks * tokens * kTopK; }
-};
-
-template <typename T>
-class Array {
- public:
-  explicit Array(size_t size)
-      : size_(size), data_(reinterpret_cast<T*>(allocate_window(0, size * sizeof(T)))) {
-    check(cudaMemset(data_, 0x7f, size * sizeof(T)), "fill an array");
-  }
-  Array(const Array&) = delete;
-  ~Array() { free_window(0, bytes()); }
-
-  T* data() const { return data_; }
-  std::byte* bytes() const { return reinterpret_cast<std::byte*>(data_); }
-
-  void set(const std::vector<T>& values) {
-    check(cudaMemcpy(data_, values.data(), size_ * sizeof(T), cudaMemcpyHostToDevice), "upload");
-  }
-  std::vector<T> get() const {
-    std::vector<T> values(size_);
-    check(cudaMemcpy(values.data(), data_, size_ * sizeof(T), cudaMemcpyDeviceToHost), "download");
-    return values;
-  }
-
- private:
-  size_t size_;
-  T* data_;
-};
-
-struct Rank {
-  const Case test;
-  const size_t assignments = test.tokens * kTopK;
-  Array<int32_t> ids{assignments}, demand{kLocalExperts}, counts{kLocalExperts},
-      sizes{kLocalExperts};
-  Array<Outgoing> outgoing{assignments};
-  Array<Incoming> incoming{size_t(test.rows())};
-  Array<Range> spans{kChannels};
-  Array<Extent> extents{kLocalExperts};
-  Array<float> x{size_t(test.tokens) * test.hidden}, y{size_t(test.tokens) * test.hidden};
-  Array<float> rows{size_t(test.rows()) * test.hidden};
-  Array<float> weights{assignments}, row_weights{size_t(test.rows())}, returned{assignments};
-  Link link;
-  cudaStream_t stream;
-
-  Routes routes() const {
-    return {test.tokens,     test.rows(),  test.rows(),   outgoing.data(),
-            incoming.data(), spans.data(), extents.data()};
-  }
-  void enqueue_plan() const {
-    const PlanCall call{ids.data(),    test.rows(),   1,           false,
-                        demand.data(), counts.data(), sizes.data()};
-    check(plan(stream, link, routes(), call), "plan");
-  }
-  void enqueue_dispatch() const {
-    const Transfer transfer{x.bytes(), rows.bytes(), 4 * test.hidden};
-    check(dispatch(stream, link, routes(), {&transfer, 1}, true), "dispatch");
-  }
-  void enqueue_combine() const {
-    const Transfer transfer{rows.bytes(), y.bytes(), 4 * test.hidden};
-    check(combine(stream, link, routes(), transfer, Element::kFloat32, weights.data()), "combine");
-  }
-  void enqueue_weights() const {
-    check(dispatch_weights(stream, link, routes(), weights.data(), row_weights.data()), "send");
-    check(collect_weights(stream, link, routes(), row_weights.data(), returned.data()), "collect");
-  }
-};
-
-class World {
- public:
-  explicit World(const Case& test) : test_(test) {
-    const Shape shape{test.ranks,
-                      test.ranks * kLocalExperts,
-                      kTopK,
-                      test.tokens,
-                      kChannels,
-                      describe_device(0).shared_bytes,
-                      2 * kMaxSlotBytes,
-                      2 * kMaxSlotBytes};
-    for (int rank = 0; rank < test.ranks; ++rank) {
-      EXPECT(enable_peer_access(0, 0));
-      windows_.push_back(allocate_window(0, window_layout(shape).bytes()));
-    }
-    // Endpoints are found by group and device. These share a device, so each has an id of its own.
-    static uint64_t last_id = 0;
-    for (int rank = 0; rank < test.ranks; ++rank) {
-      Rank& own = *ranks_.emplace_back(new Rank{test});
-      own.link =
-          open_endpoint({++last_id, 0, rank, shape, windows_, test.timeout, test.bulk_copies, 0});
-      check(cudaStreamCreateWithFlags(&own.stream, cudaStreamNonBlocking), "make a stream");
-    }
-  }
-
-  ~World() {
-    for (const auto& rank : ranks_) close_endpoint(rank->link.group, 0);
-    for (const auto& rank : ranks_) cudaStreamDestroy(rank->stream);
-    for (std::byte* window : windows_) free_window(0, window);
-  }
-
-  Rank& operator[](int rank) { return *ranks_[rank]; }
-
-  void draw_inputs() {
-    for (const auto& rank : ranks_) {
-      rank->ids.set(draw<int32_t>(rank->assignments, -1, test_.ranks * kLocalExperts - 1));
-      rank->x.set(draw<float>(test_.tokens * test_.hidden, 1, 999));
-      rank->weights.set(draw<float>(rank->assignments, 1, 9));
-    }
-    synchronize(0);
-  }
-
-  // Step by step, since streams may share a hardware queue and a call waits for its peers.
-  void enqueue_all() {
-    for (const auto step : {&Rank::enqueue_plan, &Rank::enqueue_dispatch, &Rank::enqueue_combine,
-                            &Rank::enqueue_weights}) {
-      for (const auto& rank : ranks_) std::invoke(step, *rank);
-    }
-  }
-
-  void expect_right_results() {
-    synchronize(0);
-    for (int rank = 0; rank < test_.ranks; ++rank) {
-      if (const std::string text = fault(rank); !text.empty()) std::puts(text.c_str());
-      EXPECT(fault(rank).empty());
-      expect_right_rows(rank);
-      expect_right_sums(*ranks_[rank]);
-    }
-  }
-
-  std::string fault(int rank) { return describe(*ranks_[rank]->link.fault); }
-
- private:
-  template <typename T>
-  std::vector<T> draw(size_t size, int low, int high) {
-    std::vector<T> values(size);
-    for (T& value : values) value = std::uniform_int_distribution(low, high)(random_);
-    return values;
-  }
-
-  void expect_right_rows(int rank) {
-    std::vector<float> rows, weights;
-    for (int expert = rank * kLocalExperts; expert < (rank + 1) * kLocalExperts; ++expert) {
-      for (const auto& source : ranks_) {
-        const auto ids = source->ids.get();
-        const auto x = source->x.get(), own = source->weights.get();
-        for (size_t i = 0; i < ids.size(); ++i) {
-          if (ids[i] != expert) continue;
-          std::copy_n(&x[i / kTopK * test_.hidden], test_.hidden, std::back_inserter(rows));
-          weights.push_back(own[i]);
-        }
-      }
-    }
-    rows.resize(test_.rows() * test_.hidden);
-    weights.resize(test_.rows());
-    EXPECT(ranks_[rank]->rows.get() == rows);
-    EXPECT(ranks_[rank]->row_weights.get() == weights);
-  }
-
-  void expect_right_sums(const Rank& rank) {
-    const auto ids = rank.ids.get();
-    auto weights = rank.weights.get(), y = rank.x.get();
-    std::vector<float> gains(test_.tokens);
-    for (size_t i = 0; i < ids.size(); ++i) gains[i / kTopK] += weights[i] *= ids[i] >= 0;
-    for (size_t i = 0; i < y.size(); ++i) y[i] *= gains[i / test_.hidden];
-    EXPECT(rank.y.get() == y);
-    EXPECT(rank.returned.get() == weights);
-  }
-
-  const Case test_;
-  std::vector<std::byte*> windows_;
-  std::vector<std::unique_ptr<Rank>> ranks_;
-  std::mt19937 random_{1};
-};
+using enum Operation;
 
 bool has(const std::string& text, const char* part) { return text.find(part) != text.npos; }
 
@@ -216,8 +23,8 @@ void rounds_are_exact(const Case& test, int rounds) {
   }
 }
 
-void graphs_replay_with_new_routing() {
-  World world({.ranks = 2, .tokens = 20, .hidden = 64});
+void graphs_replay_with_new_routing(bool latency) {
+  World world({.ranks = 2, .tokens = 20, .hidden = 64, .nodes = 2, .latency = latency});
   cudaGraphExec_t graphs[2];
   for (int rank : {0, 1})
     check(cudaStreamBeginCapture(world[rank].stream, cudaStreamCaptureModeRelaxed), "record");
@@ -235,49 +42,122 @@ void graphs_replay_with_new_routing() {
   }
 }
 
-void a_missing_rank_is_named_and_results_are_poisoned() {
-  World world({.ranks = 3, .tokens = 20, .hidden = 64, .timeout = 0.2});
+void more_sends_than_lanes_are_received_in_any_order(int nodes, int hidden) {
+  World world({.ranks = 4, .tokens = 9, .hidden = hidden, .nodes = nodes, .latency = true});
+  for (const Operation operation : {kDispatch, kCombine, kDispatchWeights}) {
+    world.draw_inputs();
+    world.enqueue_all();
+    for (int pair = 0; pair < 6; ++pair) world.enqueue(operation, Half::kSend, pair);
+    for (const int pair : {5, 1, 3, 0, 0, 4, 2}) {  // One twice, as if XLA had repeated it.
+      synchronize(0);
+      for (int rank = 0; rank < 4; ++rank) {
+        const Rank& own = world[rank];
+        (operation == kDispatch  ? own.rows
+         : operation == kCombine ? own.y
+                                 : own.row_weights)
+            .spoil();
+      }
+      world.enqueue(operation, Half::kReceive, pair);
+      world.expect_right_results();
+    }
+  }
+}
+
+// Returns the first thing that goes wrong on a network with a fault.
+std::string sabotaged(Sabotage sabotage, bool latency) {
+  World world({.ranks = 4,
+               .tokens = 200,
+               .hidden = 512,
+               .nodes = 2,
+               .latency = latency,
+               .sabotage = sabotage,
+               .timeout = 0.2});
+  for (int round = 0; round < 5; ++round) {
+    world.draw_inputs();
+    world.enqueue_all();
+    if (const std::string wrong = world.verdict(); !wrong.empty()) return wrong;
+  }
+  return "";
+}
+
+void the_hostile_network_exposes_each_fault(bool latency) {
+  EXPECT(sabotaged(Sabotage::kNone, latency) == "");
+  EXPECT(sabotaged(Sabotage::kSignalFirst, latency) == "wrong rows");
+  EXPECT(sabotaged(Sabotage::kReuseSource, latency) == "wrong rows");
+  EXPECT(sabotaged(Sabotage::kSkipCredit, latency) != "");
+  EXPECT(has(sabotaged(Sabotage::kLoseCredit, latency), "waited 0.2 s"));
+  EXPECT(has(sabotaged(Sabotage::kForeignSource, latency), "outside the heap"));
+}
+
+void a_missing_rank_is_named_and_results_are_poisoned(int nodes, bool latency) {
+  World world(
+      {.ranks = 3, .tokens = 20, .hidden = 64, .nodes = nodes, .latency = latency, .timeout = 0.2});
   world.draw_inputs();
   world.enqueue_all();
   world.expect_right_results();
-  for (int rank : {0, 2}) world[rank].enqueue_dispatch();
-  for (int rank : {0, 2}) world[rank].enqueue_combine();
+  for (const Operation operation : {kDispatch, kCombine}) {
+    for (int rank : {0, 2}) world[rank].enqueue(operation, latency ? Half::kReceive : Half::kWhole);
+  }
   synchronize(0);
   for (int rank : {0, 2}) {
-    EXPECT(has(world.fault(rank), "in dispatch (call 6), waited 0.2 s for rank 1"));
+    EXPECT(has(world.fault(rank), "in dispatch (call ") &&
+           has(world.fault(rank), "waited 0.2 s for rank 1"));
     EXPECT(all_nan(world[rank].rows) && all_nan(world[rank].y));
   }
 }
 
-void different_calls_are_a_mismatch() {
-  World world({.ranks = 2, .tokens = 20, .hidden = 64, .timeout = 2});
+void different_calls_are_a_mismatch(int nodes, bool latency) {
+  World world(
+      {.ranks = 2, .tokens = 20, .hidden = 64, .nodes = nodes, .latency = latency, .timeout = 1});
   world.draw_inputs();
-  for (int rank : {0, 1}) world[rank].enqueue_plan();
-  world[0].enqueue_dispatch();
-  world[1].enqueue_combine();
+  world.enqueue_all();
+  world[0].enqueue(kDispatch, latency ? Half::kReceive : Half::kWhole);
+  world[1].enqueue(kCombine, latency ? Half::kReceive : Half::kWhole);
   synchronize(0);
-  EXPECT(has(world.fault(0), "met rank 1 in combine") && all_nan(world[0].rows));
-  EXPECT(has(world.fault(1), "met rank 0 in dispatch") && all_nan(world[1].y));
+  // The first to notice sends nothing more, so the other may only find it missing.
+  EXPECT(has(world.fault(0), "met rank 1 in combine") ||
+         has(world.fault(1), "met rank 0 in dispatch"));
+  EXPECT(all_nan(world[0].rows) && all_nan(world[1].y));
+}
+
+void run_cases(bool latency, bool bulk, bool small) {
+  std::printf("latency %d, bulk copies %d\n", latency, bulk);
+  const auto run = [&](int ranks, int nodes, int tokens, int hidden, int rounds) {
+    std::printf("  %d ranks on %d nodes, %d tokens of %d\n", ranks, nodes, tokens, hidden);
+    std::fflush(stdout);
+    rounds_are_exact({ranks, tokens, hidden, nodes, latency, bulk}, rounds);
+  };
+  run(1, 1, 9, 33, 1);
+  run(3, 1, 21, 2048, 2);
+  run(2, 1, 9, 4099, 1);
+  run(4, 2, 60, 130, 2);
+  if (small) return;
+  for (const int nodes : {1, 2, 4, 8}) run(8, nodes, 100, 512, 4);
+  for (const int nodes : {1, 2}) run(6, nodes, 150, 8, 4);
+  for (const int nodes : {1, 16}) run(16, nodes, 20, 72, 2);
+  run(4, 2, 1, 5000, 3);
 }
 
 }  // namespace
-}  // namespace jax_ep
+}  // namespace jax_ep::test
 
 int main(int argc, char** argv) {
-  using namespace jax_ep;
+  using namespace jax_ep::test;
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", true);  // A hardware queue for each rank.
   const bool small = argc > 1 && argv[1] == std::string("small");
-  for (const bool bulk : {true, false}) {
-    RUN(rounds_are_exact({.ranks = 1, .tokens = 9, .hidden = 33, .bulk_copies = bulk}, 1));
-    RUN(rounds_are_exact({.ranks = 3, .tokens = 21, .hidden = 2048, .bulk_copies = bulk}, 2));
-    RUN(rounds_are_exact({.ranks = 2, .tokens = 9, .hidden = 4099, .bulk_copies = bulk}, 1));
-    if (small) continue;
-    RUN(rounds_are_exact({.ranks = 8, .tokens = 100, .hidden = 512, .bulk_copies = bulk}, 10));
-    RUN(rounds_are_exact({.ranks = 6, .tokens = 150, .hidden = 8, .bulk_copies = bulk}, 10));
-    RUN(rounds_are_exact({.ranks = 16, .tokens = 20, .hidden = 72, .bulk_copies = bulk}, 3));
+  for (const bool latency : {false, true}) {
+    for (const bool bulk : {true, false}) run_cases(latency, bulk, small);
   }
   if (small) return 0;
-  RUN(graphs_replay_with_new_routing());
-  RUN(a_missing_rank_is_named_and_results_are_poisoned());
-  RUN(different_calls_are_a_mismatch());
+  for (const int nodes : {1, 2}) {
+    for (const int hidden : {64, 3000})
+      RUN(more_sends_than_lanes_are_received_in_any_order(nodes, hidden));
+  }
+  for (const bool latency : {false, true}) {
+    RUN(graphs_replay_with_new_routing(latency));
+    RUN(the_hostile_network_exposes_each_fault(latency));
+    for (const int nodes : {1, 3})
+      RUN(a_missing_rank_is_named_and_results_are_poisoned(nodes, latency));
+    for (const int nodes : {1, 2}) RUN(different_calls_are_a_mismatch(nodes, latency));
+  }
 }

@@ -10,8 +10,20 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 STREAMS_TEST = os.environ.get("JAX_EP_STREAMS_TEST", TESTS.parent / "build/gpu/streams_test")
 
 
-@pytest.mark.parametrize("processes", [8, 3, 2, 1])
-def test_conformance(processes):
+# The longest first, since several run at once.
+@pytest.mark.parametrize(
+    ("processes", "part"),
+    [
+        (8, "latency"),
+        (8, "not latency"),
+        (2, "latency"),
+        (2, "not latency"),
+        (6, ""),
+        (3, ""),
+        (1, ""),
+    ],
+)
+def test_conformance(processes, part):
     arguments = [
         "-m",
         "pytest",
@@ -19,6 +31,8 @@ def test_conformance(processes):
         "--tb=short",
         "-p",
         "no:cacheprovider",
+        "-k",
+        part,
         TESTS / "conformance",
     ]
     output = launch(

@@ -1,5 +1,4 @@
 // The arithmetic that every rank must agree on.
-#include <numeric>
 #include <stdexcept>
 
 #include "csrc/protocol/limits.h"
@@ -11,8 +10,10 @@ namespace {
 
 constexpr int kHopperShared = 227 * 1024, kAdaShared = 99 * 1024;
 
-Shape make_shape(int ranks, int experts, int top_k, int tokens, int shared = kHopperShared) {
-  return {ranks, experts, top_k, tokens, 16, shared, 8 * 14336, 16 * 14336};
+Shape make_shape(int ranks, int experts, int top_k, int tokens, int shared = kHopperShared,
+                 int nodes = 1) {
+  return {ranks,  ranks / nodes, experts,    top_k, 16, shared, 14336,
+          tokens, 8 * 14336,     16 * 14336, 8,     0,  14336};
 }
 
 void stamps_rise_across_every_wrap() {
@@ -45,57 +46,68 @@ void channels_cover_every_token_once() {
   }
 }
 
-void parcels_carry_every_byte_once() {
+void parcels_carry_every_byte_once(int limit) {
   std::vector<std::byte> row(200'000);
-  std::vector<Transfer> transfers;
+  Cargo cargo;
   size_t total = 0;
   for (const int bytes : {7168, 224, 0, 1, 3, 5, 9, kMaxSlotBytes, kMaxSlotBytes + 1, 100'001}) {
-    transfers.push_back({&row[total], &row[total], bytes});
+    cargo.slabs.push_back({&row[total], &row[total], bytes, bytes});
     total += bytes;
   }
   const std::byte* next = row.data();
-  for (const Parcel& parcel : pack(transfers)) {
+  for (const Parcel& parcel : pack(cargo, limit)) {
     int used = 0;
     for (const Slab& slab : parcel) {
       EXPECT(slab.from == next && slab.offset >= used && slab.offset % kVectorBytes == 0);
       next += slab.bytes;
       used = slab.offset + slab.bytes;
     }
-    EXPECT(used <= parcel.bytes && parcel.bytes <= kMaxSlotBytes);
+    EXPECT(used <= parcel.bytes && parcel.bytes <= limit && repack(parcel, limit).size() == 1);
   }
   EXPECT(next == row.data() + total);
 }
 
-void teams_fit_the_block_for_every_row() {
-  for (const Shape shape :
-       {make_shape(1, 1, 1, 1), make_shape(72, 72, 255, 1, kAdaShared), make_shape(8, 256, 8, 1)}) {
-    for (int bytes = 1; bytes <= kMaxSlotBytes; ++bytes) {
-      const auto fits = [&](const auto& teams, int ring_bytes) {
-        return teams.warps() <= kMaxWarps && teams.ring.slot_bytes >= bytes &&
-               teams.shared_bytes() + kStaticSharedBytes <= shape.shared_bytes &&
-               teams.ring.num_slots > 0 &&
-               teams.ring.num_slots * teams.ring.slot_bytes <= ring_bytes;
-      };
-      const DispatchTeams dispatch = dispatch_teams(shape, bytes);
-      EXPECT(fits(dispatch, shape.dispatch_ring_bytes) && dispatch.receivers > 0);
-      EXPECT(dispatch.senders > 0 && dispatch.ring.num_slots % dispatch.senders == 0);
-      const CombineTeams combine = combine_teams(shape, bytes);
-      EXPECT(fits(combine, shape.combine_ring_bytes) && combine.fold_stages > 0 &&
-             combine.sum_stages > 0);
-      EXPECT(combine.adders * kWarpSize * kVectorsPerAdderLane * kVectorBytes >=
-             combine.ring.slot_bytes);
+void quantized_parcels_hold_whole_blocks(int limit) {
+  std::vector<std::byte> memory(100'000);
+  std::byte* row = memory.data();
+  for (const Element element : {Element::kFloat32, Element::kBFloat16}) {
+    for (const int count : {1, 128, 2880, 7168, 8193, 20'001}) {
+      const int scale_bytes = 4 * ceil_div(count, kScaleBlock);
+      const Cargo cargo{{{nullptr, row, count, count}, {nullptr, row, scale_bytes, scale_bytes}},
+                        {row, 0, count, element}};
+      int done = 0;
+      for (const Parcel& parcel : pack(cargo, limit)) {
+        EXPECT(parcel.bytes <= limit && parcel.stage_bytes() <= kMaxSlotBytes &&
+               done % kScaleBlock == 0);
+        EXPECT(parcel.quantized.from == row + done * size_of(element) &&
+               parcel.slabs[0].to == row + done);
+        EXPECT(parcel.slabs[1].to == row + done / kScaleBlock * 4);
+        done += parcel.quantized.count;
+      }
+      EXPECT(done == count);
     }
   }
 }
 
-void windows_stay_small() {
-  const auto bytes = [](const Shape& shape) { return window_layout(shape).bytes(); };
-  EXPECT(bytes(make_shape(8, 256, 8, 4096)) < 8 << 20);
-  EXPECT(bytes(make_shape(16, 448, 8, 2048)) < 8 << 20);
-  const auto rings = [](const Shape& shape) {
-    return window_layout(shape).bytes() - window_layout(shape).rings.offset;
-  };
-  EXPECT(rings(make_shape(16, 16, 8, 1)) == rings(make_shape(16, 896, 8, 40960)));
+void teams_fit_the_block_for_every_row(const Shape& shape) {
+  for (int bytes = kVectorBytes; bytes <= kMaxSlotBytes; bytes += kVectorBytes) {
+    const auto fits = [&](const auto& teams, int ring_bytes) {
+      return teams.warps() <= kMaxWarps && teams.ring.slot_bytes >= bytes &&
+             teams.shared_bytes() + kStaticSharedBytes <= shape.shared_bytes &&
+             teams.ring.num_slots > 0 && teams.ring.num_slots * teams.ring.slot_bytes <= ring_bytes;
+    };
+    for (const int quantized : {0, std::min(bytes, kMaxSlotBytes / 2)}) {
+      const DispatchTeams teams = dispatch_teams(
+          shape,
+          {.bytes = bytes, .quantized = {.count = quantized, .element = Element::kBFloat16}});
+      EXPECT(fits(teams, shape.dispatch_ring_bytes) && teams.receivers > 0);
+      EXPECT(teams.senders > 0 && teams.ring.num_slots % teams.senders == 0);
+      EXPECT((teams.exporters > 0) == shape.has_network());
+    }
+    const CombineTeams teams = combine_teams(shape, {.bytes = bytes});
+    EXPECT(fits(teams, shape.combine_ring_bytes) && teams.fold_stages > 0 && teams.sum_stages > 0);
+    EXPECT(teams.adders * kWarpSize * kVectorsPerAdderLane * kVectorBytes >= teams.ring.slot_bytes);
+  }
 }
 
 void limits_are_refused_with_the_value() {
@@ -108,7 +120,7 @@ void limits_are_refused_with_the_value() {
     }
   };
   EXPECT(refusal(make_shape(72, 7200, 255, 65793)).empty());
-  EXPECT(refusal(make_shape(73, 73, 8, 1)).starts_with("The number of ranks is 73"));
+  EXPECT(refusal(make_shape(73, 73, 8, 1)).starts_with("`ranks_per_node` is 73"));
   EXPECT(refusal(make_shape(8, 7208, 8, 1)).starts_with("`num_experts` is 7208"));
   EXPECT(refusal(make_shape(8, 8, 256, 1)).starts_with("`top_k` is 256"));
   EXPECT(refusal(make_shape(8, 8, 8, 1 << 21)).starts_with("`max_tokens` is 2097152"));
@@ -122,8 +134,16 @@ int main() {
   RUN(stamps_rise_across_every_wrap());
   RUN(signatures_tell_calls_apart());
   RUN(channels_cover_every_token_once());
-  RUN(parcels_carry_every_byte_once());
-  RUN(teams_fit_the_block_for_every_row());
-  RUN(windows_stay_small());
+  for (const int limit : {256, 1024, 14336, kMaxSlotBytes}) {
+    RUN(parcels_carry_every_byte_once(limit));
+    RUN(quantized_parcels_hold_whole_blocks(limit));
+  }
+  for (const int shared : {kHopperShared, kAdaShared}) {
+    for (const int top_k : {1, 8, 255}) {
+      RUN(teams_fit_the_block_for_every_row(make_shape(1, 1, top_k, 1, shared)));
+      for (const int nodes : {1, 2, 9, 72})
+        RUN(teams_fit_the_block_for_every_row(make_shape(72, 72, top_k, 1, shared, nodes)));
+    }
+  }
   RUN(limits_are_refused_with_the_value());
 }

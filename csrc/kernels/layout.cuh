@@ -1,0 +1,98 @@
+// Where a rank's rows lie: the part of plan that both modes share.
+#pragma once
+
+#include <cooperative_groups/reduce.h>
+
+#include <cub/block/block_scan.cuh>
+
+#include "csrc/kernels/calls.h"
+#include "csrc/kernels/warp.cuh"
+
+namespace jax_ep {
+
+namespace cg = cooperative_groups;
+
+inline constexpr int kPlanThreads = 512;
+
+// Calls `emit(i, sum of count(j) for j < i, count(i))` for each i of the range, and returns the sum
+// of all. The whole block takes part.
+template <typename Count, typename Emit>
+__device__ auto scan_by_threads(Range range, Count count, Emit emit) {
+  using Int = decltype(count(0));
+  using Scan = cub::BlockScan<Int, kPlanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage storage;
+  Int total = 0;
+  for (int base = range.begin; base < range.end; base += kPlanThreads) {
+    const int i = base + threadIdx.x;
+    const Int own = i < range.end ? count(i) : 0;
+    Int before, tile;
+    Scan(storage).ExclusiveSum(own, before, tile);
+    if (i < range.end) emit(i, total + before, own);
+    total += tile;
+    __syncthreads();
+  }
+  return total;
+}
+
+// Gives each lane that has a `key` the next number of its counter, in the order of the lanes.
+__device__ inline int take_number(int* counters, int key, bool has_key) {
+  const unsigned alike = __match_any_sync(kAllLanes, has_key ? key : -1);
+  const int number = has_key ? counters[key] + __popc(alike & lanes_below()) : 0;
+  __syncwarp();
+  if (has_key && alike >> this_lane() == 1) counters[key] = number + 1;
+  __syncwarp();
+  return number;
+}
+
+// The most rows that any expert keeps. Each warp works it out for itself.
+__device__ inline int row_limit(const PlanCall& call, const int* demand, int local) {
+  if (call.batched) return call.capacity / call.alignment * call.alignment;
+  const auto fits = [&](int limit) {
+    int rows = 0;
+    for (int expert = this_lane(); expert < local; expert += kWarpSize) {
+      rows += round_up(min(demand[expert], limit), call.alignment);
+    }
+    return cg::reduce(warp_group(), rows, cg::plus<int>()) <= call.capacity;
+  };
+  if (fits(call.capacity)) return call.capacity;
+  int low = 0;
+  for (int high = call.capacity; low < high;) {
+    const int middle = high - (high - low) / 2;
+    fits(middle) ? low = middle : high = middle - 1;
+  }
+  return low;
+}
+
+// Finds each local expert's first row, and returns the limit. Every block does, and one reports.
+__device__ inline int lay_out_rows(const PlanCall& call, int local, int num_rows, const int* demand,
+                                   int* begins, Extent* extents) {
+  const int limit = row_limit(call, demand, local);
+  const auto count = [&](int expert) { return min(demand[expert], limit); };
+  const auto size = [&](int expert) { return round_up(count(expert), call.alignment); };
+  const auto room = [&](int expert) { return call.batched ? call.capacity : size(expert); };
+
+  scan_by_threads({0, local}, room, [&](int expert, int begin, int rows) {
+    begins[expert] = begin;
+    if (blockIdx.x != 0) return;
+    const int end = expert + 1 == local ? num_rows : begin + rows;
+    extents[expert] = {begin, begin + count(expert), begin + size(expert), end};
+    call.demand[expert] = demand[expert];
+    call.counts[expert] = count(expert);
+    call.group_sizes[expert] = size(expert);
+  });
+  return limit;
+}
+
+// No later call of a failed group reads its routes. Empty groups keep a GEMM in bounds.
+__device__ inline void poison(const PlanCall& call, int local) {
+  for_each_by_threads({0, local}, [&](int expert) {
+    call.demand[expert] = call.counts[expert] = -1;
+    call.group_sizes[expert] = 0;
+  });
+}
+
+inline Signature signature_of(const Site& site, const PlanCall& call) {
+  return sign(Operation::kPlan, {site.num_tokens, call.capacity, call.alignment, call.batched});
+}
+
+}  // namespace jax_ep

@@ -1,0 +1,164 @@
+// What dispatch does with a row in either mode: load it, maybe as FP8, place it, and pad round it.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "csrc/kernels/stage.cuh"
+
+namespace jax_ep {
+
+// As `quantize` in jax_ep/_fp8.py, to the bit. `amax` holds the bits of a float.
+__device__ inline float fp8_scale(uint32_t amax, bool power_of_two) {
+  const float scale = __fdiv_rn(__uint_as_float(max(amax, __float_as_uint(1e-4f))), 448.0f);
+  if (!power_of_two || isnan(scale)) return scale;
+  return __uint_as_float((__float_as_uint(scale) + 0x007fffff) & 0x7f800000);
+}
+
+// Turns the values at the start of `buffer` into FP8 there, with their scales at `scales`.
+template <typename Scalar>
+__device__ void quantize_in_place(std::byte* buffer, int count, float* scales, bool power_of_two) {
+  constexpr int kPerLane = 16, kLanesPerBlock = kScaleBlock / kPerLane;
+  constexpr int kPerPass = kPerLane * kWarpSize;
+  constexpr int kMaxPasses = kMaxSlotBytes / 2 / kPerPass;
+  static_assert(kMaxPasses == 2 * kLanesPerBlock);
+  // The scales go where values still lie, so the lanes of a block take turns to hold them.
+  float early = 0, late = 0;
+
+  for (int pass = 0; pass * kPerPass < count; ++pass) {
+    const int first = pass * kPerPass + this_lane() * kPerLane;
+    struct alignas(16) {
+      Scalar values[kPerLane];
+    } loaded;
+    if (first < count) loaded = reinterpret_cast<decltype(loaded)*>(buffer)[first / kPerLane];
+
+    float values[kPerLane];
+    uint32_t amax = 0;  // As bits, NaN is the largest.
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      values[i] = first + i < count ? float(loaded.values[i]) : 0.0f;
+      amax = max(amax, __float_as_uint(values[i]) & 0x7fffffff);
+    }
+#pragma unroll
+    for (int reach = 1; reach < kLanesPerBlock; reach *= 2) {
+      amax = max(amax, __shfl_xor_sync(kAllLanes, amax, reach));
+    }
+    const float scale = fp8_scale(amax, power_of_two);
+    if (pass % kLanesPerBlock == this_lane() % kLanesPerBlock)
+      (pass < kLanesPerBlock ? early : late) = scale;
+
+    struct alignas(16) {
+      __nv_fp8x2_storage_t pairs[kPerLane / 2];
+    } packed;
+#pragma unroll
+    for (int i = 0; i < kPerLane; i += 2) {
+      const float2 pair{__fdiv_rn(values[i], scale), __fdiv_rn(values[i + 1], scale)};
+      packed.pairs[i / 2] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+    }
+    __syncwarp();  // Every lane has read what this overwrites.
+    if (first < count) reinterpret_cast<decltype(packed)*>(buffer)[first / kPerLane] = packed;
+  }
+
+  constexpr int kBlocksPerPass = kWarpSize / kLanesPerBlock;
+  const int block = this_lane() % kLanesPerBlock * kBlocksPerPass + this_lane() / kLanesPerBlock;
+  if (block * kScaleBlock < count) scales[block] = early;
+  if ((block + kWarpSize) * kScaleBlock < count) scales[block + kWarpSize] = late;
+}
+
+__device__ __noinline__ inline void quantize(std::byte* buffer, const Parcel& parcel) {
+  const Quantized& source = parcel.quantized;
+  float* scales = reinterpret_cast<float*>(buffer + parcel.slabs[1].offset);
+  switch (source.element) {
+    case Element::kFloat32:
+      return quantize_in_place<float>(buffer, source.count, scales, source.power_of_two);
+    case Element::kFloat16:
+      return quantize_in_place<half>(buffer, source.count, scales, source.power_of_two);
+    case Element::kBFloat16:
+      return quantize_in_place<nv_bfloat16>(buffer, source.count, scales, source.power_of_two);
+  }
+}
+
+// Afterwards the stage holds, or is about to hold, the token as it travels.
+__device__ inline void load_token(Stage& stage, const Parcel& parcel, int token) {
+  const Quantized& source = parcel.quantized;
+  if (source.count == 0) {
+    for (const Slab& slab : parcel) stage.load_row(slab, token);
+    return;
+  }
+  stage.load_row({source.from, nullptr, source.stride, source.count * size_of(source.element)},
+                 token);
+  stage.await_loads();
+  quantize(stage.buffer(), parcel);
+  ptx::fence_shared_proxy();  // A bulk store reads it next.
+  __syncwarp();
+}
+
+__device__ inline void store_row(Stage& stage, const Parcel& parcel, int row) {
+  for (const Slab& slab : parcel) stage.store_row(slab, row);
+}
+
+// Writes the stage's token to each of its rows. `last` is at `index` in `incoming`.
+__device__ inline void place_token(Stage& stage, const Parcel& parcel, const Incoming* incoming,
+                                   const Incoming& last, int index) {
+  deal(
+      incoming, {index + 1 - last.closes, index + 1}, Team{},
+      [](const Incoming& entry) { return entry.row >= 0; },
+      [&](const Incoming& entry, int) { store_row(stage, parcel, entry.row); });
+  stage.await_loads();
+}
+
+// The team's warps set every word of the slab's output in `rows`.
+__device__ inline void fill_rows(const Slab& slab, Range rows, uint32_t value, Team team) {
+  // Row r goes to member r % size, so that many short ranges still spread over the team.
+  const int skip = (team.member + team.size - rows.begin % team.size) % team.size;
+  for (int row = rows.begin + skip; row < rows.end; row += team.size) {
+    fill_by_lanes(slab.to + row * slab.stride, value, slab.bytes);
+  }
+}
+
+// Calls `visit(rows)` in every warp, for each range of padding rows.
+template <typename Visit>
+__device__ void for_each_padding(const Extent* extents, int local, bool with_tail, Visit visit) {
+  const auto padding = [&](const Extent& extent) {
+    return Range{extent.filled, with_tail ? extent.end : extent.padded};
+  };
+  deal(
+      extents, {0, local}, Team{}, [&](const Extent& extent) { return padding(extent).size() > 0; },
+      [&](const Extent& extent, int) { visit(padding(extent)); });
+}
+
+// Every warp of the grid takes part.
+__device__ inline void pad(const Parcel& parcel, const Extent* extents, int local, bool with_tail) {
+  for_each_padding(extents, local, with_tail, [&](Range rows) {
+    for (const Slab& slab : parcel) fill_rows(slab, rows, slab.padding, all_warps_of_grid());
+  });
+}
+
+__device__ inline void pad(float* weights, const Extent* extents, int local) {
+  for_each_padding(extents, local, true, [&](Range rows) {
+    for_each_by_threads_of_grid(rows, [&](int row) { weights[row] = 0; });
+  });
+}
+
+// A block that fails poisons all of the result, since it cannot know what the others lack.
+__device__ inline void poison(const Parcel& parcel, int rows) {
+  for (const Slab& slab : parcel) fill_rows(slab, {0, rows}, kPoison, all_warps_of_block());
+}
+
+__device__ inline void poison(float* weights, int size) {
+  for_each_by_threads({0, size}, [&](int i) { weights[i] = __uint_as_float(kPoison); });
+}
+
+inline Signature signature_of(Operation operation, const Site& site, const Parcel& parcel,
+                              int kind = 0) {
+  return sign(operation, {site.num_tokens, site.num_rows, parcel.num_slabs, parcel.bytes,
+                          parcel.slabs[0].stride, parcel.quantized.count, kind});
+}
+
+inline Signature signature_of(const Site& site, const WeightsCall& call) {
+  return sign(call.collects ? Operation::kCollectWeights : Operation::kDispatchWeights,
+              {site.num_tokens, site.num_rows});
+}
+
+}  // namespace jax_ep

@@ -1,0 +1,213 @@
+// Combine, as two pipelines in each block. One folds the rows that another rank's item has here
+// into a partial sum, and writes that to a ring on that rank. The other sums this rank's items, and
+// sends those of other nodes home. So a token's rows in a node cross the network as one.
+#include "csrc/kernels/pipeline.cuh"
+#include "csrc/kernels/rows.cuh"
+#include "csrc/kernels/throughput/relay.cuh"
+
+namespace jax_ep::throughput {
+namespace {
+
+struct CombineArgs : Args {
+  Parcel parcel;
+  Element element;
+  const float* weights;
+  CombineTeams teams;
+
+  __device__ const Slab& slab() const { return parcel.slabs[0]; }
+};
+
+// In shared memory.
+struct Board {
+  Handover handovers[kMaxWarps];
+  Progress progress;
+  int consumed;  // The tickets whose partial sums have been read.
+};
+
+constexpr int kAllConsumed = -1;
+
+__device__ void fold(const CombineArgs& args, const Channel& channel, Stage& stage, Feeder feeder,
+                     Team team) {
+  const Ring ring = args.teams.ring;
+
+  // A partial sum is announced after the next load has been issued, so that the two overlap.
+  int peer = -1, ticket = 0;
+  const auto announce = [&] {
+    if (peer < 0) return;
+    stage.await_stores();
+    if (this_lane() == 0)
+      channel.signal(channel.to(peer).ready[ring.slot(ticket)], Ring::done(ticket));
+    peer = -1;
+  };
+
+  const auto fold_row = [&](const Incoming& entry, int) {
+    stage.load_row(args.slab(), entry.row);
+    const float weight = args.weights ? args.weights[entry.row] : 1.0f;
+    announce();
+    feeder.add({.weight = weight, .ticket = -1, .has_row = true, .closes = entry.closes != 0});
+    if (!entry.closes) return;
+
+    if (const int previous = ring.predecessor(entry.ticket); previous >= 0 && this_lane() == 0) {
+      channel.wait(channel.from(entry.rank).consumed, Ring::done(previous), entry.rank,
+                   Phase::kFreeSlot);
+    }
+    // After a fault the slot is left alone, since a late peer may yet read it.
+    if (!__all_sync(kAllLanes, channel.ok())) return;
+    stage.store_slot(channel.ring(entry.rank) + ring.offset(entry.ticket), ring.slot_bytes,
+                     ptx::Reuse::kRing);
+    peer = entry.rank;
+    ticket = entry.ticket;
+  };
+  const int steps = deal(args.incoming(), args.spans().incoming, team, Everything{}, fold_row);
+  announce();
+  feeder.stop_after(steps);
+}
+
+__device__ void sum(const CombineArgs& args, const Channel& channel, const BlockPipes& pipes,
+                    Progress& progress, Stage& stage, Feeder feeder, Team team) {
+  const Ring ring = args.teams.ring;
+  const int top_k = channel.shape().top_k, bytes = args.parcel.bytes;
+  int step = 0;
+
+  const auto load_term = [&](const Outgoing& entry, const Item& item) {
+    if (entry.term == Term::kOwnRow) {
+      stage.load_row(args.slab(), entry.row);
+    } else if (entry.term == Term::kPartial) {
+      if (this_lane() == 0) {
+        channel.wait(channel.from(entry.rank).ready[ring.slot(entry.ticket)],
+                     Ring::done(entry.ticket), entry.rank, Phase::kRow);
+      }
+      stage.load_slot(channel.ring(channel.place()) + ring.offset(entry.ticket), ring.slot_bytes);
+    } else if (entry.term == Term::kRemote) {
+      const int round = args.round_of(item.token);
+      pipes.mailbox(round, entry.node).await_message();
+      stage.load_slot(pipes.landing(round, entry.node) + entry.place * bytes, bytes);
+    }
+  };
+  const auto store_sum = [&](const Item& item) {
+    if (item.node == args.link.node) {
+      stage.store_row(args.slab(), args.tokens().begin + item.token);
+    } else if (pipes.mailbox(item.step, item.node).await_room()) {
+      stage.store_slot(pipes.staging(item.step, item.node) + item.place * bytes, bytes,
+                       ptx::Reuse::kStream);
+    }
+  };
+  const auto add_term = [&](const Outgoing& entry, int index) {
+    const Item item = args.item(index / top_k);
+    if (item.step != step) {
+      stage.await_stores();
+      progress.begin(step = item.step);
+    }
+    load_term(entry, item);
+    feeder.add(
+        {.weight = args.weights && entry.term == Term::kOwnRow ? args.weights[entry.row] : 1.0f,
+         .ticket = entry.ticket,
+         .has_row = entry.term != Term::kZero,
+         .closes = entry.closes != 0});
+    if (entry.closes) store_sum(item);
+  };
+
+  const Range items = args.spans().items;
+  feeder.stop_after(deal(
+      args.outgoing(), {items.begin * top_k, items.end * top_k}, team,
+      [](const Outgoing& entry) { return entry.term != Term::kNone; }, add_term));
+  stage.await_stores();
+  progress.begin(Progress::kDone);
+}
+
+// Tells every peer how far the sums have come. One warp does it, so that the stamps only rise.
+// It ends when the adders do, whose waits have deadlines.
+__device__ void give_credit(const Channel& channel, int& consumed) {
+  for (int told = 0;;) {
+    // Pairs with the release in add(). Block scope: the writer is an adder.
+    const int now =
+        warp_group().shfl(BlockAtomic<int>(consumed).load(cuda::memory_order_acquire), 0);
+    if (now == kAllConsumed) return;
+    if (now == told) {
+      __nanosleep(64);
+      continue;
+    }
+    __syncwarp();
+    for (int peer = this_lane(); peer < channel.peers(); peer += kWarpSize) {
+      channel.signal(channel.to(peer).consumed, now);
+    }
+    told = now;
+  }
+}
+
+// `consumed` is null on all but one lane of the summing pipeline.
+__device__ void add(const CombineArgs& args, Handover* handovers, Range stages, Team team,
+                    int* consumed) {
+  const auto observe = [&](const Step& step) {
+    if (consumed == nullptr || (step.ticket < 0 && !step.stops)) return;
+    // Pairs with the acquire in give_credit(). Steps come in ticket order.
+    BlockAtomic<int>(*consumed).store(step.stops ? kAllConsumed : Ring::done(step.ticket),
+                                      cuda::memory_order_release);
+  };
+  run_adder(args.element, handovers, stages, args.teams.ring.slot_bytes, team, observe);
+}
+
+// Warps in order: folding stages, summing stages, folding adders, summing adders, credit, and
+// those that serve the pipes.
+__device__ void play_role(const CombineArgs& args, const Channel& channel, Board& board) {
+  const CombineTeams& teams = args.teams;
+  const Range folding{0, teams.fold_stages}, summing{teams.fold_stages, teams.stages()};
+  const int warp = this_warp(), adder = warp - teams.stages(), helper = adder - 2 * teams.adders;
+  if (helper == 0) return give_credit(channel, board.consumed);
+
+  const bool folds = adder < 0 ? warp < folding.end : adder < teams.adders;
+  const Range stages = folds ? folding : summing;
+  if (adder >= 0 && helper < 0) {
+    const bool reports = adder == teams.adders && this_lane() == 0;
+    return add(args, board.handovers, stages, {adder % teams.adders, teams.adders},
+               reports ? &board.consumed : nullptr);
+  }
+
+  const Wire wire(channel);
+  const BlockPipes pipes(wire, args.link, args.link.layout.row_pipes);
+  if (helper > 0) {
+    const Freight freight{args.arriving(0), args.parcel.bytes, summing, summing, Timetable::kLag};
+    return serve_pipes(args, pipes, board.progress, freight, helper - 1);
+  }
+
+  const Team team{warp - stages.begin, stages.size()};
+  Stage stage(stage_buffer(warp, teams.ring.slot_bytes), board.handovers[warp].loaded, args.link);
+  const Feeder feeder(stage, board.handovers[warp], team);
+  if (folds) return fold(args, channel, stage, feeder, team);
+  sum(args, channel, pipes, board.progress, stage, feeder, team);
+}
+
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
+    combine_kernel(const __grid_constant__ CombineArgs args) {
+  __shared__ Call::State state;
+  __shared__ Board board;
+  if (threadIdx.x < args.teams.stages()) board.handovers[threadIdx.x].init(args.teams.adders);
+  if (threadIdx.x == 0) board.consumed = 0;
+  board.progress.reset();
+  const Channel channel(args.link, args.signature, state);
+
+  if (channel.greet()) {
+    play_role(args, channel, board);
+    BlockPipes::advance(args.link, args.link.layout.row_pipes, args.timetable().rounds());
+  }
+  if (!channel.finish()) poison(args.parcel, args.num_tokens);
+}
+
+const bool kListed = list_kernels(combine_kernel);
+
+}  // namespace
+
+cudaError_t enqueue(const Site& site, const CombineCall& call) {
+  const Shape& shape = site.link.shape;
+  for (const Parcel& parcel : pack({{call.slab}}, slot_limit(shape))) {
+    const CombineTeams teams = combine_teams(shape, parcel);
+    const Signature signature = signature_of(Operation::kCombine, site, parcel, int(call.element));
+    combine_kernel<<<shape.num_channels, teams.warps() * kWarpSize, teams.shared_bytes(),
+                     site.stream>>>(
+        {Args::of(site, signature), parcel, call.element, call.weights, teams});
+    if (const cudaError_t error = cudaGetLastError()) return error;
+  }
+  return cudaSuccess;
+}
+
+}  // namespace jax_ep::throughput

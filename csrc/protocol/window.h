@@ -1,0 +1,159 @@
+// The layout of a window: the memory of a rank that its peers, and the network, read and write.
+// It is the same on every rank, so an offset means the same thing on any peer.
+#pragma once
+
+#include "csrc/protocol/lanes.h"
+#include "csrc/protocol/pipes.h"
+#include "csrc/wire/messages.h"
+#include "csrc/wire/shape.h"
+
+namespace jax_ep {
+
+// What this rank knows of another.
+struct Peer {
+  std::byte* window;  // Null if it is not mapped.
+  int64_t pe;         // Its number in NVSHMEM.
+  // Sent to it, as the simulated network counts.
+  uint64_t row_bytes;
+  uint64_t control_bytes;
+  uint64_t messages;
+};
+
+// What only this rank's kernels touch.
+struct Ledger {
+  LanePool<kRowLanes> row_lanes;
+  LanePool<kNoteLanes> note_lanes;
+  uint32_t blocks_done;   // Of the running latency kernel.
+  uint64_t link_free_at;  // In the simulated network.
+};
+
+// Regions that are written before a call's greeting exist twice, and alternate with its parity.
+struct NodeLayout {
+  Region<Signals> signals;     // [channel][peer]
+  Region<int32_t> counts;      // [parity][source rank, channel, local expert]
+  Region<Quota> quotas;        // [channel][source node, expert of this node]
+  Region<Choice> own_choices;  // [1][token, position]
+  Region<int32_t> directory;   // [parity, channel][timetable entry]: its item, or -1
+  Region<Choice> choices;      // [parity][item, position]
+  Region<float> weights;       // [parity][item, position]
+  Region<std::byte> rings;     // [channel][byte]
+};
+
+struct PipeLayout {
+  int slots;
+  size_t slot_bytes;
+  Region<uint64_t> rounds_done;  // [channel][1]
+  Region<Flags> flags;           // [channel][other node, slot]
+  Region<std::byte> staging;     // [channel][other node, slot, byte]
+  Region<std::byte> landing;
+};
+
+// Where a message of notes, or of rows, waits.
+struct LaneLayout {
+  Region<Flags> flags;        // [1][rank]
+  Region<std::byte> by_rank;  // [rank][byte]: others' tokens, coming or going back.
+  Region<std::byte> out;      // This rank's tokens as they leave,
+  Region<std::byte> back;     // and as they return.
+};
+
+struct WindowLayout {
+  Region<uint64_t> turns;  // [mode][channel]: twice the calls made, plus one during a call.
+  Region<Ledger> ledger;
+  Region<Peer> peers;  // [1][rank]
+  NodeLayout node;
+  PipeLayout row_pipes;
+  PipeLayout note_pipes;
+  LaneLayout row_lanes[kRowLanes];
+  LaneLayout note_lanes[kNoteLanes];
+  size_t bytes;
+};
+
+// A note of plan: a count for each expert of the node, the crossings, and its tokens' choices.
+struct PlanNote {
+  Region<int32_t> counts;
+  Region<Crossing> crossings;
+  Region<Choice> choices;  // [token that crosses][position]
+
+  constexpr PlanNote(const Shape& shape, int tokens)
+      : counts{0, 1, size_t(shape.node_experts())},
+        crossings{counts.end(8), 1, size_t(Timetable(shape, tokens).rounds())},
+        choices{crossings.end(8), size_t(tokens), size_t(shape.top_k)} {}
+};
+
+class WindowBuilder {
+ public:
+  constexpr explicit WindowBuilder(const Shape& shape) : shape_(shape) {}
+
+  constexpr WindowLayout build() {
+    WindowLayout layout{};
+    layout.turns = add<uint64_t>(2, channels());
+    layout.ledger = add<Ledger>(1, 1);
+    layout.peers = add<Peer>(1, shape_.num_ranks);
+    if (shape_.throughput_tokens > 0) {
+      const int tokens = shape_.tokens_per_channel(shape_.throughput_tokens);
+      layout.node = node(tokens);
+      layout.row_pipes = pipes(kRowPipeSlots, size_t(shape_.round_tokens) * shape_.row_bytes);
+      layout.note_pipes = pipes(kNotePipeSlots, PlanNote(shape_, tokens).choices.end());
+    }
+    if (const size_t tokens = shape_.latency_tokens) {
+      const size_t visits = std::min(shape_.top_k, shape_.num_ranks);
+      for (int i = 0; i < kRowLanes; ++i) {
+        const size_t bytes = tokens * (i == kSpareLane ? shape_.spare_row_bytes : shape_.row_bytes);
+        layout.row_lanes[i] = lane(bytes, visits * bytes);
+      }
+      const size_t note =
+          round_up<size_t>(sizeof(Manifest) + tokens * shape_.top_k * sizeof(Request), 128);
+      for (LaneLayout& each : layout.note_lanes) each = lane(note, shape_.num_ranks * note);
+    }
+    layout.bytes = end_;
+    return layout;
+  }
+
+ private:
+  constexpr size_t channels() const { return shape_.num_channels; }
+
+  template <typename Element>
+  constexpr Region<Element> add(size_t count, size_t size) {
+    const Region<Element> region{end_, count, size};
+    end_ = region.end();
+    return region;
+  }
+
+  constexpr NodeLayout node(int tokens_per_channel) {
+    const size_t assignments = size_t(shape_.throughput_tokens) * shape_.top_k;
+    const size_t ring = std::max(shape_.dispatch_ring_bytes, shape_.combine_ring_bytes);
+    return {add<Signals>(channels(), shape_.ranks_per_node),
+            add<int32_t>(2, channels() * shape_.num_experts),
+            add<Quota>(channels(), shape_.num_experts),
+            add<Choice>(1, assignments),
+            add<int32_t>(2 * channels(), Timetable(shape_, tokens_per_channel).size()),
+            add<Choice>(2, assignments * shape_.num_nodes()),
+            add<float>(2, assignments * shape_.num_nodes()),
+            add<std::byte>(channels(), round_up<size_t>(ring, 128))};
+  }
+
+  constexpr PipeLayout pipes(int slots, size_t slot_bytes) {
+    const size_t mailboxes = size_t(shape_.num_nodes() - 1) * slots;
+    return {slots,
+            slot_bytes,
+            add<uint64_t>(channels(), 1),
+            add<Flags>(channels(), mailboxes),
+            add<std::byte>(channels(), mailboxes * slot_bytes),
+            add<std::byte>(channels(), mailboxes * slot_bytes)};
+  }
+
+  constexpr LaneLayout lane(size_t bytes_by_rank, size_t own_bytes) {
+    const auto flags = add<Flags>(1, shape_.num_ranks);
+    const auto by_rank = add<std::byte>(shape_.num_ranks, bytes_by_rank);
+    // Mapped peers are written directly, so with no network only landings are needed.
+    if (!shape_.has_network()) return {flags, by_rank, {}, {by_rank.offset, 1, own_bytes}};
+    return {flags, by_rank, add<std::byte>(1, own_bytes), add<std::byte>(1, own_bytes)};
+  }
+
+  const Shape& shape_;
+  size_t end_ = 0;
+};
+
+constexpr WindowLayout window_layout(const Shape& shape) { return WindowBuilder(shape).build(); }
+
+}  // namespace jax_ep

@@ -1,0 +1,30 @@
+// The two networks between nodes. The whole warp calls each function, with the same arguments.
+#pragma once
+
+#include "csrc/protocol/mailbox.h"
+#include "csrc/transport/link.h"
+
+namespace jax_ep {
+
+namespace nvshmem {
+
+// Copies the load to the peer, and then adds to its `signal`. It does not wait for either.
+__device__ void put(int pe, Load load, uint64_t* signal, uint64_t add);
+
+// Makes the load visible whose signal was seen to hold `value`.
+__device__ void acquire(uint64_t* signal, uint64_t value);
+
+}  // namespace nvshmem
+
+// Needs every window to be mapped. See simulated.cu.
+namespace simulated {
+
+// As above. False if a real network could not do it safely.
+__device__ bool put(const Link& link, int peer, Load load, Flag& theirs, uint64_t add);
+
+// Delivers the peer's message for `ours`, if there is one and it is due.
+__device__ void deliver(const Link& link, int peer, Flag& ours);
+
+}  // namespace simulated
+
+}  // namespace jax_ep

@@ -1,0 +1,139 @@
+// A network on one machine that does the worst that NVSHMEM's contract allows.
+//
+// A put only leaves a letter beside the peer's flag. The peer carries it out itself, while it waits
+// on that very flag, and no sooner than the link's latency and rate allow. So a source is read as
+// late as it may be, messages overtake each other freely, and data that nobody waits for never
+// arrives. A hostile network also spoils the destination at once, as an early write may.
+#include "csrc/transport/call.cuh"
+#include "csrc/transport/networks.cuh"
+
+namespace jax_ep::simulated {
+namespace {
+
+struct Letter {
+  enum : uint64_t { kNone, kBeingDelivered };
+
+  uint64_t due;  // A time, or one of the above.
+  uint64_t to;
+  uint64_t from;
+  uint64_t bytes;
+  uint64_t add;
+};
+static_assert(sizeof(Letter) <= sizeof(Flag::scratch));
+
+__device__ Letter& letter_of(Flag& flag) { return reinterpret_cast<Letter&>(flag.scratch); }
+
+__device__ bool leader() { return this_lane() == 0; }
+
+__device__ bool in_window(const Link& link, const std::byte* begin, size_t bytes) {
+  return link.window() <= begin && begin + bytes <= link.window() + link.layout.bytes;
+}
+
+__device__ void spoil(std::byte* begin, size_t bytes) {
+  constexpr size_t kStride = 256;
+  for (size_t i = this_lane() * kStride; i < bytes; i += kWarpSize * kStride) {
+    begin[i + min(bytes - i, kStride) - 1] = std::byte{0x7f};
+  }
+}
+
+template <typename Word>
+__device__ void copy(std::byte* to, const std::byte* from, size_t bytes) {
+  constexpr int kInFlight = 8;
+  const size_t words = bytes / sizeof(Word);
+  for (size_t base = this_lane(); base < words; base += kInFlight * kWarpSize) {
+    Word held[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const size_t index = base + i * kWarpSize;
+      if (index < words) held[i] = __ldcg(reinterpret_cast<const Word*>(from) + index);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const size_t index = base + i * kWarpSize;
+      if (index < words) reinterpret_cast<Word*>(to)[index] = held[i];
+    }
+  }
+}
+
+// Counts a message, queues it on this rank's link, and returns when it arrives.
+__device__ uint64_t book(const Link& link, int peer, const Load& load) {
+  const auto count = [](uint64_t& counter, uint64_t n) {
+    DeviceAtomic<uint64_t>(counter).fetch_add(n, kRelaxed);
+  };
+  Peer& counters = link.peer(peer);
+  count(load.is_rows ? counters.row_bytes : counters.control_bytes, load.bytes);
+  count(counters.control_bytes, sizeof(Flag::seen));
+  count(counters.messages, 1);
+
+  const Simulation& simulation = link.simulation;
+  const uint64_t now = now_ns(),
+                 duration = (load.bytes + sizeof(Flag::seen)) * simulation.ns_per_byte;
+  const DeviceAtomic<uint64_t> free_at(link.ledger().link_free_at);
+  free_at.fetch_max(now, kRelaxed);
+  const uint64_t sent = free_at.fetch_add(duration, kRelaxed) + duration;
+
+  // Mostly none, so that fast paths race too; now and then up to 65 us.
+  const uint64_t dice = (now + threadIdx.x + peer) * 0x9e3779b97f4a7c15 >> 32;
+  return sent + simulation.latency_ns + (simulation.hostile && dice >> 30 == 0 ? dice & 0xffff : 0);
+}
+
+}  // namespace
+
+__device__ bool put(const Link& link, int peer, Load load, Flag& theirs, uint64_t add) {
+  const Sabotage sabotage = link.simulation.sabotage;
+  std::byte* window = link.peer(peer).window;
+  Flag& flag = *link.translate(&theirs, window);
+  Letter& letter = letter_of(flag);
+  const SystemAtomic<uint64_t> due(letter.due);
+
+  if (sabotage == Sabotage::kForeignSource) load.from += link.layout.bytes;
+  if (load.bytes > 0 &&
+      !(in_window(link, load.from, load.bytes) && in_window(link, load.to, load.bytes)))
+    return false;
+  // Two signals in flight on one flag: the receiver could not tell which had come.
+  if (__any_sync(kAllLanes, due.load(cuda::memory_order_acquire) != Letter::kNone)) return false;
+  if (sabotage == Sabotage::kLoseCredit && load.to == nullptr) return true;
+  if (link.simulation.hostile) spoil(link.translate(load.to, window), load.bytes);
+  if (sabotage == Sabotage::kReuseSource && load.is_rows) spoil(load.from, load.bytes);
+  if (sabotage == Sabotage::kSignalFirst && load.is_rows) load.bytes = 0;
+  __syncwarp();
+
+  if (leader()) {
+    letter.to = load.to - link.window();
+    letter.from = load.from - link.window();
+    letter.bytes = load.bytes;
+    letter.add = add;
+    // Pairs with the acquire in deliver(). System scope: the reader is another process.
+    due.store(book(link, peer, load), cuda::memory_order_release);
+  }
+  __syncwarp();
+  return true;
+}
+
+__device__ void deliver(const Link& link, int peer, Flag& ours) {
+  Letter& letter = letter_of(ours);
+  const SystemAtomic<uint64_t> due(letter.due);
+  bool claimed = false;
+  if (uint64_t time;
+      leader() && (time = due.load(kRelaxed)) > Letter::kBeingDelivered && time <= now_ns()) {
+    claimed =
+        due.compare_exchange_strong(time, Letter::kBeingDelivered, cuda::memory_order_acquire);
+  }
+  __syncwarp();
+  if (!__any_sync(kAllLanes, claimed)) return;
+
+  const Letter claim = letter;
+  std::byte* to = link.window() + claim.to;
+  const std::byte* from = link.peer(peer).window + claim.from;
+  const size_t whole = claim.bytes / sizeof(uint4) * sizeof(uint4);
+  copy<uint4>(to, from, whole);
+  copy<unsigned char>(to + whole, from + whole, claim.bytes - whole);
+  __syncwarp();
+  if (leader()) {
+    due.store(Letter::kNone, kRelaxed);
+    // Pairs with the acquire in Wire::wait().
+    SystemAtomic<uint64_t>(ours.seen).fetch_add(claim.add, cuda::memory_order_release);
+  }
+}
+
+}  // namespace jax_ep::simulated

@@ -1,0 +1,75 @@
+// What mailboxes (protocol/mailbox.h) run on: peer memory within a node, and a network beyond it.
+// The whole warp calls every method, with the same arguments.
+#pragma once
+
+#include "csrc/transport/call.cuh"
+#include "csrc/transport/networks.cuh"
+
+namespace jax_ep {
+
+class Wire {
+ public:
+  __device__ explicit Wire(const Call& call) : call_(call) {}
+
+  __device__ bool ok() const { return __all_sync(kAllLanes, call_.ok()); }
+  __device__ Signature signature() const { return call_.signature(); }
+
+  __device__ bool expect(Signature theirs, int peer) const {
+    call_.expect(theirs, peer);
+    return ok();
+  }
+
+  // Where to write a load before it is put: at a near peer itself, or else in this rank's window.
+  __device__ std::byte* outbox(int peer, const Load& load) const {
+    return link().is_near(peer) ? link().translate(load.to, window_of_near(peer)) : load.from;
+  }
+
+  __device__ uint64_t wait(Flag& ours, uint64_t wanted, int peer, Phase phase) const {
+    const bool far = !link().is_near(peer), simulated = far && link().simulation.enabled;
+    if (simulated && phase == Phase::kCredit && link().simulation.sabotage == Sabotage::kSkipCredit)
+      return wanted;
+    for (Call::Patience patience;;) {
+      // Pairs with the release in put(), or with the network's add. System scope.
+      const uint64_t seen = SystemAtomic<uint64_t>(ours.seen).load(cuda::memory_order_acquire);
+      if (__all_sync(kAllLanes, reached(seen, wanted))) {
+        if (far && !simulated && phase == Phase::kMessage) nvshmem::acquire(&ours.seen, seen);
+        return seen;
+      }
+      if (simulated) simulated::deliver(link(), peer, ours);
+      if (!__all_sync(kAllLanes, call_.may_wait(patience, peer, phase))) return seen;
+    }
+  }
+
+  // Publishes all that this warp has written, or has seen written.
+  __device__ void put(int peer, const Load& load, Flag& theirs, Flag& ours, uint64_t stamp) const {
+    __syncwarp();
+    if (!ok()) return;
+    if (link().is_near(peer)) {
+      uint64_t& word = *link().translate(&theirs.seen, window_of_near(peer));
+      // Pairs with the acquire in wait(). System scope: the reader is another GPU.
+      if (this_lane() == 0) SystemAtomic<uint64_t>(word).store(stamp, cuda::memory_order_release);
+      return;
+    }
+    // Only an addition is ordered after its load under adaptive routing; a store is not.
+    uint64_t add = 0;
+    if (this_lane() == 0)
+      add = stamp - DeviceAtomic<uint64_t>(ours.raised).exchange(stamp, kRelaxed);
+    add = __shfl_sync(kAllLanes, add, 0);
+    __threadfence_system();  // The NIC reads the load.
+    if (!link().simulation.enabled) {
+      nvshmem::put(link().peer(peer).pe, load, &theirs.seen, add);
+    } else if (!simulated::put(link(), peer, load, theirs, add)) {
+      call_.fail(Cause::kMisuse, peer);
+    }
+  }
+
+ private:
+  __device__ const Link& link() const { return call_.link(); }
+  __device__ std::byte* window_of_near(int peer) const {
+    return link().windows[peer - link().first_of_node()];
+  }
+
+  const Call& call_;
+};
+
+}  // namespace jax_ep

@@ -1,0 +1,66 @@
+// What one rank writes for another to read. protocol/ has the rules.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "csrc/wire/shape.h"
+
+namespace jax_ep {
+
+// The words that one peer of the node writes to one channel. Each holds a stamp.
+struct alignas(128) Signals {
+  uint64_t hello[2];          // The peer has begun a call. Indexed by the call's parity.
+  uint64_t quotas;            // plan: its quotas have been written.
+  uint64_t consumed;          // combine: it has read all partial sums below this ticket.
+  uint64_t ready[kMaxSlots];  // It has filled this slot.
+  uint64_t freed[kMaxSlots];  // dispatch: it has read this slot.
+};
+
+// One signal of a mailbox, in both directions between this rank and one peer.
+struct alignas(64) Flag {
+  uint64_t seen;        // The stamp to which the peer has raised it here.
+  uint64_t raised;      // The stamp to which this rank has raised it there.
+  uint64_t scratch[6];  // For the simulated network.
+};
+
+struct Flags {
+  Flag ready;
+  Flag freed;
+};
+
+// Throughput plan: an assignment, as its source describes it.
+struct Choice {
+  static constexpr uint64_t kNoExpert = 0xffff;
+
+  uint64_t expert : 16;
+  uint64_t ordinal : 24;  // How many earlier assignments of its channel chose that expert.
+  uint64_t ticket : 24;   // As in `Outgoing`, where it has one.
+};
+
+// Throughput plan: the first `kept` assignments of one channel of one source get an expert's rows.
+struct alignas(8) Quota {
+  int32_t first_row;
+  int32_t kept;
+};
+
+// Throughput plan: the tokens of one round that go from one node to another.
+struct alignas(8) Crossing {
+  uint32_t tokens;  // A bit for each.
+  int32_t before;   // How many went in earlier rounds.
+};
+
+// Latency plan: begins a message, and is followed by its requests.
+struct alignas(16) Manifest {
+  Range slots;  // The receiver's part of the source's rows, which are sorted by receiver.
+  int32_t requests;
+  int32_t unused;
+};
+
+// Latency plan: an assignment. They come in the order of tokens and positions.
+struct alignas(8) Request {
+  int32_t local_expert;
+  int32_t slot;  // Its token's place in a message of rows.
+};
+
+}  // namespace jax_ep

@@ -1,0 +1,42 @@
+"""Block-scaled FP8 in plain JAX. csrc/kernels/rows.cuh computes the same bits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+DTYPE = jnp.float8_e4m3fn
+BLOCK = 128
+_LARGEST, _SMALLEST_AMAX = 448.0, 1e-4
+
+
+def num_blocks(width: int) -> int:
+    return -(-width // BLOCK)
+
+
+def pad_to_blocks(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % BLOCK)])
+
+
+def quantize(x: jax.Array, power_of_two: bool) -> tuple[jax.Array, jax.Array]:
+    blocks = pad_to_blocks(x).astype(jnp.float32).reshape(len(x), -1, BLOCK)
+    # As bits, NaN is the largest, whatever a device's `max` makes of it.
+    amax = (blocks.view(jnp.int32) & 0x7FFFFFFF).max(-1)
+    amax = jnp.maximum(amax, jnp.float32(_SMALLEST_AMAX).view(jnp.int32)).view(jnp.float32)
+    scales = _divide(amax, jnp.float32(_LARGEST))
+    if power_of_two:
+        rounded = ((scales.view(jnp.int32) + 0x007FFFFF) & 0x7F800000).view(jnp.float32)
+        scales = jnp.where(jnp.isnan(scales), scales, rounded)
+    values = _divide(blocks, scales[..., None]).astype(DTYPE)
+    return values.reshape(len(x), -1)[:, : x.shape[1]], scales
+
+
+def dequantize(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
+    factors = jnp.repeat(scales, BLOCK, axis=-1)[..., : values.shape[-1]]
+    return (values.astype(jnp.float32) * factors).astype(dtype)
+
+
+def _divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
+    """XLA would multiply by the reciprocal of a constant or a broadcast, which rounds twice."""
+    return x / lax.optimization_barrier(jnp.broadcast_to(divisor, x.shape))

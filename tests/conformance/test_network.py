@@ -1,0 +1,84 @@
+"""What crosses between nodes."""
+
+import functools
+
+import numpy as np
+import pytest
+from harness import Setup, layer
+from oracle import DenseLayer
+
+import jax_ep
+from jax_ep import _tuning
+from jax_ep._bench import routing
+
+pytestmark = pytest.mark.kernels
+MODES = ("throughput", "latency")
+
+
+@pytest.mark.ranks(8, setups=[Setup(mode, size) for mode in MODES for size in (4, 2, 1)])
+def test_a_row_crosses_once_for_each_node_or_rank_with_little_else(ranks):
+    tokens, hidden, per_node = 128, 7168, ranks.setup.ranks_per_node
+    with _tuning.override(simulation=_tuning.Simulation()):
+        group = ranks.group(num_experts=256, top_k=8, hidden=hidden, max_tokens=tokens)
+    ids = routing.sample(routing.Routing.UNIFORM, (8, tokens, 8), 256, seed=0)
+    x, weights = ranks.small_integers(tokens, hidden), np.ones(ids.shape, np.float32)
+
+    # rows[a, b] go from rank a to rank b. In throughput mode, b is at a's place in its node.
+    source, target = np.indices((8, 8))
+    width = per_node if ranks.setup.mode == "throughput" else 1
+    chosen = (ids[:, None] // 32 // width == target[..., None, None] // width).any(-1).sum(-1)
+    rows = chosen * (source // per_node != target // per_node) * (source % width == target % width)
+
+    def sent_so_far():
+        return ranks.meet("count bytes", group._connection.traffic()).values()
+
+    def send(x, ids):
+        plan = jax_ep.plan(ids, group, capacity=1280)
+        return jax_ep.dispatch(x, plan), plan
+
+    dispatched = ranks.run(send, x, ids)
+    assert [each["row_bytes"] for each in sent_so_far()] == (rows * hidden * 2).tolist()
+    ranks.assert_equal(ranks.run(jax_ep.combine, *dispatched, weights), (8.0 * x).astype(x.dtype))
+    assert [each["row_bytes"] for each in sent_so_far()] == ((rows + rows.T) * hidden * 2).tolist()
+    assert all(sum(each["control_bytes"]) < 0.02 * sum(each["row_bytes"]) for each in sent_so_far())
+
+
+@pytest.mark.ranks(2, setups=[Setup(mode, 1, hostile=True) for mode in MODES])
+def test_no_flag_overtakes_its_data(ranks):
+    group = ranks.group(num_experts=2, top_k=1, hidden=1024, max_tokens=64)
+    ranks.check_round_trip(
+        group, [ranks.expert_ids(64, 1, experts=2) for _ in range(50)], 1024, 128
+    )
+
+
+@pytest.mark.ranks(
+    2, setups=[Setup(mode, 1, hostile) for mode in MODES for hostile in (False, True)]
+)
+def test_a_long_batch_needs_no_deeper_queue(ranks):
+    group = ranks.group(num_experts=2, top_k=1, hidden=8, max_tokens=65536)
+    inputs = ranks.layer_inputs(group, 65536, 1, 8)
+    ranks.assert_equal(ranks.run(functools.partial(layer, group), *inputs), DenseLayer(*inputs).y)
+
+
+@pytest.mark.ranks(4, setups=[Setup("auto"), Setup("auto", 2), Setup("auto", 2, hostile=True)])
+def test_auto_mixes_the_modes_in_one_program(ranks):
+    group = ranks.group(num_experts=8, top_k=2, hidden=64, max_tokens=300)
+    inputs = [ranks.layer_inputs(group, tokens, 2, 64) for tokens in (128, 129, 1, 300, 7, 7, 7)]
+    program = ranks.compile(lambda *all_: [layer(group, *each) for each in all_])
+    text = program.lower(*inputs).as_text()
+    assert (text.count("@jax_ep_plan("), text.count("@jax_ep_plan_send(")) == (2, 5)
+    expected = [DenseLayer(*each).y for each in inputs]
+    ranks.assert_equal([program(*inputs) for _ in range(3)], [expected] * 3)
+
+
+@pytest.mark.ranks(2, setups=[Setup("latency", 1)])
+def test_rows_leave_before_the_plan_is_answered(ranks):
+    group = ranks.group(num_experts=2, top_k=1, hidden=8, max_tokens=4)
+    program = ranks.compile(functools.partial(layer, group))
+    text = program.lower(*ranks.layer_inputs(group, 4, 1, 8)).compile().as_text()
+    place = {
+        name: text.rindex(f'"jax_ep_{name}"')
+        for name in ("plan_receive", "dispatch_send", "dispatch_weights_send")
+    }
+    assert max(place, key=place.get) == "plan_receive"
+    assert group.transport.startswith("peer memory within nodes of 1, and NVSHMEM (")

@@ -1,0 +1,239 @@
+// Several ranks in one process, as with peer access. Each is a stream of one GPU.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "csrc/kernels/calls.h"
+#include "csrc/runtime/device.h"
+#include "csrc/runtime/endpoint.h"
+#include "csrc/runtime/status.h"
+#include "tests/expect.h"
+
+namespace jax_ep::test {
+
+constexpr int kTopK = 3;
+constexpr int kLocalExperts = 2;
+constexpr int kChannels = 2;
+
+struct Case {
+  int ranks;
+  int tokens;
+  int hidden;
+  int nodes = 1;  // A hostile network joins them.
+  bool latency = false;
+  bool bulk_copies = true;
+  Sabotage sabotage = Sabotage::kNone;
+  double timeout = 20;
+
+  int rows() const { return ranks * tokens * kTopK; }
+};
+
+template <typename T>
+class Array {
+ public:
+  explicit Array(size_t size)
+      : size_(size), data_(reinterpret_cast<T*>(allocate_window(0, size * sizeof(T)))) {
+    spoil();
+  }
+  Array(const Array&) = delete;
+  ~Array() { free_window(0, bytes()); }
+
+  T* data() const { return data_; }
+  std::byte* bytes() const { return reinterpret_cast<std::byte*>(data_); }
+
+  void spoil() const {
+    check(cudaMemset(data_, 0x7f, size_ * sizeof(T)), "fill an array");
+    synchronize(0);
+  }
+  void set(const std::vector<T>& values) {
+    check(cudaMemcpy(data_, values.data(), size_ * sizeof(T), cudaMemcpyHostToDevice), "upload");
+  }
+  std::vector<T> get() const {
+    std::vector<T> values(size_);
+    check(cudaMemcpy(values.data(), data_, size_ * sizeof(T), cudaMemcpyDeviceToHost), "download");
+    return values;
+  }
+
+ private:
+  size_t size_;
+  T* data_;
+};
+
+struct Rank {
+  const Case test;
+  const Shape shape;
+  const size_t assignments = test.tokens * kTopK;
+  Array<int32_t> ids{assignments}, demand{kLocalExperts}, counts{kLocalExperts},
+      sizes{kLocalExperts};
+  Array<std::byte> routes{test.latency ? SentRoutes(shape, test.tokens).bytes()
+                                       : ThroughputRoutes(shape, test.tokens, test.rows()).bytes()};
+  Array<std::byte> received{ReceivedRoutes(shape, test.tokens).bytes()};
+  Array<Receipt> receipts{8};
+  Array<float> x{size_t(test.tokens) * test.hidden}, y{size_t(test.tokens) * test.hidden};
+  Array<float> rows{size_t(test.rows()) * test.hidden};
+  Array<float> weights{assignments}, row_weights{size_t(test.rows())}, returned{assignments};
+  Link link;
+  cudaStream_t stream;
+
+  // `pair` tells apart the calls whose halves are in flight together.
+  void enqueue(Operation operation, Half half, int pair = 0) const {
+    const Site site{stream,
+                    link,
+                    half,
+                    test.tokens,
+                    test.rows(),
+                    routes.bytes(),
+                    received.bytes(),
+                    receipts.data() + pair};
+    const auto launch = [&](const auto& call) { check(jax_ep::enqueue(site, call), "launch"); };
+    const int64_t bytes = sizeof(float) * test.hidden;
+    switch (operation) {
+      case Operation::kPlan:
+        return launch(PlanCall{ids.data(), test.rows(), 1, false, demand.data(), counts.data(),
+                               sizes.data()});
+      case Operation::kDispatch:
+        return launch(DispatchCall{{{{x.bytes(), rows.bytes(), bytes, bytes}}}, true});
+      case Operation::kDispatchWeights:
+        return launch(WeightsCall{weights.data(), row_weights.data(), false});
+      case Operation::kCombine:
+        return launch(CombineCall{
+            {rows.bytes(), y.bytes(), bytes, bytes}, Element::kFloat32, row_weights.data()});
+      case Operation::kCollectWeights:
+        return launch(WeightsCall{row_weights.data(), returned.data(), true});
+    }
+  }
+};
+
+class World {
+ public:
+  explicit World(const Case& test) : test_(test) {
+    const Shape shape{.num_ranks = test.ranks,
+                      .ranks_per_node = test.ranks / test.nodes,
+                      .num_experts = test.ranks * kLocalExperts,
+                      .top_k = kTopK,
+                      .num_channels = kChannels,
+                      .shared_bytes = describe_device(0).shared_bytes,
+                      .row_bytes = 8192,
+                      .throughput_tokens = test.latency ? 0 : test.tokens,
+                      .dispatch_ring_bytes = 2 * kMaxSlotBytes,
+                      .combine_ring_bytes = 2 * kMaxSlotBytes,
+                      .round_tokens = 3,
+                      .latency_tokens = test.latency ? test.tokens : 0,
+                      .spare_row_bytes = 4096};
+    const Simulation network{true, true, test.sabotage, 2000, 0};
+    for (int rank = 0; rank < test.ranks; ++rank) {
+      EXPECT(enable_peer_access(0, 0));
+      windows_.push_back(allocate_window(0, window_layout(shape).bytes));
+    }
+    // Endpoints are found by group and device. These share a device, so each has an id of its own.
+    static uint64_t last_id = 0;
+    for (int rank = 0; rank < test.ranks; ++rank) {
+      Rank& own = *ranks_.emplace_back(new Rank{test, shape});
+      own.link = open_endpoint(
+          {++last_id, 0, rank, shape, windows_, {}, test.timeout, test.bulk_copies, 0, network});
+      check(cudaStreamCreateWithFlags(&own.stream, cudaStreamNonBlocking), "make a stream");
+    }
+  }
+
+  ~World() {
+    for (const auto& rank : ranks_) close_endpoint(rank->link.group, 0);
+    for (const auto& rank : ranks_) cudaStreamDestroy(rank->stream);
+    for (std::byte* window : windows_) free_window(0, window);
+  }
+
+  Rank& operator[](int rank) { return *ranks_[rank]; }
+
+  void draw_inputs() {
+    for (const auto& rank : ranks_) {
+      rank->ids.set(draw<int32_t>(rank->assignments, -1, test_.ranks * kLocalExperts - 1));
+      rank->x.set(draw<float>(test_.tokens * test_.hidden, 1, 999));
+      rank->weights.set(draw<float>(rank->assignments, 1, 9));
+    }
+    synchronize(0);
+  }
+
+  // Step by step, since streams may share a hardware queue and a call waits for its peers.
+  void enqueue(Operation operation, Half half, int pair = 0) {
+    for (const auto& rank : ranks_) rank->enqueue(operation, half, pair);
+  }
+
+  void enqueue_all() {
+    using enum Operation;
+    for (const Operation operation :
+         {kPlan, kDispatch, kDispatchWeights, kCombine, kCollectWeights}) {
+      if (test_.latency) enqueue(operation, Half::kSend);
+      enqueue(operation, test_.latency ? Half::kReceive : Half::kWhole);
+    }
+  }
+
+  // What is wrong first, or nothing.
+  std::string verdict() {
+    synchronize(0);
+    for (int rank = 0; rank < test_.ranks; ++rank) {
+      if (!fault(rank).empty()) return fault(rank);
+    }
+    for (int rank = 0; rank < test_.ranks; ++rank) {
+      if (const char* wrong = check_rows(rank)) return wrong;
+    }
+    for (const auto& rank : ranks_) {
+      if (const char* wrong = check_sums(*rank)) return wrong;
+    }
+    return "";
+  }
+
+  void expect_right_results() {
+    const std::string wrong = verdict();
+    if (!wrong.empty()) std::puts(wrong.c_str());
+    EXPECT(wrong.empty());
+  }
+
+  std::string fault(int rank) { return describe(*ranks_[rank]->link.fault); }
+
+ private:
+  template <typename T>
+  std::vector<T> draw(size_t size, int low, int high) {
+    std::vector<T> values(size);
+    for (T& value : values) value = std::uniform_int_distribution(low, high)(random_);
+    return values;
+  }
+
+  const char* check_rows(int rank) {
+    std::vector<float> rows, weights;
+    for (int expert = rank * kLocalExperts; expert < (rank + 1) * kLocalExperts; ++expert) {
+      for (const auto& source : ranks_) {
+        const auto ids = source->ids.get();
+        const auto x = source->x.get(), own = source->weights.get();
+        for (size_t i = 0; i < ids.size(); ++i) {
+          if (ids[i] != expert) continue;
+          std::copy_n(&x[i / kTopK * test_.hidden], test_.hidden, std::back_inserter(rows));
+          weights.push_back(own[i]);
+        }
+      }
+    }
+    rows.resize(test_.rows() * test_.hidden);
+    weights.resize(test_.rows());
+    if (ranks_[rank]->rows.get() != rows) return "wrong rows";
+    return ranks_[rank]->row_weights.get() != weights ? "wrong weights" : nullptr;
+  }
+
+  const char* check_sums(const Rank& rank) {
+    const auto ids = rank.ids.get();
+    auto weights = rank.weights.get(), y = rank.x.get();
+    std::vector<float> gains(test_.tokens);
+    for (size_t i = 0; i < ids.size(); ++i) gains[i / kTopK] += weights[i] *= ids[i] >= 0;
+    for (size_t i = 0; i < y.size(); ++i) y[i] *= gains[i / test_.hidden];
+    if (rank.y.get() != y) return "wrong sums";
+    return rank.returned.get() != weights ? "wrong collected weights" : nullptr;
+  }
+
+  const Case test_;
+  std::vector<std::byte*> windows_;
+  std::vector<std::unique_ptr<Rank>> ranks_;
+  std::mt19937 random_{1};
+};
+
+}  // namespace jax_ep::test

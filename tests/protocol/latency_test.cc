@@ -1,0 +1,140 @@
+// The halves of latency calls in any order that XLA may choose, as in csrc/kernels/latency.
+#include "csrc/protocol/lanes.h"
+#include "tests/expect.h"
+#include "tests/protocol/model.h"
+
+namespace jax_ep::model {
+namespace {
+
+struct Half {
+  int call;
+  bool sends;
+};
+
+// Sends run ahead of receives by any distance, and a receive is sometimes repeated.
+std::vector<Half> draw_program(int calls, std::minstd_rand random) {
+  std::vector<Half> program;
+  std::vector<int> open;
+  const unsigned eagerness = 1 + random() % 4;
+  for (int next = 0; next < calls || !open.empty();) {
+    if (next < calls && (open.empty() || random() % 5 < eagerness)) {
+      program.push_back({open.emplace_back(next++), true});
+      continue;
+    }
+    std::swap(open[random() % open.size()], open.back());
+    program.push_back({open.back(), false});
+    if (random() % 8 != 0) open.pop_back();
+  }
+  return program;
+}
+
+class Rank {
+ public:
+  static size_t window_bytes(int ranks) {
+    return kRowLanes * ranks * (sizeof(Flags) + 2 * sizeof(uint64_t));
+  }
+
+  Rank(Machine& machine, int ranks, int rank) : machine_(machine), ranks_(ranks), rank_(rank) {}
+
+  void run(const std::vector<Half>& program) {
+    std::vector<Receipt> receipts(program.size());
+    for (const auto [call, sends] : program) {
+      if (sends) {
+        const int lane = send(call, Errand::kEarly, {});
+        receipts[call] = lane == kNoLane ? Receipt{0, kNoLane} : pool_.take(lane);
+      } else {
+        send(call, Errand::kIfNotEarly, receipts[call]);
+        receive(call, pool_.lane_for(Errand::kEitherWay, receipts[call]));
+      }
+    }
+  }
+
+ private:
+  int send(int call, Errand errand, const Receipt& receipt) {
+    const int lane = pool_.lane_for(errand, receipt);
+    if (lane == kNoLane) return lane;
+    const Wire wire{machine_, rank_, sign(Operation::kDispatch, {call})};
+    for (int peer = 0; peer < ranks_; ++peer) mailbox(wire, lane, peer).await_room();
+    for (int peer = 0; peer < ranks_; ++peer) {
+      *rows_at(staging(lane, peer)) = tag(call, rank_, peer);
+      mailbox(wire, lane, peer).post({landing(lane, rank_), staging(lane, peer), sizeof(uint64_t)});
+    }
+    return lane;
+  }
+
+  void receive(int call, int lane) {
+    const Wire wire{machine_, rank_, sign(Operation::kDispatch, {call})};
+    for (int peer = 0; peer < ranks_; ++peer) mailbox(wire, lane, peer).await_message();
+    for (int peer = 0; peer < ranks_; ++peer) {
+      machine_.expect_data(*rows_at(landing(lane, peer)) == tag(call, peer, rank_));
+      mailbox(wire, lane, peer).release();
+    }
+    pool_.give_back(lane);
+  }
+
+  Flags* flags(int lane) {
+    return reinterpret_cast<Flags*>(machine_.window(rank_)) + lane * ranks_;
+  }
+  std::byte* staging(int lane, int peer) {
+    return reinterpret_cast<std::byte*>(flags(kRowLanes)) +
+           2 * (lane * ranks_ + peer) * sizeof(uint64_t);
+  }
+  std::byte* landing(int lane, int peer) { return staging(lane, peer) + sizeof(uint64_t); }
+  Mailbox<Wire> mailbox(const Wire& wire, int lane, int peer) {
+    return {wire, peer, flags(lane)[peer], flags(lane)[rank_], pool_.use(lane)};
+  }
+
+  Machine& machine_;
+  const int ranks_;
+  const int rank_;
+  LanePool<kRowLanes> pool_;
+};
+
+Outcome run(int ranks, int calls, Bug bug, unsigned seed) {
+  Machine machine(ranks, Rank::window_bytes(ranks), bug, seed);
+  const std::vector<Half> program = draw_program(calls, std::minstd_rand(seed));
+  for (int rank = 0; rank < ranks; ++rank) {
+    machine.spawn(rank, [&, rank] { Rank(machine, ranks, rank).run(program); });
+  }
+  return machine.run();
+}
+
+void every_schedule_is_exact(int ranks, int calls, int seeds) {
+  for (int seed = 1; seed <= seeds; ++seed)
+    EXPECT(run(ranks, calls, Bug::kNone, seed) == Outcome::kExact);
+}
+
+bool is_found(Bug bug, Outcome outcome) {
+  for (int seed = 1; seed <= 20; ++seed) {
+    if (run(4, 30, bug, seed) == outcome) return true;
+  }
+  return false;
+}
+
+void bugs_are_found() {
+  EXPECT(is_found(Bug::kSignalFirst, Outcome::kWrongData));
+  EXPECT(is_found(Bug::kSkipCredit, Outcome::kWrongData));
+  EXPECT(is_found(Bug::kLoseCredit, Outcome::kDeadlock));
+}
+
+void calls_in_turn_alternate_between_lanes() {
+  LanePool<kRowLanes> pool;
+  for (int call = 0; call < 10; ++call) {
+    const int lane = pool.lane_for(Errand::kEarly, {});
+    EXPECT(lane == 1 + call % 2 && pool.lane_for(Errand::kEitherWay, pool.take(lane)) == lane);
+    pool.give_back(lane);
+  }
+}
+
+}  // namespace
+}  // namespace jax_ep::model
+
+int main() {
+  using namespace jax_ep::model;
+  RUN(every_schedule_is_exact(1, 30, 20));
+  RUN(every_schedule_is_exact(3, 30, 500));
+  RUN(every_schedule_is_exact(16, 20, 20));
+  RUN(every_schedule_is_exact(256, 7, 2));
+  RUN(bugs_are_found());
+  RUN(calls_in_turn_alternate_between_lanes());
+}

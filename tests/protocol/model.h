@@ -1,0 +1,175 @@
+// Runs the kernels' sequencing code on the host. A seeded scheduler interleaves fibers, which stand
+// for warps, with the steps of a network that reorders all it may.
+#pragma once
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <random>
+#include <utility>
+#include <vector>
+
+#include "csrc/protocol/mailbox.h"
+
+namespace jax_ep::model {
+
+enum class Outcome { kExact, kWrongData, kDeadlock };
+
+enum class Bug { kNone, kSignalFirst, kSkipCredit, kLoseCredit };
+
+class Machine {
+ public:
+  Machine(int ranks, size_t window_bytes, Bug bug, unsigned seed)
+      : bug_(bug),
+        random_(seed),
+        window_lines_(window_bytes / sizeof(Flag) + 1),
+        memory_(ranks * window_lines_) {
+    // A few ranks are slow, and in some runs so is the network.
+    for (int rank = 0; rank < ranks; ++rank) slowness_.push_back(random_() % 4 == 0 ? 8 : 1);
+    network_slowness_ = 1 + random_() % 6;
+  }
+
+  Bug bug() const { return bug_; }
+  std::byte* window(int rank) {
+    return reinterpret_cast<std::byte*>(&memory_[rank * window_lines_]);
+  }
+  void expect_data(bool right) { wrong_ |= !right; }
+
+  void spawn(int rank, std::function<void()> body) {
+    Fiber& fiber = *fibers_.emplace_back(new Fiber{rank, std::move(body)});
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+    fiber.context.uc_link = &scheduler_;
+    makecontext(&fiber.context, run_current, 0);
+  }
+
+  // Runs the bodies side by side, as the warps of one kernel, and waits for them.
+  void kernel(int rank, std::vector<std::function<void()>> warps) {
+    int running = warps.size();
+    for (auto& warp : warps) spawn(rank, [&] { warp(), --running; });
+    await([&] { return running == 0; });
+  }
+
+  // Others may run here even if there is no need to wait.
+  void await(std::function<bool()> ready) {
+    if (ready() && random_() % 4 != 0) return;
+    current_->ready = std::move(ready);
+    swapcontext(&current_->context, &scheduler_);
+  }
+
+  void put(std::byte* to, const std::byte* from, size_t bytes, uint64_t* signal, uint64_t add) {
+    messages_.push_back({to, from, bytes, signal, add});
+  }
+
+  Outcome run() {
+    while (!fibers_.empty() && !wrong_) {
+      bool alive = !messages_.empty();
+      std::erase_if(messages_, [&](Message& each) {
+        return random_() % network_slowness_ == 0 && advance(each);
+      });
+      std::shuffle(fibers_.begin(), fibers_.end(), random_);
+      for (size_t i = 0; i < fibers_.size(); ++i) {
+        current_ = fibers_[i].get();
+        if (!current_->ready()) continue;
+        alive = true;
+        if (random_() % slowness_[current_->rank] == 0)
+          swapcontext(&scheduler_, &current_->context);
+      }
+      std::erase_if(fibers_, [](const auto& fiber) { return fiber->done; });
+      if (!alive) return Outcome::kDeadlock;
+    }
+    return wrong_ ? Outcome::kWrongData : Outcome::kExact;
+  }
+
+ private:
+  static constexpr size_t kStackBytes = 32 * 1024;
+
+  struct Fiber {
+    int rank;
+    std::function<void()> body;
+    std::function<bool()> ready = [] { return true; };
+    bool done = false;
+    std::unique_ptr<char[]> stack{new char[kStackBytes]};
+    ucontext_t context;
+  };
+
+  struct Message {
+    std::byte* to;
+    const std::byte* from;
+    size_t bytes;
+    uint64_t* signal;
+    uint64_t add;
+    int steps_done = 0;
+  };
+
+  static void run_current() {
+    Fiber* fiber = current_;
+    fiber->body();
+    fiber->done = true;
+  }
+
+  // Takes the next of a message's two steps, and says whether that was its last.
+  bool advance(Message& message) {
+    if (message.steps_done == (bug_ == Bug::kSignalFirst ? 0 : 1)) {
+      *message.signal += message.add;
+    } else if (message.bytes > 0) {
+      std::memcpy(message.to, message.from, message.bytes);
+    }
+    return ++message.steps_done == 2;
+  }
+
+  static inline Fiber* current_;
+
+  const Bug bug_;
+  std::minstd_rand random_;
+  const size_t window_lines_;
+  std::vector<Flag> memory_;
+  std::vector<int> slowness_;
+  int network_slowness_;
+  std::vector<std::unique_ptr<Fiber>> fibers_;
+  std::vector<Message> messages_;
+  ucontext_t scheduler_;
+  bool wrong_ = false;
+};
+
+// As transport/wire.cuh, for one rank in one call.
+struct Wire {
+  Machine& machine;
+  int rank;
+  Signature own;
+
+  bool ok() const { return true; }
+  Signature signature() const { return own; }
+
+  bool expect(Signature theirs, int) const {
+    machine.expect_data(theirs.bits == own.bits);
+    return true;
+  }
+
+  uint64_t wait(Flag& flag, uint64_t wanted, int, Phase phase) const {
+    if (phase != Phase::kCredit || machine.bug() != Bug::kSkipCredit) {
+      machine.await([&flag, wanted] { return reached(flag.seen, wanted); });
+    }
+    return flag.seen;
+  }
+
+  void put(int peer, const Load& load, Flag& theirs, Flag& ours, uint64_t stamp) const {
+    if (load.to == nullptr && machine.bug() == Bug::kLoseCredit) return;
+    const ptrdiff_t there = machine.window(peer) - machine.window(rank);
+    machine.put(load.to ? load.to + there : nullptr, load.from, load.bytes,
+                reinterpret_cast<uint64_t*>(reinterpret_cast<std::byte*>(&theirs.seen) + there),
+                stamp - std::exchange(ours.raised, stamp));
+  }
+};
+
+// What a model row holds: who sent it, in which call, and which one it is.
+inline uint64_t tag(int call, int rank, int index) {
+  return uint64_t(call + 1) << 48 | uint64_t(rank) << 24 | index;
+}
+
+inline uint64_t* rows_at(std::byte* message) { return reinterpret_cast<uint64_t*>(message); }
+
+}  // namespace jax_ep::model

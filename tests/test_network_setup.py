@@ -1,0 +1,100 @@
+"""Nodes, NVSHMEM's settings and the size of buffers, for clusters that are not at hand."""
+
+import sys
+
+import jax.numpy as jnp
+import pytest
+from commands import run
+from jax.sharding import AbstractMesh
+
+from jax_ep import _native
+from jax_ep._config import make_config
+from jax_ep._connection import make_shape
+from jax_ep._topology import node_sizes
+from jax_ep._windows import loaded_transport, set_nvshmem_defaults, what_is_missing
+
+needs_module = pytest.mark.skipif(not _native.is_built(), reason="built without CUDA")
+
+
+def window_bytes(ranks, per_node, mode, tokens, experts=256, hidden=7168):
+    options = {"num_experts": experts, "top_k": 8, "hidden": hidden, "max_tokens": tokens}
+    options |= {"backend": "cuda", "mode": mode, "dtype": jnp.bfloat16, "timeout": 1}
+    config = make_config(
+        AbstractMesh((ranks,), ("ep",)), "ep", ranks_per_node=None, num_sms=None, **options
+    )
+    return make_shape(config, per_node, num_sms=132, shared_bytes=227 * 1024).window_bytes
+
+
+@needs_module
+@pytest.mark.parametrize(
+    ("case", "limit"),
+    [
+        ((8, 8, "auto", 4096), 2**26),
+        ((256, 8, "latency", 128), 1.2e9),
+        ((64, 8, "throughput", 4096), 256e6),
+        ((64, 1, "throughput", 4096), 512e6),
+        ((16, 8, "auto", 2048, 448, 5120), 200e6),
+    ],
+)
+def test_buffers_are_bounded(case, limit):
+    assert window_bytes(*case) < limit
+
+
+@needs_module
+def test_buffers_hardly_grow_with_experts_or_a_throughput_batch():
+    assert window_bytes(64, 8, "latency", 128, 64) == window_bytes(64, 8, "latency", 128, 4096)
+    small = window_bytes(16, 8, "throughput", 4096)
+    assert window_bytes(16, 8, "throughput", 4096, experts=4096) < small + 2e6
+    assert window_bytes(16, 8, "throughput", 40960) < small + 40960 * 1000
+
+
+@pytest.mark.parametrize(
+    ("hosts", "sizes"),
+    [
+        ("aaaabbbb", [1, 2, 4]),
+        ("aaabbb", [1, 3]),
+        ("abab", [1]),
+        ("aaaabb", [1, 2]),
+        ("a" * 74, [1, 2, 37]),
+    ],
+    ids=lambda value: value[:8] if isinstance(value, str) else "",
+)
+def test_nodes_are_runs_of_ranks_that_map_each_other(hosts, sizes):
+    mapped = [(rank, [other == own for other in hosts]) for rank, own in enumerate(hosts)]
+    assert node_sizes(len(hosts), mapped) == sizes
+
+
+def test_the_users_nvshmem_settings_stand():
+    one_host, several = {}, {"NVSHMEM_IB_ENABLE_IBGDA": "0"}
+    set_nvshmem_defaults(one_host, 1)
+    set_nvshmem_defaults(several, 4)
+    assert one_host["NVSHMEM_REMOTE_TRANSPORT"] == "none"
+    assert several["NVSHMEM_IB_ENABLE_IBGDA"] == "0"
+    assert "NVSHMEM_REMOTE_TRANSPORT" not in several
+
+
+@pytest.mark.parametrize(
+    ("plugins", "name"),
+    [(["ibrc", "ibgda"], "IBGDA"), (["ibrc"], "IBRC through the CPU proxy"), ([], "no NIC")],
+)
+def test_the_transport_is_named_after_the_plugins_that_stayed(plugins, name):
+    lines = [f"7f00-7f10 r-xp 0 00:00 1 /lib/nvshmem_transport_{each}.so.3" for each in plugins]
+    assert loaded_transport("\n".join(lines)).startswith(name)
+
+
+def test_a_missing_nic_is_named(tmp_path):
+    assert "spans 2 hosts, but this one has no RDMA NIC" in what_is_missing(2, tmp_path)
+    assert what_is_missing(1, tmp_path) == ""
+    (tmp_path / "mlx5_0").touch()
+    assert what_is_missing(2, tmp_path) == ""
+
+
+@needs_module
+def test_an_older_nvshmem_is_refused_with_both_versions(tmp_path):
+    # A stand-in that is loaded first, and answers only the question of its version.
+    source = 'extern "C" void nvshmemx_vendor_get_version_info(int* a, int* b, int* c) { *a = 3; *b = *c = 1; }'
+    (tmp_path / "old.cc").write_text(source)
+    run(["c++", "-shared", "-fPIC", tmp_path / "old.cc", "-o", tmp_path / "old.so"])
+    check = "from jax_ep import _native; _native.load().heap_check_version()"
+    output = run([sys.executable, "-c", check], status=1, LD_PRELOAD=str(tmp_path / "old.so"))
+    assert "NVSHMEM 3.1 is loaded, but jax_ep was built on 3." in output
