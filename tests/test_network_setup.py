@@ -92,8 +92,8 @@ def test_a_missing_nic_is_named(tmp_path):
 @needs_module
 def test_an_older_nvshmem_is_refused_with_both_versions(tmp_path):
     # A stand-in that is loaded first, and answers only the question of its version.
-    source = 'extern "C" void nvshmemx_vendor_get_version_info(int* a, int* b, int* c) { *a = 3; *b = *c = 1; }'
-    (tmp_path / "old.cc").write_text(source)
+    function = 'extern "C" void nvshmemx_vendor_get_version_info(int* a, int* b, int* c)'
+    (tmp_path / "old.cc").write_text(function + "{ *a = 3; *b = *c = 1; }")
     run(["c++", "-shared", "-fPIC", tmp_path / "old.cc", "-o", tmp_path / "old.so"])
     check = "from jax_ep import _native; _native.load().heap_check_version()"
     output = run([sys.executable, "-c", check], status=1, LD_PRELOAD=str(tmp_path / "old.so"))
