@@ -45,7 +45,7 @@ format: .tools/lint/installed
 
 bazel: .tools/bazel/installed
 	JAVA_HOME=$(CURDIR)/.tools/bazel/lib/jvm JAX_EP_PYTHON=$(CURDIR)/.tools/bazel/bin/python \
-	  .tools/bazel/bin/bazel --batch --output_user_root=$(CURDIR)/.tools/bazel-output test //...
+	  .tools/bazel/bin/bazel --batch test //...
 
 $(VENV)/installed: $(SOURCES)
 	$(PYTHON) -m venv $(if $(OFFLINE),--without-pip) $(VENV)

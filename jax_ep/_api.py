@@ -50,11 +50,13 @@ def plan(
 
     demand, counts, group_sizes, *routes = _primitives.plan(Call(backend, sizes), ids)
     padded = -(-demand // sizes.alignment) * sizes.alignment
+    needed = padded.max() if sizes.batched else padded.sum(dtype=jnp.int32)
+    failed = counts[0] < 0  # A kernel that gives up must not seem to have dropped nothing.
     result = Plan(
         group_sizes=group_sizes,
         counts=counts,
-        rows_needed=padded.max() if sizes.batched else padded.sum(dtype=jnp.int32),
-        num_dropped=(demand - counts).sum(dtype=jnp.int32),
+        rows_needed=jnp.where(failed, -1, needed),
+        num_dropped=jnp.where(failed, -1, (demand - counts).sum(dtype=jnp.int32)),
         num_invalid=((ids < -1) | (ids >= backend.config.num_experts)).sum(dtype=jnp.int32),
         _routes=tuple(routes),
         _group=group,

@@ -34,7 +34,7 @@ class Group:
         backend: "cuda" for the kernels, or "xla" for plain collectives on any device. "auto" takes
             the kernels if they can serve every rank, and warns if GPUs end up without them.
         mode: "throughput" for training and prefill, "latency" for decoding, or "auto", which
-            holds buffers for both and chooses by a call's tokens.
+            across nodes holds buffers for both and chooses by a call's tokens.
         ranks_per_node: A divisor of the number of ranks. By default it is discovered. A smaller
             value sends local peers over the network path.
         dtype: See `hidden`.

@@ -31,7 +31,8 @@ class Tuning:
     # eight in flight to each node: 16 SMs cover 300 us at 50 GB/s, even with two nodes.
     message_bytes: int = 120_000
     pipe_budget_bytes: int = 350_000_000
-    # mode="auto" takes the latency mode up to here. Its buffers grow with this times the ranks.
+    # Across nodes, mode="auto" takes the latency mode up to here. Its buffers grow with this times
+    # the ranks. On one node the throughput kernels are the faster at 128 tokens too.
     auto_latency_tokens: int = 128
     spare_lane_bytes: int = 120_000_000
 
@@ -45,8 +46,8 @@ class Tuning:
         """The fields of `Shape` in csrc/wire/shape.h that size a window."""
         row = _clamp(-(-row_bytes // 128) * 128, 1024, _MAX_SLOT_BYTES)
         ring_slot = max(row, _MAX_SLOT_BYTES // 2)  # Any ring can take a few of the widest rows.
-        latency = {"throughput": 0, "latency": max_tokens}.get(mode, self.auto_latency_tokens)
-        latency = min(latency, max_tokens)
+        small = min(self.auto_latency_tokens, max_tokens) if nodes > 1 else 0
+        latency = {"throughput": 0, "latency": max_tokens, "auto": small}[mode]
         messages = 2 * _PIPE_SLOTS * channels * max(nodes - 1, 1)  # Leaving and arriving.
         message = min(self.message_bytes, self.pipe_budget_bytes // messages)
         spare_row = self.spare_lane_bytes // (ranks * max(latency, 1)) // 128 * 128

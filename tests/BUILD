@@ -10,13 +10,13 @@ load("//bazel:defs.bzl", "pytest_test")
 ]
 
 pytest_test(
-    name = "conformance",
+    name = "conformance_test",
     timeout = "long",
     paths = ["conformance"],
 )
 
 pytest_test(
-    name = "api_and_jobs",
+    name = "api_and_jobs_test",
     timeout = "long",
     paths = glob(["test_*.py"]) + ["jobs"],
 )
@@ -29,7 +29,7 @@ cc_test(
 )
 
 pytest_test(
-    name = "on_gpu",
+    name = "gpu_test",
     timeout = "eternal",
     args = ["-m", "gpu"],
     data = [":streams_test"],

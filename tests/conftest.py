@@ -34,7 +34,8 @@ def pytest_generate_tests(metafunc):
         cases = [(size, setup) for size in sizes for setup in marker.kwargs["setups"]]
     else:
         # A test of any size crosses the network only in the larger jobs, to save time.
-        cases = [(n, setup) for n in sizes for setup in _setups(n, IN_JOB and (marker or n > 3))]
+        crosses = IN_JOB and not metafunc.definition.get_closest_marker("one_node")
+        cases = [(n, setup) for n in sizes for setup in _setups(n, crosses and (marker or n > 3))]
     metafunc.parametrize(("size", "setup"), cases, ids=[f"R{n}-{setup}" for n, setup in cases])
 
 

@@ -16,6 +16,24 @@ __device__ inline float fp8_scale(uint32_t amax, bool power_of_two) {
   return __uint_as_float((__float_as_uint(scale) + 0x007fffff) & 0x7f800000);
 }
 
+// Divides as IEEE does, for every quotient that FP8 can tell from zero, at three multiplications.
+class Divisor {
+ public:
+  __device__ explicit Divisor(float scale) {
+    reciprocal_ = __frcp_rn(scale);
+    finite_ = isfinite(scale) ? scale : 0;
+  }
+
+  __device__ float divide(float x) const {
+    const float rough = __fmul_rn(x, reciprocal_);
+    return fmaf(-fmaf(rough, finite_, -x), reciprocal_, rough);
+  }
+
+ private:
+  float reciprocal_;
+  float finite_;
+};
+
 // Turns the values at the start of `buffer` into FP8 there, with their scales at `scales`.
 template <typename Scalar>
 __device__ void quantize_in_place(std::byte* buffer, int count, float* scales, bool power_of_two) {
@@ -48,12 +66,13 @@ __device__ void quantize_in_place(std::byte* buffer, int count, float* scales, b
     if (pass % kLanesPerBlock == this_lane() % kLanesPerBlock)
       (pass < kLanesPerBlock ? early : late) = scale;
 
+    const Divisor divisor(scale);
     struct alignas(16) {
       __nv_fp8x2_storage_t pairs[kPerLane / 2];
     } packed;
 #pragma unroll
     for (int i = 0; i < kPerLane; i += 2) {
-      const float2 pair{__fdiv_rn(values[i], scale), __fdiv_rn(values[i + 1], scale)};
+      const float2 pair{divisor.divide(values[i]), divisor.divide(values[i + 1])};
       packed.pairs[i / 2] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
     }
     __syncwarp();  // Every lane has read what this overwrites.

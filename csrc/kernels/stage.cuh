@@ -5,12 +5,14 @@
 #include "csrc/kernels/calls.h"
 #include "csrc/kernels/ptx.cuh"
 #include "csrc/kernels/warp.cuh"
+#include "csrc/protocol/teams.h"
 
 namespace jax_ep {
 
 __device__ inline std::byte* stage_buffer(int stage, int slot_bytes) {
-  extern __shared__ __align__(128) std::byte buffers[];
-  return buffers + stage * slot_bytes;
+  // The device linker ignores an alignment here, and bulk copies are slow without one.
+  extern __shared__ __align__(16) std::byte buffers[];
+  return buffers + -ptx::shared_address(buffers) % kStageAlignment + stage * slot_bytes;
 }
 
 // The whole warp calls every method.

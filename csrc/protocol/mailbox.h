@@ -25,7 +25,7 @@ struct Load {
 
 template <typename Wire>
 struct Mailbox {
-  const Wire& wire;
+  Wire wire;
   int peer;
   Flags& ours;    // What this rank keeps for the peer.
   Flags& theirs;  // What the peer keeps for this rank.

@@ -121,7 +121,7 @@ class Pipes {
            (memory_.rounds_done + round) % memory_.slots;
   }
 
-  const Wire& wire_;
+  const Wire wire_;
   const Shape& shape_;
   const int rank_;
   const PipeMemory memory_;

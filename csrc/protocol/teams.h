@@ -13,8 +13,11 @@
 namespace jax_ep {
 
 inline constexpr int kMaxWarps = 32;
-inline constexpr int kStaticSharedBytes = 2048;  // Set aside for barriers and bookkeeping.
-inline constexpr int kPlanBytesPerExpert = 32;   // In the tables of plan's shared memory.
+inline constexpr int kMaxDispatchWarps = 24;  // Fewer, for more registers each.
+inline constexpr int kStageAlignment = 128;
+inline constexpr int kStaticSharedBytes =
+    2048;  // Set aside for barriers, bookkeeping and alignment.
+inline constexpr int kPlanBytesPerExpert = 32;  // In the tables of plan's shared memory.
 inline constexpr int kPosters = 2;        // Warps that post a channel's messages to other nodes,
 inline constexpr int kAcknowledgers = 3;  // and that give credit for those from there.
 inline constexpr int kMaxAdders = 8;
@@ -22,8 +25,8 @@ inline constexpr int kVectorsPerAdderLane = 4;
 static_assert(kMaxAdders * kWarpSize * kVectorsPerAdderLane * kVectorBytes == kMaxSlotBytes);
 
 // A stage is a warp with a buffer of one slot in shared memory.
-constexpr int max_stages(const Shape& shape, int slot_bytes, int other_warps) {
-  return std::min(kMaxWarps - other_warps, (shape.shared_bytes - kStaticSharedBytes) / slot_bytes);
+constexpr int max_stages(const Shape& shape, int slot_bytes, int warps) {
+  return std::min(warps, (shape.shared_bytes - kStaticSharedBytes) / slot_bytes);
 }
 
 constexpr int network_warps(const Shape& shape) {
@@ -71,7 +74,8 @@ inline DispatchTeams dispatch_teams(const Shape& shape, const Parcel& parcel) {
   const int slot_bytes = round_up(parcel.bytes, 128);
   const int slots = std::min(kMaxSlots, shape.dispatch_ring_bytes / slot_bytes);
 
-  const int stages = max_stages(shape, parcel.stage_bytes(), network_warps(shape));
+  const int stages =
+      max_stages(shape, parcel.stage_bytes(), kMaxDispatchWarps - network_warps(shape));
   const int exporters =
       shape.has_network() ? share_of(stages - 1, 1 + sends / 2, sends + receives) : 0;
   const int senders = std::min(slots, share_of(stages - exporters, sends, receives));
@@ -104,7 +108,7 @@ struct CombineTeams {
 inline CombineTeams combine_teams(const Shape& shape, const Parcel& parcel) {
   const int slot_bytes = parcel.stage_bytes();
   const int adders = adders_for(slot_bytes), helpers = 1 + network_warps(shape);
-  const int stages = max_stages(shape, slot_bytes, 2 * adders + helpers);
+  const int stages = max_stages(shape, slot_bytes, kMaxWarps - 2 * adders - helpers);
   const int slots = std::min(kMaxSlots, shape.combine_ring_bytes / slot_bytes);
 
   constexpr double kFoldCost = 1.3;  // In rows summed. Folding reads memory; partials are in L2.

@@ -1,9 +1,11 @@
 #include "csrc/runtime/endpoint.h"
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <stdexcept>
+#include <thread>
 #include <utility>
 
 #include "csrc/kernels/calls.h"
@@ -31,7 +33,7 @@ Registry& registry() {
 // This also loads the kernels. Left to their first launch, loading could wait for a running kernel
 // that is itself waiting for that launch.
 void allow_shared_memory(int device) {
-  const int bytes = describe_device(device).shared_bytes - kStaticSharedBytes;
+  const int bytes = describe_device(device).shared_bytes - kStaticSharedBytes + kStageAlignment;
   for (const void* kernel : all_kernels()) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
           "load the kernels on this GPU");
@@ -58,6 +60,21 @@ void clear_window(const EndpointOptions& options, const WindowLayout& layout) {
          std::vector(signals.count * signals.size * sizeof(Signals) / 8, past));
 }
 
+// Waits for the last credits to arrive. NVSHMEM would wait for ever if a link has died.
+bool drain_network(const Link& link, int device) {
+  using Clock = std::chrono::steady_clock;
+  const OnDevice scope(device);
+  const auto deadline = Clock::now() + std::chrono::nanoseconds(link.timeout_ns);
+  check(nvshmem::enqueue_quiet(), "wait for the network");
+  cudaError_t state;
+  while ((state = cudaStreamQuery(nullptr)) == cudaErrorNotReady) {
+    if (Clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  check(state, "wait for the network");
+  return true;
+}
+
 }  // namespace
 
 Link open_endpoint(const EndpointOptions& options) {
@@ -73,17 +90,19 @@ Link open_endpoint(const EndpointOptions& options) {
   const StatusCell cell = borrow_status(options.device, options.group);
 
   constexpr double kCentury = 3e9;  // Longer timeouts would overflow the clock.
-  Link link{.shape = shape,
-            .layout = layout,
-            .rank = options.rank,
-            .node = options.rank / shape.ranks_per_node,
-            .place = options.rank % shape.ranks_per_node,
-            .bulk_copies = options.bulk_copies,
-            .simulation = options.simulation,
-            .timeout_ns = uint64_t(std::min(options.timeout_seconds, kCentury) * 1e9),
-            .group = options.group,
-            .status = cell.status,
-            .fault = cell.fault};
+  Link link{
+      .shape = shape,
+      .layout = layout,
+      .rank = options.rank,
+      .node = options.rank / shape.ranks_per_node,
+      .place = options.rank % shape.ranks_per_node,
+      .bulk_copies = options.bulk_copies,
+      .paired_blocks = describe_device(options.device).major >= 9 && shape.num_channels % 2 == 0,
+      .simulation = options.simulation,
+      .timeout_ns = uint64_t(std::min(options.timeout_seconds, kCentury) * 1e9),
+      .group = options.group,
+      .status = cell.status,
+      .fault = cell.fault};
   std::copy_n(&options.windows[link.first_of_node()], shape.ranks_per_node, link.windows);
 
   const std::scoped_lock lock(registry().mutex);
@@ -97,11 +116,10 @@ void close_endpoint(uint64_t group, int device) {
   if (entry.empty()) return;
   const Link& link = entry.mapped();
   synchronize(device);
-  // The last credits may still be on their way. After a fault, they may never arrive.
+  // After a fault the last credits may never arrive, and the process is about to end.
   if (link.shape.has_network() && !link.simulation.enabled && describe(*link.fault).empty()) {
-    const OnDevice scope(device);
-    check(nvshmem::enqueue_quiet(), "wait for the network");
-    synchronize(device);
+    if (!drain_network(link, device))
+      return record_unsent(*link.fault, link.rank, link.group, link.timeout_ns);
   }
   return_status({device, link.status, link.fault});
 }

@@ -102,12 +102,23 @@ void return_status(const StatusCell& cell) {
   pool().idle.push_back(cell);
 }
 
+void record_unsent(Fault& fault, int rank, uint64_t group, uint64_t timeout_ns) {
+  fault.rank = rank, fault.group = group, fault.timeout_ns = timeout_ns;
+  std::atomic_ref(fault.cause).store(Cause::kUnsent, std::memory_order_release);
+}
+
 std::string describe(Fault& fault) {
   const Cause cause = cause_of(fault);
   if (cause == Cause::kNone) return {};
 
   std::ostringstream text;
-  text << "rank " << fault.rank << " of group " << fault.group << ", in " << name(fault.operation);
+  text << "rank " << fault.rank << " of group " << fault.group;
+  if (cause == Cause::kUnsent) {
+    text << ", while closing, waited " << fault.timeout_ns / 1e9
+         << " s for the network. A peer or a link has failed.";
+    return text.str();
+  }
+  text << ", in " << name(fault.operation);
   if (cause != Cause::kClosed) text << " (call " << fault.call << ")";
   if (cause == Cause::kDeadline) {
     text << ", waited " << fault.timeout_ns / 1e9 << " s for rank " << fault.peer << " "

@@ -32,6 +32,7 @@ struct Link {
   int node;
   int place;  // In its node.
   bool bulk_copies;
+  bool paired_blocks;
   Simulation simulation;
   uint64_t timeout_ns;
   uint64_t group;

@@ -32,10 +32,11 @@ class Wire {
       // Pairs with the release in put(), or with the network's add. System scope.
       const uint64_t seen = SystemAtomic<uint64_t>(ours.seen).load(cuda::memory_order_acquire);
       if (__all_sync(kAllLanes, reached(seen, wanted))) {
-        if (far && !simulated && phase == Phase::kMessage) nvshmem::acquire(&ours.seen, seen);
+        if (far && !simulated && phase == Phase::kMessage) flush(ours, seen);
         return seen;
       }
       if (simulated) simulated::deliver(link(), peer, ours);
+      if (far) __nanosleep(200);  // Many warps may wait here, for much longer than this.
       if (!__all_sync(kAllLanes, call_.may_wait(patience, peer, phase))) return seen;
     }
   }
@@ -64,12 +65,21 @@ class Wire {
   }
 
  private:
+  // Many warps wait on one message, and on some platforms each flush is a trip to the CPU proxy.
+  __device__ void flush(Flag& ours, uint64_t seen) const {
+    const DeviceAtomic<uint64_t> flushed(ours.flushed);
+    if (__all_sync(kAllLanes, flushed.load(cuda::memory_order_acquire) == seen)) return;
+    nvshmem::acquire(&ours.seen, seen);
+    // Pairs with the acquire above. Device scope.
+    if (this_lane() == 0) flushed.store(seen, cuda::memory_order_release);
+  }
+
   __device__ const Link& link() const { return call_.link(); }
   __device__ std::byte* window_of_near(int peer) const {
     return link().windows[peer - link().first_of_node()];
   }
 
-  const Call& call_;
+  const Call call_;
 };
 
 }  // namespace jax_ep

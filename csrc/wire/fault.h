@@ -16,6 +16,7 @@ enum class Cause : uint32_t {
   kMismatch,  // The peer is in another call, or the same one with other shapes.
   kOverlap,   // Two calls of one group ran at once on this rank.
   kClosed,    // A recorded CUDA graph was replayed after its group was closed.
+  kUnsent,    // When the group closed, the network could not deliver its last signals.
   kMisuse,    // The simulated network saw a put that a real one would not carry.
 };
 

@@ -21,7 +21,8 @@ struct alignas(128) Signals {
 struct alignas(64) Flag {
   uint64_t seen;        // The stamp to which the peer has raised it here.
   uint64_t raised;      // The stamp to which this rank has raised it there.
-  uint64_t scratch[6];  // For the simulated network.
+  uint64_t flushed;     // The stamp whose load this rank has already made visible.
+  uint64_t scratch[5];  // For the simulated network.
 };
 
 struct Flags {

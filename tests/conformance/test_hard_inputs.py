@@ -81,6 +81,7 @@ def test_no_shape_is_special(ranks, copy_path, hidden, top_k, experts, tokens):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.one_node
 def test_rows_may_be_empty(ranks):
     group = ranks.group(num_experts=2, top_k=2, hidden=8, max_tokens=3)
 

@@ -60,7 +60,7 @@ def test_a_long_batch_needs_no_deeper_queue(ranks):
     ranks.assert_equal(ranks.run(functools.partial(layer, group), *inputs), DenseLayer(*inputs).y)
 
 
-@pytest.mark.ranks(4, setups=[Setup("auto"), Setup("auto", 2), Setup("auto", 2, hostile=True)])
+@pytest.mark.ranks(4, setups=[Setup("auto", 2), Setup("auto", 2, hostile=True)])
 def test_auto_mixes_the_modes_in_one_program(ranks):
     group = ranks.group(num_experts=8, top_k=2, hidden=64, max_tokens=300)
     inputs = [ranks.layer_inputs(group, tokens, 2, 64) for tokens in (128, 129, 1, 300, 7, 7, 7)]

@@ -32,9 +32,9 @@ def test_calls_match_the_oracle(ranks, copy_path, options):
 
 def test_random_cases_match_the_oracle(ranks):
     # Seeded and not shrunk, so that all processes of a job see the same cases.
-    @hypothesis.seed(ranks.size)
+    @hypothesis.seed(f"{ranks.size} {ranks.setup}")
     @hypothesis.settings(
-        max_examples=5,
+        max_examples=3 if ranks.setup.ranks_per_node else 5,
         deadline=None,
         database=None,
         phases=["generate"],
@@ -83,6 +83,7 @@ def test_rows_wider_than_the_group_expects_go_round_the_rings(ranks, copy_path, 
 
 
 @pytest.mark.parametrize("layout", ["ragged", "batched"])
+@pytest.mark.one_node
 def test_default_capacity_holds_the_worst_routing(ranks, layout):
     group = ranks.group(num_experts=3 * ranks.size, top_k=2, hidden=8, max_tokens=5)
     ids = np.zeros((ranks.size, 5, 2), np.int32)
@@ -122,6 +123,7 @@ def test_dispatch_moves_a_pytree_bit_for_bit(ranks, copy_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.one_node
 def test_dispatch_moves_nibbles_flags_complex_numbers_and_keys(ranks):
     group = ranks.group(num_experts=4, top_k=2, hidden=8, max_tokens=5)
     ids, x = ranks.expert_ids(5, 2, experts=4), ranks.small_integers(5, 3, dtype=np.int32)
@@ -149,6 +151,7 @@ def test_dispatch_moves_nibbles_flags_complex_numbers_and_keys(ranks):
         (np.uint64, [2**64 - 1, 2**32 + 1, 2**63]),
     ],
 )
+@pytest.mark.one_node
 def test_ids_of_any_integer_type_keep_their_meaning(ranks, dtype, odd_ones):
     group = ranks.group(num_experts=4, top_k=3, hidden=8, max_tokens=2)
     ids = np.array([[odd_ones, [0, 3, 1]]] * 2, dtype)

@@ -60,6 +60,7 @@ def test_gradients_match_the_dense_layer(ranks, group, inputs, wrap):
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.one_node
 def test_gradients_taken_outside_shard_map(ranks, group, inputs, check_vma):
     cotangent = ranks.small_integers(T, H, dtype=np.float32)
     function = ranks.mapped(functools.partial(layer, group), check_vma=check_vma)
@@ -67,6 +68,7 @@ def test_gradients_taken_outside_shard_map(ranks, group, inputs, check_vma):
     ranks.assert_equal(actual, DenseLayer(*inputs).gradients(cotangent))
 
 
+@pytest.mark.one_node
 def test_scaling_by_dispatched_weights_gives_the_same_gradients(ranks, group, inputs):
     def scaled_first(x, ids, weights, scales):
         plan = jax_ep.plan(ids, group)
@@ -116,6 +118,7 @@ def test_gradients_through_scan_with_checkpoint(ranks, group):
     ranks.assert_equal(actual[0], (cotangent * gain).astype(np.float32))
 
 
+@pytest.mark.one_node
 def test_while_loop_reuses_a_plan(ranks, group, inputs):
     def thrice(x, ids, weights, scales):
         def step(state):
@@ -132,6 +135,7 @@ def test_while_loop_reuses_a_plan(ranks, group, inputs):
 @pytest.mark.parametrize(
     "axes", [(0, None, None), (None, None, 0), (0, 0, 0)], ids=["x", "weights", "all"]
 )
+@pytest.mark.one_node
 def test_vmap_of_values_and_gradients(ranks, group, axes):
     *batched, scales = ranks.layer_inputs(group, T, K, H, rounds=(2,))
     arguments = [x[:, 0] if axis is None else x for x, axis in zip(batched, axes, strict=True)]
@@ -149,6 +153,7 @@ def test_vmap_of_values_and_gradients(ranks, group, axes):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.one_node
 def test_the_gradient_of_a_replicated_input_is_summed_over_ranks(ranks, group, inputs):
     _, ids, weights, scales = inputs
     x = np.ones((T, H), np.float32)
@@ -161,6 +166,7 @@ def test_the_gradient_of_a_replicated_input_is_summed_over_ranks(ranks, group, i
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.one_node
 def test_a_pytree_has_gradients_only_where_they_are_asked_for(ranks, group, inputs):
     x, ids, _, _ = inputs
 
@@ -175,6 +181,7 @@ def test_a_pytree_has_gradients_only_where_they_are_asked_for(ranks, group, inpu
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.one_node
 def test_calls_run_without_jit(ranks, group, inputs):
     def there_and_back(x, ids):
         plan = jax_ep.plan(ids, group)

@@ -14,12 +14,16 @@ build() {
 }
 
 run_tests() {
-  python3 -m pytest -m gpu -n 4 --dist worksteal -v
+  python3 -m pytest -m gpu -n 4 --maxschedchunk 1 -v
 }
 
 bench() {
-  for tokens in 4096 128; do
-    timeout 300 python3 -m jax_ep bench -n 8 --share-gpu --tokens $tokens
+  for options in "" --fp8 "--tokens 128" "--tokens 128 --mode latency" \
+    "--ranks-per-node 4 --link-rate 50 --link-delay 5" \
+    "--ranks-per-node 4 --link-rate 12.5 --link-delay 5" \
+    "--ranks-per-node 4 --tokens 128 --link-delay 0" \
+    "--ranks-per-node 4 --tokens 128 --link-delay 200"; do
+    timeout 300 python3 -m jax_ep bench -n 8 --share-gpu $options
   done
 }
 

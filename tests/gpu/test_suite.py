@@ -10,17 +10,17 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 STREAMS_TEST = os.environ.get("JAX_EP_STREAMS_TEST", TESTS.parent / "build/gpu/streams_test")
 
 
-# The longest first, since several run at once.
+# Four run at once, and each worker starts with two of these, so long and short ones alternate.
 @pytest.mark.parametrize(
     ("processes", "part"),
     [
         (8, "latency"),
-        (8, "not latency"),
-        (2, "latency"),
-        (2, "not latency"),
-        (6, ""),
-        (3, ""),
         (1, ""),
+        (8, "not latency"),
+        (3, ""),
+        (2, "latency"),
+        (6, ""),
+        (2, "not latency"),
     ],
 )
 def test_conformance(processes, part):

@@ -101,6 +101,7 @@ void teams_fit_the_block_for_every_row(const Shape& shape) {
           shape,
           {.bytes = bytes, .quantized = {.count = quantized, .element = Element::kBFloat16}});
       EXPECT(fits(teams, shape.dispatch_ring_bytes) && teams.receivers > 0);
+      EXPECT(teams.warps() <= kMaxDispatchWarps);
       EXPECT(teams.senders > 0 && teams.ring.num_slots % teams.senders == 0);
       EXPECT((teams.exporters > 0) == shape.has_network());
     }

@@ -107,14 +107,13 @@ cudaError_t enqueue(const Site& site, const CombineCall& call) {
   const Shape& shape = site.link.shape;
   return enqueue_rows(site, {{call.slab}}, [&](bool sends, Errand errand, const Parcels& parcels) {
     const int bytes = parcels.early.stage_bytes();
-    const int adders = adders_for(bytes), stages = max_stages(shape, bytes, adders);
+    const int adders = adders_for(bytes), stages = max_stages(shape, bytes, kMaxWarps - adders);
     const Signature signature =
         signature_of(Operation::kCombine, site, parcels.early, int(call.element));
     const auto kernel = sends ? combine_send_kernel : combine_receive_kernel;
-    kernel<<<shape.num_channels, (stages + adders) * kWarpSize, stages * bytes, site.stream>>>(
-        {Args::of(site, signature, errand), parcels, call.element, call.weights, bytes, stages,
-         adders});
-    return cudaGetLastError();
+    return launch(site, kernel, (stages + adders) * kWarpSize, stages * bytes,
+                  {Args::of(site, signature, errand), parcels, call.element, call.weights, bytes,
+                   stages, adders});
   });
 }
 

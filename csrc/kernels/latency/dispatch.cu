@@ -11,10 +11,10 @@ struct DispatchArgs : Args {
   bool zero_tail;
 };
 
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
     dispatch_send_kernel(const __grid_constant__ DispatchArgs args) {
   __shared__ Call::State state;
-  __shared__ ptx::Barrier loaded[kMaxWarps];
+  __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
   const RowLane lane(args, state);
   const Parcel& parcel = args.parcels.on(lane);
   const size_t bytes = parcel.bytes;
@@ -41,10 +41,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   lane.post(load_for);
 }
 
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
     dispatch_receive_kernel(const __grid_constant__ DispatchArgs args) {
   __shared__ Call::State state;
-  __shared__ ptx::Barrier loaded[kMaxWarps];
+  __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
   const RowLane lane(args, state);
   const Parcel& parcel = args.parcels.on(lane);
 
@@ -70,12 +70,12 @@ const bool kListed = list_kernels(dispatch_send_kernel, dispatch_receive_kernel)
 cudaError_t enqueue(const Site& site, const DispatchCall& call) {
   const Shape& shape = site.link.shape;
   return enqueue_rows(site, call.cargo, [&](bool sends, Errand errand, const Parcels& parcels) {
-    const int bytes = parcels.early.stage_bytes(), stages = max_stages(shape, bytes, 0);
+    const int bytes = parcels.early.stage_bytes(),
+              stages = max_stages(shape, bytes, kMaxDispatchWarps);
     const Signature signature = signature_of(Operation::kDispatch, site, parcels.early);
     const auto kernel = sends ? dispatch_send_kernel : dispatch_receive_kernel;
-    kernel<<<shape.num_channels, stages * kWarpSize, stages * bytes, site.stream>>>(
-        {Args::of(site, signature, errand), parcels, bytes, call.zero_tail});
-    return cudaGetLastError();
+    return launch(site, kernel, stages * kWarpSize, stages * bytes,
+                  {Args::of(site, signature, errand), parcels, bytes, call.zero_tail});
   });
 }
 

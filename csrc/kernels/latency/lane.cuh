@@ -3,7 +3,7 @@
 // block releases them. So a block waits only for kernels that were launched before its own.
 #pragma once
 
-#include "csrc/kernels/calls.h"
+#include "csrc/kernels/launch.cuh"
 #include "csrc/kernels/warp.cuh"
 #include "csrc/protocol/teams.h"
 #include "csrc/transport/wire.cuh"

@@ -196,9 +196,8 @@ cudaError_t enqueue(const Site& site, const PlanCall& call) {
   const Shape& shape = site.link.shape;
   return enqueue_notes(site, [&](bool sends, Errand errand) {
     const auto kernel = sends ? plan_send_kernel : plan_receive_kernel;
-    kernel<<<shape.num_channels, kPlanThreads, shape.num_experts * kPlanBytesPerExpert,
-             site.stream>>>({Args::of(site, signature_of(site, call), errand), call});
-    return cudaGetLastError();
+    return launch(site, kernel, kPlanThreads, shape.num_experts * kPlanBytesPerExpert,
+                  {Args::of(site, signature_of(site, call), errand), call});
   });
 }
 

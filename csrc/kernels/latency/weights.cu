@@ -70,9 +70,8 @@ const bool kListed = list_kernels(weights_send_kernel, weights_receive_kernel);
 cudaError_t enqueue(const Site& site, const WeightsCall& call) {
   return enqueue_notes(site, [&](bool sends, Errand errand) {
     const auto kernel = sends ? weights_send_kernel : weights_receive_kernel;
-    kernel<<<site.link.shape.num_channels, kThreads, 0, site.stream>>>(
-        {Args::of(site, signature_of(site, call), errand), call});
-    return cudaGetLastError();
+    return launch(site, kernel, kThreads, 0,
+                  {Args::of(site, signature_of(site, call), errand), call});
   });
 }
 

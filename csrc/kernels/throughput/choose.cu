@@ -185,15 +185,13 @@ const bool kListed = list_kernels(choose_kernel);
 
 }  // namespace
 
-cudaError_t choose(cudaStream_t stream, const PlanArgs& args) {
+cudaError_t choose(const Site& site, const PlanArgs& args) {
   const Shape& shape = args.link.shape;
   const int histogram_bytes = shape.num_experts * sizeof(int);
   const int assignments = shape.tokens_per_channel(args.num_tokens) * shape.top_k;
   const int counters = std::min({kPlanThreads / kWarpSize, ceil_div(assignments, kWarpSize),
                                  (shape.shared_bytes - kStaticSharedBytes) / histogram_bytes});
-  choose_kernel<<<shape.num_channels, kPlanThreads, counters * histogram_bytes, stream>>>(args,
-                                                                                          counters);
-  return cudaGetLastError();
+  return launch(site, choose_kernel, kPlanThreads, counters * histogram_bytes, args, counters);
 }
 
 }  // namespace jax_ep::throughput

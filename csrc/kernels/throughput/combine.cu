@@ -63,6 +63,7 @@ __device__ void fold(const CombineArgs& args, const Channel& channel, Stage& sta
   feeder.stop_after(steps);
 }
 
+template <bool kNetwork>
 __device__ void sum(const CombineArgs& args, const Channel& channel, const BlockPipes& pipes,
                     Progress& progress, Stage& stage, Feeder feeder, Team team) {
   const Ring ring = args.teams.ring;
@@ -78,14 +79,14 @@ __device__ void sum(const CombineArgs& args, const Channel& channel, const Block
                      Ring::done(entry.ticket), entry.rank, Phase::kRow);
       }
       stage.load_slot(channel.ring(channel.place()) + ring.offset(entry.ticket), ring.slot_bytes);
-    } else if (entry.term == Term::kRemote) {
+    } else if (kNetwork && entry.term == Term::kRemote) {
       const int round = args.round_of(item.token);
       pipes.mailbox(round, entry.node).await_message();
       stage.load_slot(pipes.landing(round, entry.node) + entry.place * bytes, bytes);
     }
   };
   const auto store_sum = [&](const Item& item) {
-    if (item.node == args.link.node) {
+    if (!kNetwork || item.node == args.link.node) {
       stage.store_row(args.slab(), args.tokens().begin + item.token);
     } else if (pipes.mailbox(item.step, item.node).await_room()) {
       stage.store_slot(pipes.staging(item.step, item.node) + item.place * bytes, bytes,
@@ -93,7 +94,7 @@ __device__ void sum(const CombineArgs& args, const Channel& channel, const Block
     }
   };
   const auto add_term = [&](const Outgoing& entry, int index) {
-    const Item item = args.item(index / top_k);
+    const Item item = args.item<kNetwork>(index / top_k);
     if (item.step != step) {
       stage.await_stores();
       progress.begin(step = item.step);
@@ -149,6 +150,7 @@ __device__ void add(const CombineArgs& args, Handover* handovers, Range stages, 
 
 // Warps in order: folding stages, summing stages, folding adders, summing adders, credit, and
 // those that serve the pipes.
+template <bool kNetwork>
 __device__ void play_role(const CombineArgs& args, const Channel& channel, Board& board) {
   const CombineTeams& teams = args.teams;
   const Range folding{0, teams.fold_stages}, summing{teams.fold_stages, teams.stages()};
@@ -163,9 +165,8 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Board
                reports ? &board.consumed : nullptr);
   }
 
-  const Wire wire(channel);
-  const BlockPipes pipes(wire, args.link, args.link.layout.row_pipes);
-  if (helper > 0) {
+  const BlockPipes pipes(channel, args.link, args.link.layout.row_pipes);
+  if (kNetwork && helper > 0) {
     const Freight freight{args.arriving(0), args.parcel.bytes, summing, summing, Timetable::kLag};
     return serve_pipes(args, pipes, board.progress, freight, helper - 1);
   }
@@ -174,9 +175,11 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Board
   Stage stage(stage_buffer(warp, teams.ring.slot_bytes), board.handovers[warp].loaded, args.link);
   const Feeder feeder(stage, board.handovers[warp], team);
   if (folds) return fold(args, channel, stage, feeder, team);
-  sum(args, channel, pipes, board.progress, stage, feeder, team);
+  sum<kNetwork>(args, channel, pipes, board.progress, stage, feeder, team);
 }
 
+// Without the network's code, everything fits in registers.
+template <bool kNetwork>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     combine_kernel(const __grid_constant__ CombineArgs args) {
   __shared__ Call::State state;
@@ -187,13 +190,13 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   const Channel channel(args.link, args.signature, state);
 
   if (channel.greet()) {
-    play_role(args, channel, board);
+    play_role<kNetwork>(args, channel, board);
     BlockPipes::advance(args.link, args.link.layout.row_pipes, args.timetable().rounds());
   }
   if (!channel.finish()) poison(args.parcel, args.num_tokens);
 }
 
-const bool kListed = list_kernels(combine_kernel);
+const bool kListed = list_kernels(combine_kernel<false>, combine_kernel<true>);
 
 }  // namespace
 
@@ -202,10 +205,11 @@ cudaError_t enqueue(const Site& site, const CombineCall& call) {
   for (const Parcel& parcel : pack({{call.slab}}, slot_limit(shape))) {
     const CombineTeams teams = combine_teams(shape, parcel);
     const Signature signature = signature_of(Operation::kCombine, site, parcel, int(call.element));
-    combine_kernel<<<shape.num_channels, teams.warps() * kWarpSize, teams.shared_bytes(),
-                     site.stream>>>(
-        {Args::of(site, signature), parcel, call.element, call.weights, teams});
-    if (const cudaError_t error = cudaGetLastError()) return error;
+    const CombineArgs args{Args::of(site, signature), parcel, call.element, call.weights, teams};
+    const auto kernel = shape.has_network() ? combine_kernel<true> : combine_kernel<false>;
+    const cudaError_t error =
+        launch(site, kernel, teams.warps() * kWarpSize, teams.shared_bytes(), args);
+    if (error) return error;
   }
   return cudaSuccess;
 }

@@ -47,16 +47,18 @@ __device__ void export_tokens(const DispatchArgs& args, const BlockPipes& pipes,
   stage.await_stores();
 }
 
+template <bool kNetwork>
 __device__ void load_item(const DispatchArgs& args, const BlockPipes& pipes, Progress& progress,
                           Stage& stage, const Item& item) {
-  if (args.link.shape.has_network()) progress.begin(item.step);
-  if (item.node == args.link.node)
+  if (kNetwork) progress.begin(item.step);
+  if (!kNetwork || item.node == args.link.node)
     return load_token(stage, args.parcel, args.tokens().begin + item.token);
   pipes.mailbox(item.step, item.node).await_message();
   stage.load_slot(pipes.landing(item.step, item.node) + item.place * args.parcel.bytes,
                   args.parcel.bytes);
 }
 
+template <bool kNetwork>
 __device__ void send(const DispatchArgs& args, const Channel& channel, const BlockPipes& pipes,
                      Progress& progress, Stage& stage, Team team) {
   const Ring ring = args.teams.ring;
@@ -64,7 +66,7 @@ __device__ void send(const DispatchArgs& args, const Channel& channel, const Blo
 
   for_each_in_team({0, items.size()}, team, [&](int turn) {
     const int item = items.begin + turn, slot = ring.slot(turn);
-    load_item(args, pipes, progress, stage, args.item(item));
+    load_item<kNetwork>(args, pipes, progress, stage, args.item<kNetwork>(item));
 
     const bool leaves = for_each_peer(args, item, [](int) {});
     // Also when this item stays at home: the slot's next user looks back only one turn.
@@ -107,22 +109,22 @@ __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage&
 }
 
 // Warps in order: senders, exporters, receivers, and those that serve the pipes.
+template <bool kNetwork>
 __device__ void play_role(const DispatchArgs& args, const Channel& channel, Progress& progress) {
-  __shared__ ptx::Barrier loaded[kMaxWarps];
+  __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
   const DispatchTeams& teams = args.teams;
   const Range senders{0, teams.senders}, exporters{senders.end, senders.end + teams.exporters};
   const int warp = this_warp();
-  const Wire wire(channel);
-  const BlockPipes pipes(wire, args.link, args.link.layout.row_pipes);
-  if (warp >= teams.stages()) {
+  const BlockPipes pipes(channel, args.link, args.link.layout.row_pipes);
+  if (kNetwork && warp >= teams.stages()) {
     const Freight freight{args.leaving(0), args.parcel.bytes, exporters, senders, 0};
     return serve_pipes(args, pipes, progress, freight, warp - teams.stages());
   }
 
   Stage stage(stage_buffer(warp, teams.stage_bytes), loaded[warp], args.link);
   if (warp < senders.end) {
-    send(args, channel, pipes, progress, stage, {warp, teams.senders});
-  } else if (warp < exporters.end) {
+    send<kNetwork>(args, channel, pipes, progress, stage, {warp, teams.senders});
+  } else if (kNetwork && warp < exporters.end) {
     export_tokens(args, pipes, progress, stage, {warp - exporters.begin, teams.exporters});
   } else {
     receive(args, channel, stage, {warp - exporters.end, teams.receivers});
@@ -130,7 +132,9 @@ __device__ void play_role(const DispatchArgs& args, const Channel& channel, Prog
   progress.begin(Progress::kDone);
 }
 
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
+// Without the network's code, everything fits in registers.
+template <bool kNetwork>
+__global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
     dispatch_kernel(const __grid_constant__ DispatchArgs args) {
   __shared__ Call::State state;
   __shared__ Progress progress;
@@ -138,14 +142,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   const Channel channel(args.link, args.signature, state);
 
   if (channel.greet()) {
-    play_role(args, channel, progress);
+    play_role<kNetwork>(args, channel, progress);
     pad(args.parcel, args.extents(), channel.shape().local_experts(), args.zero_tail);
     BlockPipes::advance(args.link, args.link.layout.row_pipes, args.timetable().rounds());
   }
   if (!channel.finish()) poison(args.parcel, args.num_rows);
 }
 
-const bool kListed = list_kernels(dispatch_kernel);
+const bool kListed = list_kernels(dispatch_kernel<false>, dispatch_kernel<true>);
 
 }  // namespace
 
@@ -153,11 +157,12 @@ cudaError_t enqueue(const Site& site, const DispatchCall& call) {
   const Shape& shape = site.link.shape;
   for (const Parcel& parcel : pack(call.cargo, slot_limit(shape))) {
     const DispatchTeams teams = dispatch_teams(shape, parcel);
-    dispatch_kernel<<<shape.num_channels, teams.warps() * kWarpSize, teams.shared_bytes(),
-                      site.stream>>>(
-        {Args::of(site, signature_of(Operation::kDispatch, site, parcel)), parcel, teams,
-         call.zero_tail});
-    if (const cudaError_t error = cudaGetLastError()) return error;
+    const DispatchArgs args{Args::of(site, signature_of(Operation::kDispatch, site, parcel)),
+                            parcel, teams, call.zero_tail};
+    const auto kernel = shape.has_network() ? dispatch_kernel<true> : dispatch_kernel<false>;
+    const cudaError_t error =
+        launch(site, kernel, teams.warps() * kWarpSize, teams.shared_bytes(), args);
+    if (error) return error;
   }
   return cudaSuccess;
 }

@@ -217,10 +217,8 @@ cudaError_t enqueue(const Site& site, const PlanCall& call) {
   // Unused parts too, so that a plan has the same bits on every run.
   if (const cudaError_t error = cudaMemsetAsync(args.buffer, 0, args.layout.bytes(), site.stream))
     return error;
-  if (const cudaError_t error = choose(site.stream, args)) return error;
-  plan_kernel<<<shape.num_channels, kPlanThreads, shape.num_experts * kPlanBytesPerExpert,
-                site.stream>>>(args);
-  return cudaGetLastError();
+  if (const cudaError_t error = choose(site, args)) return error;
+  return launch(site, plan_kernel, kPlanThreads, shape.num_experts * kPlanBytesPerExpert, args);
 }
 
 }  // namespace jax_ep::throughput

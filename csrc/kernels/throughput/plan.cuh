@@ -16,7 +16,7 @@ struct PlanArgs : Args {
   PlanCall call;
 };
 
-cudaError_t choose(cudaStream_t stream, const PlanArgs& args);
+cudaError_t choose(const Site& site, const PlanArgs& args);
 
 class RankSet {
  public:

@@ -4,7 +4,7 @@
 
 #include <climits>
 
-#include "csrc/kernels/calls.h"
+#include "csrc/kernels/launch.cuh"
 #include "csrc/kernels/warp.cuh"
 #include "csrc/protocol/teams.h"
 #include "csrc/transport/channel.cuh"
@@ -41,8 +41,9 @@ struct Args {
   __device__ Crossing* arriving(int round) const { return crossings(layout.arriving, round); }
 
   // On one node the items are the tokens, which saves a load on the path of every row.
+  template <bool kMayHaveNetwork = true>
   __device__ Item item(int index) const {
-    if (link.shape.has_network()) return items()[index];
+    if (kMayHaveNetwork && link.shape.has_network()) return items()[index];
     return {index - first_item(), 0, 0, 0, 0};  // nvcc 13.0 can leave omitted fields undefined.
   }
 
@@ -77,8 +78,8 @@ inline int slot_limit(const Shape& shape) {
 // The block's pipes of one kind. Only to be made while the call is ok().
 class BlockPipes : public Pipes<Wire> {
  public:
-  __device__ BlockPipes(const Wire& wire, const Link& link, const PipeLayout& layout)
-      : Pipes(wire, link.shape, link.rank,
+  __device__ BlockPipes(const Call& call, const Link& link, const PipeLayout& layout)
+      : Pipes(Wire(call), link.shape, link.rank,
               {layout.flags.in(link.window(), blockIdx.x),
                layout.staging.in(link.window(), blockIdx.x),
                layout.landing.in(link.window(), blockIdx.x), layout.slots, layout.slot_bytes,
@@ -102,7 +103,7 @@ class BlockPipes : public Pipes<Wire> {
 class Notes {
  public:
   __device__ explicit Notes(const Call& call)
-      : call_(call), wire_(call), pipes_(wire_, call.link(), call.link().layout.note_pipes) {}
+      : call_(call), pipes_(call, call.link(), call.link().layout.note_pipes) {}
 
   __device__ bool await_room() const {
     for_each_node([&](int node) { pipes_.mailbox(0, node).await_room(); });
@@ -132,8 +133,7 @@ class Notes {
     pipes_.for_each_message(1, all_warps_of_block(), [&](int, int node) { visit(node); });
   }
 
-  const Call& call_;
-  const Wire wire_;
+  const Call call_;
   const BlockPipes pipes_;
 };
 
@@ -156,10 +156,12 @@ class Progress {
   }
 
   // Waits until the `warps` are past `step`. Their own waits have deadlines.
-  __device__ void await(Range warps, int step) {
+  template <typename Idle>
+  __device__ void await(Range warps, int step, Idle idle) {
     const int warp = min(warps.begin + this_lane(), warps.end - 1);
     while (__any_sync(kAllLanes,
                       BlockAtomic<int>(steps_[warp]).load(cuda::memory_order_acquire) <= step)) {
+      idle();
       __nanosleep(128);
     }
   }
@@ -177,6 +179,15 @@ struct Freight {
   int read_lag;   // in step r + read_lag.
 };
 
+// A real NIC delivers while the stages work. When the simulated one is timed, idle warps do.
+__device__ inline void deliver_ahead(const Link& link, const BlockPipes& pipes, int round) {
+  if (!link.simulation.enabled || link.simulation.hostile) return;
+  pipes.for_each_message(kRowPipeSlots, Team{}, [&](int ahead, int node) {
+    const Mailbox<Wire> mailbox = pipes.mailbox(round + ahead, node);
+    simulated::deliver(link, mailbox.peer, mailbox.ours.ready);
+  });
+}
+
 // The whole life of one of the network_warps(), numbered from 0.
 __device__ inline void serve_pipes(const Args& args, const BlockPipes& pipes, Progress& progress,
                                    const Freight& freight, int warp) {
@@ -184,12 +195,13 @@ __device__ inline void serve_pipes(const Args& args, const BlockPipes& pipes, Pr
   if (warp < kPosters) {
     pipes.send_rows(rounds, {warp, kPosters}, [&](int round, int node) {
       const int rows = __popc(freight.crossings[round * nodes + node].tokens);
-      progress.await(freight.writers, round);
+      progress.await(freight.writers, round, [] {});
       return size_t(rows) * freight.row_bytes;
     });
   } else {
     pipes.acknowledge_rows(rounds, {warp - kPosters, kAcknowledgers}, [&](int round) {
-      progress.await(freight.readers, round + freight.read_lag);
+      progress.await(freight.readers, round + freight.read_lag,
+                     [&] { deliver_ahead(args.link, pipes, round); });
     });
   }
 }

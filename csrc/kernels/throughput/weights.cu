@@ -128,9 +128,7 @@ const bool kListed = list_kernels(dispatch_weights_kernel, collect_weights_kerne
 
 cudaError_t enqueue(const Site& site, const WeightsCall& call) {
   const auto kernel = call.collects ? collect_weights_kernel : dispatch_weights_kernel;
-  kernel<<<site.link.shape.num_channels, kThreads, 0, site.stream>>>(
-      {Args::of(site, signature_of(site, call)), call});
-  return cudaGetLastError();
+  return launch(site, kernel, kThreads, 0, {Args::of(site, signature_of(site, call)), call});
 }
 
 }  // namespace jax_ep::throughput
