@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import jax_ep
@@ -21,12 +22,19 @@ def run(command, *, status=0, timeout=240, **env):
     """Returns the output and the errors together."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(list(map(str, command)), env=environment(**env), **options) as process:
+        # Terminated and not killed, so that the launcher stops its MPS daemon.
+        deadline = threading.Timer(timeout, process.terminate)
+        deadline.start()
+        output = ""
         try:
-            output, _ = process.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
-            process.terminate()  # Not killed, so that the launcher stops its MPS daemon.
-            output = process.communicate()[0] + f"\nstill running after {timeout} s"
-    print(output)
+            for line in process.stdout:
+                print(line, end="", flush=True)  # As it comes, for pytest -s.
+                output += line
+        except BaseException:
+            process.terminate()
+            raise
+        finally:
+            deadline.cancel()
     assert process.returncode == status, output[-3000:]
     return output
 

@@ -40,6 +40,8 @@ class Benchmark:
             list(self._rendezvous.gather("name their GPUs", gpu).values()).count(gpu) if gpu else 1
         )
         with self._group(self._case.backend) as group:
+            if self._case.simulation and group.backend != "cuda":
+                raise ValueError("A simulated network needs the cuda back end, and so a GPU.")
             # Ranks that share a GPU all see the same free memory.
             taken = (free_before - self._look_at_gpu()[1]) // sharing
             self._work = work = Workload(self._case, self._mesh)

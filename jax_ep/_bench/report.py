@@ -48,7 +48,7 @@ def show(report: dict[str, Any], console: Console) -> None:
     if case["fp8"]:
         console.print(f"With FP8 rows, both count {report['fp8_floor_bytes'] / 1e6:,.1f} MB.")
     for row in report["results"]:
-        if row["link_busy"] and row["gb_per_s"]:
+        if row["gb_per_s"] and (row["link_busy"] or 0) >= 0.005:
             console.print(f"The simulated link is {row['link_busy']:.0%} busy in {row['call']}.")
     if report["buffer_bytes"]:
         overhead = max(report["device_bytes_taken"] - report["buffer_bytes"], 0)

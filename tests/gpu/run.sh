@@ -2,6 +2,7 @@
 # Builds, tests and times on this machine's GPU. It needs no network: the Python on PATH must have
 # jax with CUDA, NVSHMEM, nanobind, cmake and the `test` extra.
 # Usage: tests/gpu/run.sh [build] [test] [bench]   (by default, all three)
+# PYTEST_ADDOPTS='-s -k throughput-8' picks one job and shows its progress.
 set -eu
 cd "$(dirname "$0")/../.."
 export PYTHONPATH="$PWD"
@@ -14,7 +15,8 @@ build() {
 }
 
 run_tests() {
-  python3 -m pytest -m gpu -n 4 --maxschedchunk 1 -v
+  # One job at a time: MPS daemons take turns on the GPU, which slows waiting kernels to a crawl.
+  python3 -m pytest -m gpu -v
 }
 
 bench() {

@@ -10,19 +10,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 STREAMS_TEST = os.environ.get("JAX_EP_STREAMS_TEST", TESTS.parent / "build/gpu/streams_test")
 
 
-# Four run at once, and each worker starts with two of these, so long and short ones alternate.
-@pytest.mark.parametrize(
-    ("processes", "part"),
-    [
-        (8, "latency"),
-        (1, ""),
-        (8, "not latency"),
-        (3, ""),
-        (2, "latency"),
-        (6, ""),
-        (2, "not latency"),
-    ],
-)
+@pytest.mark.parametrize("processes", [1, 2, 3, 6, 8])
+@pytest.mark.parametrize("part", ["not latency", "latency"], ids=["throughput", "latency"])
 def test_conformance(processes, part):
     arguments = [
         "-m",

@@ -49,6 +49,7 @@ def test_bench_reports_every_call_and_writes_json(where, tmp_path):
         (["--experts=9", "--platform=cpu"], "Pad to 16"),
         (["--json=no/such/folder.json"], "cannot write in no/such"),
         (["--share-gpu"], "Add -n 8"),
+        (["--link-rate=50", "--ranks-per-node=4", "--platform=cpu"], "needs the cuda back end"),
     ],
 )
 def test_bad_benchmarks_say_why(arguments, message):

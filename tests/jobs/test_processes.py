@@ -6,10 +6,9 @@ import pytest
 from commands import TESTS, launch
 
 SCRIPTS = TESTS / "jobs/scripts.py"
-on_both = pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 
 
-@on_both
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_processes_that_disagree_all_raise_and_can_go_on(platform):
     output = launch(platform, 2, SCRIPTS, "disagree", "max_tokens", 8, 16)
     assert output.count("`max_tokens` is 8 in process 0 but 16 in process 1") == 2
@@ -27,12 +26,15 @@ def test_a_process_that_never_makes_the_group_is_named():
     assert "waited 1 s for processes [1] to make a group" in output
 
 
-@on_both
-def test_a_later_job_loads_the_program_from_the_compilation_cache(platform, tmp_path):
-    first, second = (launch(platform, 2, SCRIPTS, "use_the_cache", tmp_path) for _ in range(2))
+# On CPU, jax 0.12.1 hangs in its own collectives when one process of several has a cached program.
+@pytest.mark.parametrize(
+    ("platform", "processes"), [("cpu", 1), pytest.param("gpu", 2, marks=pytest.mark.gpu)]
+)
+def test_a_later_job_loads_the_program_from_the_compilation_cache(platform, processes, tmp_path):
+    first, second = (launch(platform, processes, SCRIPTS, "use_the_cache", tmp_path) for _ in "12")
     assert "[0] hits: 0" in first
     assert "[0] hits: 1" in second
-    assert second.count("exact") == 2
+    assert second.count("exact") == processes
 
 
 @pytest.mark.parametrize(
