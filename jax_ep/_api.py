@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jax_ep import _primitives, _transforms  # noqa: F401 (it registers the rules)
-from jax_ep._checks import flag, one_of
+from jax_ep._checks import flag, one_of, round_up
 from jax_ep._config import make_sizes
 from jax_ep._group import Group, backend_for_call
 from jax_ep._plan import Plan
@@ -49,7 +49,7 @@ def plan(
     sizes = make_sizes(backend.config, len(ids), capacity, alignment, layout)
 
     demand, counts, group_sizes, *routes = _primitives.plan(Call(backend, sizes), ids)
-    padded = -(-demand // sizes.alignment) * sizes.alignment
+    padded = round_up(demand, sizes.alignment)
     needed = padded.max() if sizes.batched else padded.sum(dtype=jnp.int32)
     failed = counts[0] < 0  # A kernel that gives up must not seem to have dropped nothing.
     result = Plan(

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from jax_ep._checks import round_up
+
 DEFAULT_NUM_SMS = 16
 _MAX_SLOT_BYTES = 16 * 1024  # As kMaxSlotBytes. Wider rows travel in pieces.
 _PIPE_SLOTS = 8  # As kRowPipeSlots.
@@ -44,7 +46,7 @@ class Tuning:
         self, *, row_bytes: int, max_tokens: int, mode: str, ranks: int, nodes: int, channels: int
     ) -> dict[str, int]:
         """The fields of `Shape` in csrc/wire/shape.h that size a window."""
-        row = _clamp(-(-row_bytes // 128) * 128, 1024, _MAX_SLOT_BYTES)
+        row = _clamp(round_up(row_bytes, 128), 1024, _MAX_SLOT_BYTES)
         ring_slot = max(row, _MAX_SLOT_BYTES // 2)  # Any ring can take a few of the widest rows.
         small = min(self.auto_latency_tokens, max_tokens) if nodes > 1 else 0
         latency = {"throughput": 0, "latency": max_tokens, "auto": small}[mode]

@@ -104,17 +104,8 @@ void every_schedule_is_exact(int ranks, int calls, int seeds) {
     EXPECT(run(ranks, calls, Bug::kNone, seed) == Outcome::kExact);
 }
 
-bool is_found(Bug bug, Outcome outcome) {
-  for (int seed = 1; seed <= 20; ++seed) {
-    if (run(4, 30, bug, seed) == outcome) return true;
-  }
-  return false;
-}
-
 void bugs_are_found() {
-  EXPECT(is_found(Bug::kSignalFirst, Outcome::kWrongData));
-  EXPECT(is_found(Bug::kSkipCredit, Outcome::kWrongData));
-  EXPECT(is_found(Bug::kLoseCredit, Outcome::kDeadlock));
+  expect_each_bug_found([](Bug bug, unsigned seed) { return run(4, 30, bug, seed); });
 }
 
 void calls_in_turn_alternate_between_lanes() {

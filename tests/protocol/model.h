@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "csrc/protocol/mailbox.h"
+#include "tests/expect.h"
 
 namespace jax_ep::model {
 
@@ -164,6 +165,19 @@ struct Wire {
                 stamp - std::exchange(ours.raised, stamp));
   }
 };
+
+// Each planted bug must show within twenty schedules of `run(bug, seed)`.
+inline void expect_each_bug_found(const std::function<Outcome(Bug, unsigned)>& run) {
+  const auto is_found = [&](Bug bug, Outcome outcome) {
+    for (unsigned seed = 1; seed <= 20; ++seed) {
+      if (run(bug, seed) == outcome) return true;
+    }
+    return false;
+  };
+  EXPECT(is_found(Bug::kSignalFirst, Outcome::kWrongData));
+  EXPECT(is_found(Bug::kSkipCredit, Outcome::kWrongData));
+  EXPECT(is_found(Bug::kLoseCredit, Outcome::kDeadlock));
+}
 
 // What a model row holds: who sent it, in which call, and which one it is.
 inline uint64_t tag(int call, int rank, int index) {

@@ -305,17 +305,8 @@ void every_schedule_is_exact(int ranks, int per_node, int seeds) {
   }
 }
 
-bool is_found(Bug bug, Outcome outcome) {
-  for (int seed = 1; seed <= 20; ++seed) {
-    if (Cluster(8, 2, bug, seed).run(4, 50) == outcome) return true;
-  }
-  return false;
-}
-
 void bugs_are_found() {
-  EXPECT(is_found(Bug::kSignalFirst, Outcome::kWrongData));
-  EXPECT(is_found(Bug::kSkipCredit, Outcome::kWrongData));
-  EXPECT(is_found(Bug::kLoseCredit, Outcome::kDeadlock));
+  expect_each_bug_found([](Bug bug, unsigned seed) { return Cluster(8, 2, bug, seed).run(4, 50); });
 }
 
 }  // namespace
