@@ -15,7 +15,7 @@ build() {
 }
 
 run_tests() {
-  # One job at a time: MPS daemons take turns on the GPU, which slows waiting kernels to a crawl.
+  # One job at a time: each has an MPS daemon of its own, and those take turns on the GPU.
   python3 -m pytest -m gpu -v
 }
 
