@@ -33,11 +33,13 @@ struct Site {
 struct PlanCall {
   const int32_t* expert_ids;  // [num_tokens][top_k]
   int capacity;
-  int alignment;
+  Divider alignment;
   bool batched;          // Each expert has `capacity` rows of its own.
   int32_t* demand;       // [local_experts], assignments before any drop
   int32_t* counts;       // [local_experts]
   int32_t* group_sizes;  // [local_experts]
+
+  constexpr int aligned(int rows) const { return (rows + alignment - 1) / alignment * alignment; }
 };
 
 struct DispatchCall {

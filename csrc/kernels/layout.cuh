@@ -12,9 +12,10 @@ namespace cg = cooperative_groups;
 
 inline constexpr int kMaxPlanThreads = 1024;
 
-// A warp with nothing to do still runs every step, and slows the others.
+// A warp with nothing to do still runs every step, and slows the others. The fewest are one that
+// enters the call and eight that count meanwhile.
 constexpr int plan_threads(int work) {
-  return std::clamp(round_up(work, kWarpSize), 256, kMaxPlanThreads);
+  return std::clamp(round_up(work, kWarpSize), 288, kMaxPlanThreads);
 }
 
 struct Sums {
@@ -35,17 +36,17 @@ __device__ inline Sums sum_over_threads(int own) {
 }
 
 // Calls `emit(i, sum of count(j) for j < i, count(i))` for each i of the range, and returns the sum
-// of all. The whole block takes part.
+// of all. The whole block takes part. No barrier follows the last `emit`.
 template <typename Count, typename Emit>
 __device__ int scan_by_threads(Range range, Count count, Emit emit) {
   int total = 0;
+#pragma unroll 1
   for (int base = range.begin; base < range.end; base += blockDim.x) {
     const int i = base + threadIdx.x, own = i < range.end ? count(i) : 0;
     const Sums tile = sum_over_threads(own);
     if (i < range.end) emit(i, total + tile.before, own);
     total += tile.all;
   }
-  __syncthreads();
   return total;
 }
 
@@ -61,15 +62,17 @@ __device__ inline int take_number(int* counters, int key, bool has_key) {
 
 // The most rows that any expert keeps. Each warp works it out for itself.
 __device__ inline int row_limit(const PlanCall& call, const int* demand, int local) {
-  if (call.batched) return call.capacity / call.alignment * call.alignment;
+  if (call.batched) return call.capacity - call.capacity % call.alignment;
   const auto fits = [&](int limit) {
     int rows = 0;
+#pragma unroll 1
     for (int expert = this_lane(); expert < local; expert += kWarpSize) {
-      rows += round_up(min(demand[expert], limit), call.alignment);
+      rows += call.aligned(min(demand[expert], limit));
     }
     return __reduce_add_sync(kAllLanes, rows) <= call.capacity;
   };
-  if (fits(call.capacity)) return call.capacity;
+  if (fits(call.capacity)) [[likely]]
+    return call.capacity;
   int low = 0;
   for (int high = call.capacity; low < high;) {
     const int middle = high - (high - low) / 2;
@@ -79,12 +82,11 @@ __device__ inline int row_limit(const PlanCall& call, const int* demand, int loc
 }
 
 // Finds each local expert's first row, and returns the limit. Every block does, and one reports.
-__device__ inline int lay_out_rows(const PlanCall& call, const Link& link, int num_rows,
+__device__ inline int lay_out_rows(const PlanCall& call, const Link& link, int num_rows, int local,
                                    const int* demand, int* begins, Extent* extents) {
-  const int local = link.shape.local_experts();
   const int limit = row_limit(call, demand, local);
   const auto count = [&](int expert) { return min(demand[expert], limit); };
-  const auto size = [&](int expert) { return round_up(count(expert), call.alignment); };
+  const auto size = [&](int expert) { return call.aligned(count(expert)); };
   const auto room = [&](int expert) { return call.batched ? call.capacity : size(expert); };
 
   scan_by_threads({0, local}, room, [&](int expert, int begin, int rows) {
@@ -99,6 +101,7 @@ __device__ inline int lay_out_rows(const PlanCall& call, const Link& link, int n
       DeviceAtomic<uint64_t>(link.layout.loads.in(link.window())[expert])
           .fetch_add(demand[expert], kRelaxed);
   });
+  __syncthreads();
   return limit;
 }
 

@@ -23,6 +23,14 @@ __device__ inline bool aligned(const void* global, int bytes) {
   return (uintptr_t(global) | bytes) % kVectorBytes == 0;
 }
 
+// One lane's part in a batch of copies. It has none if `bytes` is 0.
+template <typename Byte>
+struct Copy {
+  Byte* global;
+  int offset;  // In the stage's buffer.
+  int bytes;
+};
+
 // The whole warp calls every method.
 class Stage {
  public:
@@ -40,7 +48,7 @@ class Stage {
   __device__ std::byte* buffer() const { return buffer_; }
 
   __device__ void load_row(const Slab& slab, int row) {
-    load(slab.offset, slab.from + row * slab.stride, slab.bytes, ptx::Reuse::kStream);
+    load(slab.offset, slab.from + row * slab.stride, slab.bytes);
   }
 
   __device__ void store_row(const Slab& slab, int row) {
@@ -50,13 +58,38 @@ class Stage {
   // To be called once a lane has acquired the slot's signal.
   __device__ void load_slot(const std::byte* slot, int bytes) {
     order_against_signals();
-    load(0, slot, bytes, ptx::Reuse::kStream);
+    load(0, slot, bytes);
   }
 
   // To be called once lanes have acquired the credits for the slot.
   __device__ void store_slot(std::byte* slot, int bytes, ptx::Reuse reuse) {
     order_against_signals();
     store(slot, 0, bytes, reuse);
+  }
+
+  __device__ void load_each(Copy<const std::byte> own) {
+    if (!__any_sync(kAllLanes, own.bytes > 0)) return;
+    if (!are_bulk(own)) [[unlikely]] {
+      return one_by_one(own, [&](auto each) { load(each.offset, each.global, each.bytes); });
+    }
+    reclaim();
+    loading_ = true;
+    if (own.bytes > 0)
+      ptx::bulk_load(buffer_ + own.offset, own.global, own.bytes, loaded_, ptx::Reuse::kStream);
+  }
+
+  // The loads must have been awaited.
+  __device__ void store_each(Copy<std::byte> own, ptx::Reuse reuse) {
+    if (!are_bulk(own)) [[unlikely]] {
+      return one_by_one(own, [&](auto each) { send(each.global, each.offset, each.bytes, reuse); });
+    }
+    if (own.bytes > 0) ptx::bulk_store(own.global, buffer_ + own.offset, own.bytes, reuse);
+  }
+
+  // Between lanes' acquiring signals or credits, and copies from or to those slots.
+  __device__ void order_against_signals() {
+    __syncwarp();
+    ptx::fence_global_proxy();
   }
 
   // Afterwards the buffer holds all that was loaded, and a slot that was read may be given back.
@@ -73,28 +106,33 @@ class Stage {
 
   // Afterwards any lane may signal that the stores have landed.
   __device__ void await_stores() {
-    if (leader()) {
-      ptx::await_bulk_writes();
-      ptx::fence_global_proxy();
-    }
+    ptx::await_bulk_writes();
+    ptx::fence_global_proxy();
     __syncwarp();
   }
 
   // Afterwards the buffer may be overwritten. Loads do this themselves.
   __device__ void reclaim() {
-    if (leader()) ptx::await_bulk_reads();
+    ptx::await_bulk_reads();
     __syncwarp();
   }
 
  private:
   __device__ static bool leader() { return this_lane() == 0; }
 
-  __device__ void order_against_signals() {
-    __syncwarp();
-    if (leader()) ptx::fence_global_proxy();
+  template <typename Byte>
+  __device__ bool are_bulk(Copy<Byte> own) const {
+    return bulk_ && __all_sync(kAllLanes, own.bytes == 0 || aligned(own.global, own.bytes));
   }
 
-  __device__ void load(int offset, const std::byte* from, int bytes, ptx::Reuse reuse) {
+  template <typename Byte, typename Visit>
+  __device__ static void one_by_one(Copy<Byte> own, Visit visit) {
+#pragma unroll 1
+    for (unsigned lanes = __ballot_sync(kAllLanes, own.bytes > 0); lanes != 0; lanes &= lanes - 1)
+      visit(of_lane(own, __ffs(lanes) - 1));
+  }
+
+  __device__ void load(int offset, const std::byte* from, int bytes) {
     reclaim();
     loading_ = true;
     std::byte* to = buffer_ + offset;
@@ -106,12 +144,16 @@ class Stage {
         ptx::vector_load(to + i, from + i);
       }
     } else if (leader()) {
-      ptx::bulk_load(to, from, bytes, loaded_, reuse);
+      ptx::bulk_load(to, from, bytes, loaded_, ptx::Reuse::kStream);
     }
   }
 
   __device__ void store(std::byte* to, int offset, int bytes, ptx::Reuse reuse) {
     await_loads();
+    send(to, offset, bytes, reuse);
+  }
+
+  __device__ void send(std::byte* to, int offset, int bytes, ptx::Reuse reuse) {
     if (!bulk_ || !aligned(to, bytes)) [[unlikely]] {
       copy_by_lanes<1>(to, buffer_ + offset, bytes);
     } else if (leader()) {

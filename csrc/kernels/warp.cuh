@@ -28,6 +28,7 @@ __device__ inline Team all_warps_of_grid() {
 
 template <typename Visit>
 __device__ void for_each_in_team(Range range, Team team, Visit visit) {
+#pragma unroll 1  // Unrolling begins with a division, and most threads make one pass.
   for (int i = range.begin + team.member; i < range.end; i += team.size) visit(i);
 }
 
@@ -40,6 +41,20 @@ template <typename Visit>
 __device__ void for_each_by_threads_of_grid(Range range, Visit visit) {
   for_each_in_team(range, {int(blockIdx.x * blockDim.x + threadIdx.x), int(gridDim.x * blockDim.x)},
                    visit);
+}
+
+// A kernel fetches each line of its arguments on first use. This has seven warps fetch them all at
+// once, while the first enters the call.
+template <typename Args>
+__device__ void prefetch_arguments(const Args& args) {
+  constexpr int kWarps = 7, kLineWords = 16, kLines = sizeof(Args) / sizeof(int) / kLineWords;
+  const unsigned member = threadIdx.x / kWarpSize - 1;
+  if (member >= kWarps) return;
+  int sum = 0;
+#pragma unroll
+  for (int line = 0; line < kLines; line += kWarps)
+    sum += reinterpret_cast<const int*>(&args)[min(line + member, kLines - 1) * kLineWords];
+  if (sum == -1) __nanosleep(0);  // A use, which keeps the loads.
 }
 
 template <typename Value>
@@ -70,6 +85,44 @@ __device__ int deal(List list, Range span, Team team, Wanted wanted, Visit visit
     dealt += __popc(picks);
   }
   return dealt;
+}
+
+// One lane's entry, while its warp visits a batch.
+struct Turn {
+  int index;  // In the list.
+  int place;  // In the batch, or -1 if the entry is not part of it.
+
+  __device__ bool is_taken() const { return place >= 0; }
+};
+
+struct OneStep {
+  template <typename Entry>
+  __device__ int operator()(const Entry&) const {
+    return 0;
+  }
+};
+
+// As deal(), in batches of up to `size` entries that agree in `step_of(entry)`. The whole warp
+// calls `visit(entry, turn)`, each lane with an entry of its own. Says if this member's turn is
+// next.
+template <typename List, typename Wanted, typename Visit, typename StepOf = OneStep>
+__device__ bool deal_batches(List list, Range span, Team team, int size, Wanted wanted, Visit visit,
+                             StepOf step_of = {}) {
+  int next = team.member * size;
+  while (span.size() > 0) {
+    const int index = span.begin + this_lane();
+    const auto entry = list[min(index, span.end - 1)];
+    const bool in_step = __shfl_sync(kAllLanes, step_of(entry), 0) == step_of(entry);
+    const bool picked = index < span.end && in_step && wanted(entry);
+    const unsigned picks = __ballot_sync(kAllLanes, picked);
+    span.begin += __popc(__ballot_sync(kAllLanes, in_step));
+    for (; next < __popc(picks); next += team.size * size) {
+      const unsigned place = __popc(picks & lanes_below()) - next;
+      visit(entry, Turn{index, picked && place < size ? int(place) : -1});
+    }
+    next -= round_up(__popc(picks), size);
+  }
+  return next == 0;
 }
 
 struct Everything {

@@ -2,19 +2,16 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
+
+#include "csrc/wire/shape.h"
 
 namespace jax_ep {
 
 struct Ring {
-  int num_slots;
+  Divider num_slots;
   int slot_bytes;
-  uint32_t inverse = (1u << 31) / num_slots + 1;
 
-  // With no division. It is exact for as many items as a stamp can count.
-  constexpr int slot(int item) const {
-    return item - int(uint64_t(item) * inverse >> 31) * num_slots;
-  }
+  constexpr int slot(int item) const { return item % num_slots; }
   constexpr size_t offset(int item) const { return size_t(slot(item)) * slot_bytes; }
 
   // The item that must have been read before `item` is written. Negative if there is none.

@@ -17,6 +17,8 @@ inline constexpr int kMaxDispatchWarps = 24;  // Fewer, for more registers each.
 inline constexpr int kStageAlignment = 128;
 inline constexpr int kStaticSharedBytes = 2048;  // For barriers, bookkeeping and alignment.
 inline constexpr int kPlanBytesPerExpert = 24;   // In the tables of plan's shared memory.
+inline constexpr int kMaxPipelineStages = 24;
+inline constexpr int kMaxBatch = 8;
 inline constexpr int kMaxAdders = 8;
 inline constexpr int kVectorsPerAdderLane = 4;
 static_assert(kMaxAdders * kWarpSize * kVectorsPerAdderLane * kVectorBytes == kMaxSlotBytes);
@@ -74,9 +76,9 @@ struct DispatchTeams {
 
 inline DispatchTeams dispatch_teams(const Shape& shape, const Parcel& parcel) {
   // In receives. A sender also waits for its store to land and for a fence, and may quantise.
-  constexpr double kSendCost = 2, kQuantizeCost = 2.5;
+  constexpr double kSendCost = 1.75, kRelayCost = 2.25, kQuantizeCost = 2.5;
   const double loads = 1 + (parcel.quantized.count > 0 ? kQuantizeCost : 0);
-  const double sends = kSendCost * (1 + expected_relays(shape)) + loads - 1;
+  const double sends = kSendCost + kRelayCost * expected_relays(shape) + loads - 1;
   const double receives = expected_receives(shape);
   const int slot_bytes = round_up(parcel.bytes, 128);
   const int slots = std::min(kMaxSlots, shape.dispatch_ring_bytes / slot_bytes);
@@ -104,30 +106,54 @@ constexpr int adders_for(int slot_bytes) {
   return ceil_div(warp_vectors, ceil_div(warp_vectors, kMaxAdders));
 }
 
-struct CombineTeams {
-  Ring ring;
-  int fold_stages;
-  int sum_stages;
-  int adders;   // In each of the two pipelines.
-  int helpers;  // One that gives the node credit, then those that serve the pipes.
+// The stages of a block's pipelines. A step costs much the same whatever it moves, so a stage takes
+// narrow rows in batches.
+struct Stages {
+  int count;
+  int batch;  // Rows in each one's buffer.
+  int slot_bytes;
 
-  constexpr int stages() const { return fold_stages + sum_stages; }
-  constexpr int warps() const { return stages() + 2 * adders + helpers; }
-  constexpr int shared_bytes() const { return stages() * ring.slot_bytes; }
+  constexpr int buffer_bytes() const { return batch * slot_bytes; }
+  constexpr int shared_bytes() const { return count * buffer_bytes(); }
+};
+
+constexpr Stages stages_for(const Shape& shape, int slot_bytes, int warps, int max_batch) {
+  warps = std::min(warps, kMaxPipelineStages);
+  const int rows = max_stages(shape, slot_bytes, warps * kMaxBatch);
+  const int batch =
+      std::min(max_batch, std::max(kMaxSlotBytes / slot_bytes, (rows + warps / 2) / warps));
+  return {std::min(warps, rows / batch), batch, slot_bytes};
+}
+
+// The network's code needs more registers.
+constexpr int max_combine_warps(bool has_network) { return has_network ? 28 : kMaxWarps; }
+
+struct CombineTeams {
+  Ring ring;  // No shorter than a batch, whose sums wait for all of its partials.
+  Stages stages;
+  int fold_stages;  // The others sum.
+  int adders;       // In each of the two pipelines.
+  int helpers;      // One that gives the node credit, then those that serve the pipes.
+
+  constexpr int warps() const { return stages.count + 2 * adders + helpers; }
+  constexpr int shared_bytes() const { return stages.shared_bytes(); }
 };
 
 inline CombineTeams combine_teams(const Shape& shape, const Parcel& parcel) {
   const int slot_bytes = parcel.stage_bytes();
   const int adders = adders_for(slot_bytes), helpers = 1 + network_warps(shape);
-  const int stages = max_stages(shape, slot_bytes, kMaxWarps - 2 * adders - helpers);
   const int slots = std::min(kMaxSlots, shape.combine_ring_bytes / slot_bytes);
+  const Stages stages =
+      stages_for(shape, slot_bytes, max_combine_warps(shape.has_network()) - 2 * adders - helpers,
+                 std::min(kMaxBatch, slots));
 
-  // In rows summed. Folding reads memory, and partials are in L2. Summing also serves the pipes.
-  const double fold_cost = shape.has_network() ? 1.1 : 1.3;
+  // In rows summed. Folding reads memory and waits for a fence, and the rank that sets the pace
+  // folds more than the mean. Across nodes, summing waits for the pipes.
+  const double fold_cost = shape.has_network() ? 1.1 : 2.45;
   const double own_rows = double(shape.top_k) / shape.ranks_per_node;
   const double terms = own_rows + expected_receives(shape) + expected_relays(shape);
-  const int fold = share_of(stages, fold_cost * (shape.top_k - own_rows), terms);
-  return {{slots, slot_bytes}, fold, stages - fold, adders, helpers};
+  const int fold = share_of(stages.count, fold_cost * (shape.top_k - own_rows), terms);
+  return {{slots, slot_bytes}, stages, fold, adders, helpers};
 }
 
 }  // namespace jax_ep

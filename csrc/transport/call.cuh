@@ -79,7 +79,7 @@ class Call {
   }
 
   __device__ void expect(Signature theirs, int peer) const {
-    if (ok() && theirs.bits != signature_.bits)
+    if (ok() && theirs.bits != signature_.bits) [[unlikely]]
       fail(Cause::kMismatch, peer, {}, theirs.operation());
   }
 
@@ -104,7 +104,8 @@ class Call {
   __device__ void enter() const {
     state_ = {};
     // If the group failed earlier, that fault is on record already and this one is not added.
-    if (status().load(kRelaxed) != link_.group) return fail(Cause::kClosed);
+    if (status().load(kRelaxed) != link_.group) [[unlikely]]
+      return fail(Cause::kClosed);
     const uint64_t turns = turn().fetch_add(1, kRelaxed);
     if (blockIdx.x == 0 && signature_.tokens > 0) {
       History& history = link_.ledger().history;
@@ -113,7 +114,8 @@ class Call {
     }
     state_.entered = true;
     state_.number = turns / 2 + 1;
-    if (turns % 2 != 0) fail(Cause::kOverlap);
+    if (turns % 2 != 0) [[unlikely]]
+      fail(Cause::kOverlap);
   }
 
   // Word by word, so that this rare path takes no registers from the others.

@@ -14,6 +14,7 @@ class Channel : public Call {
     size_t to;
     size_t ring;
     size_t weights;
+    int greeted;
   };
 
   __device__ Channel(const Link& link, Signature signature, State& state)
@@ -56,20 +57,53 @@ class Channel : public Call {
     poll(word, count, peer, phase);
   }
 
+  // The whole warp calls this, and some lanes `take_part`. It waits only for the first of those,
+  // and tells each whether its own count has come.
+  __device__ bool wait_for_first(bool takes_part, uint64_t& word, int count, int peer,
+                                 Phase phase) const {
+    const int first = __ffs(__ballot_sync(kAllLanes, takes_part)) - 1;
+    bool has_come = takes_part && count <= 0;
+    const auto is_over = [&] {
+      if (takes_part && !has_come) has_come = reached(acquire(word), stamp(number(), count));
+      return has_come || this_lane() != first;
+    };
+    wait_until(
+        is_over, [](bool flag) { return __all_sync(kAllLanes, flag); },
+        link().first_of_node() + __shfl_sync(kAllLanes, peer, first), phase);
+    return has_come;
+  }
+
   // Whether the block has written anything for its peers before a greeting.
   enum Offers { kNothing, kWrites };
 
   // Meets this channel on the node's ranks, and checks that they are in the same call. Afterwards
-  // their earlier calls are over, and what their blocks offer is visible to this one.
+  // their earlier calls are over, and what their blocks offer is visible to this one. The whole
+  // block takes part.
   __device__ bool greet(Offers offers) const {
-    __syncthreads();
-    if (const int peer = threadIdx.x; peer < peers() && ok()) {
+    if (all_ok() && threadIdx.x < kWarpSize) greet_for_block(offers);
+    return all_ok();
+  }
+
+  // The same by one warp, after all_ok(), while the others load what they will need.
+  __device__ void greet_for_block(Offers offers) const {
+#pragma unroll 1
+    for (int peer = this_lane(); peer < peers(); peer += kWarpSize) {
       uint64_t& word = to(peer).hello[parity()];
       offers == kWrites ? signal(word, signature().bits) : credit(word, signature().bits);
+    }
+#pragma unroll 1
+    for (int peer = this_lane(); peer < peers(); peer += kWarpSize) {
       const uint64_t hello = poll(from(peer).hello[parity()], 0, peer, Phase::kGreeting);
       expect(Signature{count_of(hello)}, link().first_of_node() + peer);
     }
-    return all_ok();
+    __syncwarp();
+    // Pairs with the acquire in await_greeting(). Block scope.
+    if (this_lane() == 0) BlockAtomic<int>(state_.greeted).store(1, cuda::memory_order_release);
+  }
+
+  // Before a warp touches a peer's window, or waits for one: a late rank is blamed in the greeting.
+  __device__ void await_greeting() const {
+    while (!BlockAtomic<int>(state_.greeted).load(cuda::memory_order_acquire)) __nanosleep(32);
   }
 
  private:
@@ -82,6 +116,7 @@ class Channel : public Call {
     state.from = layout.signals.in(link.window(), blockIdx.x);
     state.to = layout.signals.offset_of(blockIdx.x) + link.place * sizeof(Signals);
     state.ring = layout.rings.offset_of(blockIdx.x);
+    state.greeted = 0;
     state.weights = layout.weights.offset_of(state.number & 1);
   }
 
@@ -108,7 +143,7 @@ class Channel : public Call {
     return seen;
   }
 
-  const State& state_;
+  State& state_;
 };
 
 }  // namespace jax_ep

@@ -11,7 +11,7 @@ namespace jax_ep {
 // The words that one peer of the node writes to one channel. Each holds a stamp.
 struct alignas(128) Signals {
   uint64_t hello[2];          // The peer has begun a call. Indexed by the call's parity.
-  uint64_t answer;            // plan: its quotas have been written. combine: its weights.
+  uint64_t answer;            // plan: its quotas have been written.
   uint64_t consumed;          // combine: it has read all partial sums below this ticket.
   uint64_t ready[kMaxSlots];  // It has filled this slot.
   uint64_t freed[kMaxSlots];  // dispatch: it has read this slot.

@@ -15,7 +15,7 @@
 namespace jax_ep {
 
 inline constexpr int kMaxNodeRanks = 72;  // The largest NVLink domain.
-inline constexpr int kMaxSlots = 32;      // Slots in one ring.
+inline constexpr int kMaxSlots = 128;     // Slots in one ring.
 inline constexpr int kMaxSlotBytes = 16 * 1024;
 inline constexpr int kVectorBytes = 16;  // The widest access, and what a bulk copy is aligned to.
 inline constexpr int kWarpSize = 32;
@@ -29,6 +29,25 @@ template <typename Int>
 constexpr Int round_up(Int value, Int multiple) {
   return ceil_div(value, multiple) * multiple;
 }
+
+// A positive number that a kernel divides by. A GPU's own division takes some 25 instructions.
+class Divider {
+ public:
+  constexpr Divider(int value) : value_(value), inverse_((uint64_t{1} << 63) / value + 1) {}
+
+  constexpr operator int() const { return value_; }
+
+  // For any `x` that is not negative.
+  friend constexpr int operator/(int x, const Divider& by) {
+    const uint64_t low = uint64_t(uint32_t(x)) * uint32_t(by.inverse_);
+    return (uint64_t(uint32_t(x)) * uint32_t(by.inverse_ >> 32) + (low >> 32)) >> 31;
+  }
+  friend constexpr int operator%(int x, const Divider& by) { return x - x / by * by.value_; }
+
+ private:
+  int value_;
+  uint64_t inverse_;
+};
 
 struct Range {
   int32_t begin;

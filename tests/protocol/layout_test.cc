@@ -1,4 +1,5 @@
 // The arithmetic that every rank must agree on.
+#include <climits>
 #include <stdexcept>
 
 #include "csrc/protocol/limits.h"
@@ -98,12 +99,12 @@ void fp8_from_another_dtype_is_another_call() {
   EXPECT(bits(Element::kBFloat16, false) != bits(Element::kBFloat16, true));
 }
 
-void rings_find_every_slot_without_dividing() {
-  for (int slots = 1; slots <= kMaxSlots; ++slots) {
-    for (int item = 0; item < 100; ++item) {
-      const int late = kCountMask - item;
-      EXPECT(Ring(slots, 1).slot(item) == item % slots &&
-             Ring(slots, 1).slot(late) == late % slots);
+void a_divider_divides_as_an_int_does() {
+  for (const int start : {1, 1 << 15, INT_MAX - 300}) {
+    for (int by = start; by < start + 300; ++by) {
+      const int last = INT_MAX / by * by;
+      for (const int x : {0, 1, by - 1, by, 12345, int(kCountMask), last - 1, last, INT_MAX})
+        EXPECT(x / Divider(by) == x / by && x % Divider(by) == x % by);
     }
   }
 }
@@ -125,7 +126,9 @@ void teams_fit_the_block_for_every_row(const Shape& shape) {
       EXPECT((teams.exporters > 0) == shape.has_network());
     }
     const CombineTeams teams = combine_teams(shape, {.bytes = bytes});
-    EXPECT(fits(teams, shape.combine_ring_bytes) && teams.fold_stages > 0 && teams.sum_stages > 0);
+    EXPECT(fits(teams, shape.combine_ring_bytes) && teams.fold_stages > 0);
+    EXPECT(teams.fold_stages < teams.stages.count && teams.stages.count <= kMaxPipelineStages);
+    EXPECT(teams.stages.batch <= std::min<int>(kMaxBatch, teams.ring.num_slots));
     EXPECT(teams.adders * kWarpSize * kVectorsPerAdderLane * kVectorBytes >= teams.ring.slot_bytes);
   }
 }
@@ -152,7 +155,7 @@ void limits_are_refused_with_the_value() {
 int main() {
   using namespace jax_ep;
   RUN(fp8_from_another_dtype_is_another_call());
-  RUN(rings_find_every_slot_without_dividing());
+  RUN(a_divider_divides_as_an_int_does());
   RUN(stamps_rise_across_every_wrap());
   RUN(signatures_tell_calls_apart());
   RUN(channels_cover_every_token_once());

@@ -3,6 +3,7 @@
 #include <climits>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "csrc/protocol/pipes.h"
 #include "csrc/protocol/ring.h"
@@ -45,13 +46,13 @@ class Cluster {
         random_(seed),
         states_(ranks) {}
 
-  Outcome run(int calls, int max_tokens) {
+  Outcome run(int calls, int max_tokens, int batch = kRing.num_slots) {
     for (int call = 0; call < calls; ++call) routings_.push_back(draw(1 + random_() % max_tokens));
     const unsigned combines = random_();
     for (int rank = 0; rank < shape_.num_ranks; ++rank) {
       machine_.spawn(rank, [=, this] {
         for (int call = 0; call < calls; ++call)
-          Kernel{*this, rank, call, bool(combines >> call & 1)}.run();
+          Kernel{*this, rank, call, bool(combines >> call & 1), batch}.run();
       });
     }
     return machine_.run();
@@ -124,6 +125,7 @@ class Cluster {
     const int rank;
     const int call;
     const bool combines;
+    const int batch;
 
     Machine& machine = cluster.machine_;
     const Routing& routing = cluster.routings_[call];
@@ -223,34 +225,61 @@ class Cluster {
       }
     }
 
+    // It waits for the first sum of a batch that has no room, and sends all that have.
     void fold() {
-      for (const auto [relay, turn, ticket] : routing.incoming[rank]) {
-        if (const int previous = kRing.predecessor(ticket); previous >= 0)
-          wait(from(relay).consumed, Ring::done(previous));
-        slot(relay, ticket) = tag_of(relay, routing.items[relay][turn]) + rank;
-        to(relay).ready[kRing.slot(ticket)] = stamped(Ring::done(ticket));
+      const std::vector<Incoming>& incoming = routing.incoming[rank];
+      for (auto next = incoming.begin(); next != incoming.end();) {
+        const auto first = std::exchange(next, next + std::min<int>(batch, incoming.end() - next));
+        for (std::vector<Incoming> left(first, next); !left.empty();) {
+          machine.await([&] { return has_room(left[0]); });
+          std::erase_if(left, [&](const Incoming& each) { return has_room(each) && push(each); });
+        }
       }
     }
+    bool has_room(const Incoming& sum) {
+      const int previous = kRing.predecessor(sum.ticket);
+      return previous < 0 || reached(from(sum.relay).consumed, stamped(Ring::done(previous)));
+    }
+    bool push(const Incoming& sum) {
+      slot(sum.relay, sum.ticket) = tag_of(sum.relay, routing.items[sum.relay][sum.turn]) + rank;
+      to(sum.relay).ready[kRing.slot(sum.ticket)] = stamped(Ring::done(sum.ticket));
+      return true;
+    }
 
+    // Credit and finished sums wait until the whole batch is in. A batch ends with its step.
     void sum() {
+      int terms = 0, consumed = 0;
+      std::vector<Timetable::Entry> homebound;
+      const auto end_batch = [&] {
+        for_each_peer([&](int each) { to(each).consumed = stamped(consumed); });
+        for (const auto& each : std::exchange(homebound, {}))
+          write(each.node, cluster.relay_of(rank, each.node), each.token, node);
+        terms = 0;
+      };
+      const auto add_term = [&] {
+        if (terms == batch) end_batch();
+        ++terms;
+      };
       const auto begin = [&](int step) {
+        if (step != read[0]) end_batch();
         std::ranges::fill(written, step), std::ranges::fill(read, step);
       };
       for (const Item& item : items) {
-        const auto [source_node, token, step, exists] = item.entry;
-        begin(step);
+        begin(item.entry.step);
         for (int ticket = item.first_ticket; const int peer : item.peers) {
+          add_term();
           wait(from(peer).ready[kRing.slot(ticket)], Ring::done(ticket));
           machine.expect_data(slot(rank, ticket) == tag_of(rank, item) + peer);
-          for_each_peer([&](int each) { to(each).consumed = stamped(Ring::done(ticket)); });
-          ++ticket;
+          consumed = Ring::done(ticket++);
         }
-        if (source_node != node) {
-          write(source_node, cluster.relay_of(rank, source_node), token, node);
-        } else {
-          for_each_other_node(token,
-                              [&, token = token](int other) { check(other, rank, token, other); });
+        if (item.entry.node != node) {
+          homebound.push_back(item.entry);
+          continue;
         }
+        for_each_other_node(item.entry.token, [&](int other) {
+          add_term();
+          check(other, rank, item.entry.token, other);
+        });
       }
       begin(INT_MAX);
     }
@@ -311,8 +340,13 @@ class Cluster {
 
 void every_schedule_is_exact(int ranks, int per_node, int seeds) {
   for (int seed = 1; seed <= seeds; ++seed) {
-    EXPECT(Cluster(ranks, per_node, Bug::kNone, seed).run(4, 50) == Outcome::kExact);
+    const int batch = kRing.num_slots - (seed - 1) % kRing.num_slots;
+    EXPECT(Cluster(ranks, per_node, Bug::kNone, seed).run(4, 50, batch) == Outcome::kExact);
   }
+}
+
+void a_batch_longer_than_the_ring_is_stuck() {
+  EXPECT(Cluster(8, 8, Bug::kNone, 1).run(16, 50, kRing.num_slots + 1) == Outcome::kDeadlock);
 }
 
 void bugs_are_found() {
@@ -331,5 +365,6 @@ int main() {
   RUN(every_schedule_is_exact(16, 1, 10));
   RUN(every_schedule_is_exact(144, 72, 2));
   RUN(every_schedule_is_exact(256, 8, 2));
+  RUN(a_batch_longer_than_the_ring_is_stuck());
   RUN(bugs_are_found());
 }

@@ -11,35 +11,28 @@ struct CombineArgs : Args {
   Parcels parcels;
   Element element;
   const float* weights;
-  int stage_bytes;
-  int stages;
+  Stages stages;
   int adders;
 };
 
-// The block becomes one pipeline. Each stage calls `feed(stage, feeder, team)`, which returns the
-// steps of all.
+// The block becomes one pipeline. Each stage calls `feed(feeder, team)`, which deals the batches.
 template <typename Feed>
 __device__ void run_pipeline(const CombineArgs& args, Feed feed) {
-  __shared__ Handover handovers[kMaxWarps];
-  if (threadIdx.x < args.stages) handovers[threadIdx.x].init(args.adders);
+  __shared__ Handover handovers[kMaxPipelineStages];
+  const int stages = args.stages.count, warp = this_warp();
+  if (threadIdx.x < stages) handovers[threadIdx.x].init(args.adders);
   __syncthreads();
-  const int warp = this_warp();
-  if (warp >= args.stages) {
-    return run_adder(args.element, handovers, {0, args.stages}, args.stage_bytes,
-                     {warp - args.stages, args.adders}, [](const Step&) {});
+  if (warp >= stages) {
+    return run_adder(args.element, args.stages, handovers, {0, stages},
+                     {warp - stages, args.adders}, [](const Step&) {});
   }
-  const Team team{warp, args.stages};
-  Stage stage(stage_buffer(warp, args.stage_bytes), handovers[warp].loaded, args.link);
-  Feeder feeder(stage, handovers[warp], team);
-  feeder.stop_after(feed(stage, feeder, team));
+  Feeder feeder(args.stages, handovers, warp, args.link);
+  feeder.stage.order_against_signals();  // The block has waited for its lane.
+  feeder.stop(feed(feeder, Team{warp, stages}));
 }
 
-__device__ void add_row(const CombineArgs& args, const Parcel& parcel, Stage& stage, Feeder& feeder,
-                        int row, bool closes) {
-  if (row >= 0) stage.load_row(parcel.slabs[0], row);
-  feeder.add({.weight = args.weights && row >= 0 ? args.weights[row] : 1.0f,
-              .has_row = row >= 0,
-              .closes = closes});
+__device__ float weight_of(const CombineArgs& args, Turn turn, int row) {
+  return args.weights && turn.is_taken() && row >= 0 ? args.weights[row] : 1.0f;
 }
 
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
@@ -54,16 +47,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   };
 
   if (lane.await_room()) {
-    run_pipeline(args, [&](Stage& stage, Feeder& feeder, Team team) {
-      return deal(
+    run_pipeline(args, [&](Feeder& feeder, Team team) {
+      const auto fold_rows = [&](const Incoming& entry, Turn turn) {
+        feeder.load_rows(turn, entry.row >= 0, parcel.slabs[0], entry.row);
+        std::byte* slot = lane.outbox(entry.rank, load_for(entry.rank)) + entry.ticket * bytes;
+        feeder.add(turn, {weight_of(args, turn, entry.row), entry.row >= 0, entry.closes != 0, -1});
+        feeder.stage.store_each(feeder.copy(turn, entry.closes, slot, bytes), ptx::Reuse::kShort);
+      };
+      return deal_batches(
           args.incoming(), share_of_block(args, args.sources()[args.link.rank].incoming), team,
-          [&](const Incoming& entry) { return entry.rank != args.link.rank; },
-          [&](const Incoming& entry, int) {
-            add_row(args, parcel, stage, feeder, entry.row, entry.closes != 0);
-            if (!entry.closes) return;
-            std::byte* message = lane.outbox(entry.rank, load_for(entry.rank));
-            stage.store_slot(message + entry.ticket * bytes, bytes, ptx::Reuse::kShort);
-          });
+          args.stages.batch, [&](const Incoming& entry) { return entry.rank != args.link.rank; },
+          fold_rows);
     });
   }
   lane.post(load_for);
@@ -79,21 +73,24 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   if (lane.await_messages()) {
     const Range tokens = args.link.shape.tokens_of(blockIdx.x, args.num_tokens);
     const Incoming* own = args.incoming() + args.sources()[me].incoming.begin;
-    run_pipeline(args, [&](Stage& stage, Feeder& feeder, Team team) {
-      return deal(
-          args.departures(), {tokens.begin * top_k, tokens.end * top_k}, team,
+    const Slab& slab = parcel.slabs[0];
+    run_pipeline(args, [&](Feeder& feeder, Team team) {
+      const auto add_terms = [&](const Departure& each, Turn turn) {
+        const bool is_back = turn.is_taken() && each.is_first && each.rank != me;
+        const size_t slot = is_back ? args.manifests()[each.rank].slots.begin + each.slot : 0;
+        const int row = turn.is_taken() && each.rank == me ? own[each.request].row : -1;
+        feeder.load_rows(turn, row >= 0, slab, row);
+        feeder.stage.load_each(feeder.copy<const std::byte>(
+            turn, is_back, lane.returned() + slot * parcel.bytes, parcel.bytes));
+        feeder.add(turn, {weight_of(args, turn, row), is_back || row >= 0, each.is_last, -1});
+        std::byte* to = slab.to + turn.index / top_k * slab.stride;
+        feeder.stage.store_each(feeder.copy(turn, each.is_last, to, slab.bytes),
+                                ptx::Reuse::kStream);
+      };
+      return deal_batches(
+          args.departures(), {tokens.begin * top_k, tokens.end * top_k}, team, args.stages.batch,
           [&](const Departure& each) { return each.is_first || each.rank == me || each.is_last; },
-          [&](const Departure& each, int assignment) {
-            if (each.is_first && each.rank != me) {
-              const size_t slot = args.manifests()[each.rank].slots.begin + each.slot;
-              stage.load_slot(lane.returned() + slot * parcel.bytes, parcel.bytes);
-              feeder.add({.weight = 1.0f, .has_row = true, .closes = each.is_last});
-            } else {
-              add_row(args, parcel, stage, feeder, each.rank == me ? own[each.request].row : -1,
-                      each.is_last);
-            }
-            if (each.is_last) stage.store_row(parcel.slabs[0], assignment / top_k);
-          });
+          add_terms);
     });
   }
   if (!lane.release()) poison(args.parcels.early, args.num_tokens);
@@ -107,13 +104,14 @@ cudaError_t enqueue(const Site& site, const CombineCall& call) {
   const Shape& shape = site.link.shape;
   return enqueue_rows(site, {{call.slab}}, [&](bool sends, Errand errand, const Parcels& parcels) {
     const int bytes = parcels.early.stage_bytes();
-    const int adders = adders_for(bytes), stages = max_stages(shape, bytes, kMaxWarps - adders);
+    const int adders = adders_for(bytes);
+    const Stages stages = stages_for(shape, bytes, kMaxWarps - adders, kMaxBatch);
     const Signature signature =
         signature_of(Operation::kCombine, site, parcels.early, int(call.element));
     const auto kernel = sends ? combine_send_kernel : combine_receive_kernel;
-    return launch(site, kernel, (stages + adders) * kWarpSize, stages * bytes,
-                  {Args::of(site, signature, errand), parcels, call.element, call.weights, bytes,
-                   stages, adders});
+    return launch(
+        site, kernel, (stages.count + adders) * kWarpSize, stages.shared_bytes(),
+        {Args::of(site, signature, errand), parcels, call.element, call.weights, stages, adders});
   });
 }
 

@@ -43,6 +43,7 @@ __device__ void lay_out_slots(const PlanArgs& args, int* begins) {
   scan_by_threads(
       {0, ranks}, [&](int rank) { return begins[rank]; },
       [&](int rank, int begin, int) { begins[rank] = begin; });
+  __syncthreads();
 }
 
 // One warp lists the assignments for `peer`: in the routes, and in `message` unless it is null.
@@ -136,13 +137,15 @@ __device__ int tally_requests(const PlanArgs& args, const NoteLane& lane, const 
       demand += std::exchange(tables.places[source * local + expert], demand);
     tables.demand[expert] = demand;
   });
-  return scan_by_threads(
+  const int requests = scan_by_threads(
       {0, ranks}, [&](int source) { return manifest_from(lane, source).requests; },
       [&](int source, int first, int size) {
         tables.firsts[source] = first;
         if (blockIdx.x == 0)
           args.sources()[source] = {{first, first + size}, manifest_from(lane, source).slots};
       });
+  __syncthreads();
+  return requests;
 }
 
 // One warp gives a source's requests their rows.
@@ -177,7 +180,7 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
   if (lane.await_messages()) {
     const Tables tables(memory, args.link.shape);
     const int size = tally_requests(args, lane, tables);
-    const int limit = lay_out_rows(args.call, args.link, args.num_rows, tables.demand,
+    const int limit = lay_out_rows(args.call, args.link, args.num_rows, local, tables.demand,
                                    tables.begins, args.extents());
     for_each_in_team({0, ranks}, all_warps_of_grid(),
                      [&](int source) { list_incoming(args, lane, tables, limit, source); });

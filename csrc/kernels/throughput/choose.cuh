@@ -6,68 +6,73 @@
 
 namespace jax_ep::throughput {
 
-__device__ inline Tally& tally_at_holder(const Channel& channel, int source_node, int node_expert) {
-  const int local = channel.shape().local_experts();
+__device__ inline Tally& tally_at_holder(const PlanArgs& args, const Channel& channel,
+                                         int source_node, int node_expert) {
+  const Divider& local = args.local_experts;
   const int source = source_node * channel.peers() + channel.place();
   return channel.tallies(node_expert / local)[source * local + node_expert % local];
 }
 
-// There is a histogram for the earlier channels, one for the later, and one for each counter.
+// There is a histogram for the earlier channels, one for each counter, and one for the later.
 inline constexpr int kOuterHistograms = 2;
 
-// Tallies the rank's assignments for each expert, and numbers those of the channel in order.
+__device__ inline Range own_assignments(const PlanArgs& args) {
+  return {args.tokens().begin * args.top_k, args.tokens().end * args.top_k};
+}
+
+// Fills the histograms, while the first warp enters the call. A barrier must follow.
+__device__ inline void count_choices(const PlanArgs& args, int* histograms) {
+  const int experts = args.link.shape.num_experts, all = args.num_tokens * args.top_k;
+  const Range own = own_assignments(args);
+  clear(histograms, {0, (args.counters + kOuterHistograms) * experts});
+  __syncthreads();
+  if (threadIdx.x < kWarpSize) return;
+
+  constexpr int kInFlight = 5;
+  const int threads = blockDim.x - kWarpSize;
+#pragma unroll 1
+  for (int first = threadIdx.x - kWarpSize; first < all; first += kInFlight * threads) {
+    unsigned ids[kInFlight];
+#pragma unroll
+    for (int j = 0, i = first; j < kInFlight; ++j, i += threads)
+      ids[j] = i < all ? __ldg(args.call.expert_ids + i) : -1;
+#pragma unroll
+    for (int j = 0, i = first; j < kInFlight; ++j, i += threads) {
+      const int histogram = i < own.begin ? 0
+                            : i < own.end ? 1 + (i - own.begin) / args.part
+                                          : 1 + args.counters;
+      if (ids[j] < experts) atomicAdd(histograms + histogram * experts + ids[j], 1);
+    }
+  }
+}
+
+// Sends the rank's tally for each expert, and numbers the channel's assignments in order.
 template <bool kNetwork>
-__device__ void count_choices(const PlanArgs& args, const Channel& channel, const Notes& notes,
-                              int* histograms) {
-  const Shape& shape = channel.shape();
-  const int experts = shape.num_experts, counters = args.counters, warp = this_warp();
-  const Range all{args.tokens().begin * shape.top_k, args.tokens().end * shape.top_k};
-  const int each = round_up(ceil_div(all.size(), counters), kWarpSize);
-  const Range part{all.begin + warp * each, min(all.begin + (warp + 1) * each, all.end)};
-  const auto histogram = [&](int index) { return histograms + index * experts; };
-  int *earlier = histogram(counters), *later = histogram(counters + 1);
-
-  clear(histograms, {0, (counters + kOuterHistograms) * experts});
-  __syncthreads();
-  const auto count = [&](Range range, Team team, auto histogram_of) {
-    constexpr int kInFlight = 8;
-    for (int i = range.begin + team.member; i < range.end; i += kInFlight * team.size) {
-      unsigned ids[kInFlight];
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        const int index = i + j * team.size;
-        ids[j] = index < range.end ? __ldg(args.call.expert_ids + index) : -1;
-      }
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        if (ids[j] < experts) atomicAdd(histogram_of(i + j * team.size) + ids[j], 1);
-      }
-    }
-  };
-  // The channel's own are among the later ones too.
-  count({0, args.num_tokens * shape.top_k}, {int(threadIdx.x), int(blockDim.x)},
-        [&](int i) { return i < all.begin ? earlier : later; });
-  count(part, {this_lane(), kWarpSize}, [&](int) { return histogram(warp); });
-  __syncthreads();
-
+__device__ void number_choices(const PlanArgs& args, const Channel& channel, const Notes& notes,
+                               int* histograms) {
+  const int experts = channel.shape().num_experts;
   for_each_by_threads({0, experts}, [&](int expert) {
-    const Tally tally{earlier[expert], earlier[expert] + later[expert]};
-    for (int i = 0, next = tally.earlier; i < counters; ++i) {
-      next += std::exchange(histogram(i)[expert], next);
-    }
-    const int node = kNetwork ? expert / shape.node_experts() : 0;
-    const int there = kNetwork ? expert % shape.node_experts() : expert;
-    (!kNetwork || node == args.link.node ? tally_at_holder(channel, node, there)
-                                         : PlanNote(shape, 0).tallies.in(notes.to(node))[there]) =
-        tally;
+    Tally tally{histograms[expert], histograms[expert]};
+#pragma unroll 1
+    for (int i = 1; i < args.counters + kOuterHistograms; ++i)
+      tally.total += std::exchange(histograms[i * experts + expert], tally.total);
+    const int node = kNetwork ? expert / args.node_experts : 0;
+    const int there = kNetwork ? expert % args.node_experts : expert;
+    (!kNetwork || node == args.link.node
+         ? tally_at_holder(args, channel, node, there)
+         : PlanNote(channel.shape(), 0).tallies.in(notes.to(node))[there]) = tally;
   });
   __syncthreads();
 
-  for (int base = part.begin; base < part.end; base += kWarpSize) {
+  const int warp = this_warp(), first = own_assignments(args).begin + warp * args.part;
+  const int end = min(first + args.part, own_assignments(args).end);
+#pragma unroll 1
+  for (int base = first; base < end; base += kWarpSize) {
     const int i = base + this_lane();
-    const unsigned expert = i < part.end ? __ldg(args.call.expert_ids + i) : -1;
-    const unsigned ordinal = take_number(histogram(warp), expert, expert < experts);
-    if (i < part.end)
+    const unsigned expert = i < end ? __ldg(args.call.expert_ids + i) : -1;
+    const unsigned ordinal =
+        take_number(histograms + (1 + warp) * experts, expert, expert < experts);
+    if (i < end)
       channel.own_choices()[i] = {expert < experts ? expert : Choice::kNoExpert, ordinal, 0};
   }
   __syncthreads();
@@ -94,7 +99,7 @@ __device__ inline void write_notes(const PlanArgs& args, const Channel& channel,
   __syncthreads();
   // An OR has no order.
   for_each_by_threads({0, tokens * top_k}, [&](int i) {
-    const int node = node_of(choices[i], shape), token = i / top_k;
+    const int node = args.node_of(choices[i]), token = i / top_k;
     if (node < 0 || node == args.link.node) return;
     atomicOr(&args.leaving(args.round_of(token))[node].tokens, 1u << token % shape.round_tokens);
   });
@@ -123,8 +128,8 @@ __device__ inline void write_notes(const PlanArgs& args, const Channel& channel,
 __device__ inline void read_notes(const PlanArgs& args, const Channel& channel,
                                   const Notes& notes) {
   const PlanNote note(channel.shape(), args.tokens().size());
-  for_each_with_other_node(args.link, channel.shape().node_experts(), [&](int expert, int node) {
-    tally_at_holder(channel, node, expert) = note.tallies.in(notes.from(node))[expert];
+  for_each_with_other_node(args.link, args.node_experts, [&](int expert, int node) {
+    tally_at_holder(args, channel, node, expert) = note.tallies.in(notes.from(node))[expert];
   });
   for_each_with_other_node(args.link, args.timetable().rounds(), [&](int round, int node) {
     args.arriving(round)[node] = note.crossings.in(notes.from(node))[round];
@@ -156,11 +161,11 @@ __device__ Range offer_items(const PlanArgs& args, const Channel& channel, const
   };
 
   int next_item = args.first_item(), next_ticket = 0;
-  seat.for_each_item({0, args.timetable().size()}, [&](int index, bool is_real) {
+  seat.for_each_item({0, args.timetable_size<kNetwork>()}, [&](int index, bool is_real) {
     Item item;
     const Choice* choices = is_real ? look_up(index, item) : nullptr;
     Choice choice = choices ? choices[seat.position()] : Choice{Choice::kNoExpert, 0, 0};
-    const int place = place_of(choice, link);
+    const int place = args.place_of(choice);
     seat.show(place);
     const bool takes_ticket = place >= 0 && place != link.place &&
                               !seat.any_before([&](int other) { return other == place; });
@@ -188,7 +193,7 @@ __device__ Range choose(const PlanArgs& args, const Channel& channel, const Seat
                         int* histograms) {
   const Notes notes(channel);
   if (kNetwork && !notes.await_room()) return {};
-  count_choices<kNetwork>(args, channel, notes, histograms);
+  number_choices<kNetwork>(args, channel, notes, histograms);
   if (kNetwork) {
     write_notes(args, channel, notes);
     const Region<Choice> choices = PlanNote(channel.shape(), args.tokens().size()).choices;

@@ -24,20 +24,6 @@ __device__ void offer_weights(const CombineArgs& args, const Channel& channel) {
                       [&](int i) { channel.weights(channel.place())[i] = args.weights[i]; });
 }
 
-// Their fence would delay the greeting, so they are announced while the first rows load.
-__device__ void announce_weights(const Channel& channel) {
-#pragma unroll 1
-  for (int peer = this_lane(); peer < channel.peers(); peer += kWarpSize)
-    channel.signal(channel.to(peer).answer, 0);
-}
-
-__device__ void await_weights(const Channel& channel) {
-#pragma unroll 1
-  for (int peer = this_lane(); peer < channel.peers(); peer += kWarpSize)
-    channel.wait(channel.from(peer).answer, 0, peer, Phase::kRow);
-  __syncwarp();
-}
-
 __device__ float weight_of(const CombineArgs& args, const Channel& channel, const Incoming& entry) {
   if (args.weights_by_token) return args.weight_at_source(channel, entry);
   return args.weights ? args.weights[entry.row] : 1.0f;
@@ -45,7 +31,7 @@ __device__ float weight_of(const CombineArgs& args, const Channel& channel, cons
 
 // In shared memory.
 struct Board {
-  Handover handovers[kMaxWarps];
+  Handover handovers[kMaxPipelineStages];
   Progress progress;
   int consumed;  // The tickets whose partial sums have been read.
   PipeMemory pipes;
@@ -53,43 +39,47 @@ struct Board {
 
 constexpr int kAllConsumed = -1;
 
-__device__ void fold(const CombineArgs& args, const Channel& channel, Stage& stage, Feeder feeder,
-                     Team team) {
+__device__ void fold(const CombineArgs& args, const Channel& channel, Feeder& feeder, Team team) {
   const Ring& ring = args.teams.ring;
 
-  // A partial sum is announced after the next load has been issued, so that the two overlap.
+  // Partial sums are announced after the next loads have been issued, so that the two overlap.
   int peer = -1, ticket = 0;
   const auto announce = [&] {
-    if (peer < 0) return;
-    stage.await_stores();
-    if (this_lane() == 0)
-      channel.signal(channel.to(peer).ready[ring.slot(ticket)], Ring::done(ticket));
+    if (!__any_sync(kAllLanes, peer >= 0)) return;
+    feeder.stage.await_stores();
+    if (peer >= 0) channel.signal(channel.to(peer).ready[ring.slot(ticket)], Ring::done(ticket));
     peer = -1;
   };
 
-  bool lacks_weights = args.weights_by_token;
-  const auto fold_row = [&](const Incoming& entry, int) {
-    stage.load_row(args.slab(), entry.row);
-    if (std::exchange(lacks_weights, false)) await_weights(channel);
-    const float weight = weight_of(args, channel, entry);
-    announce();
-    feeder.add({.weight = weight, .ticket = -1, .has_row = true, .closes = entry.closes != 0});
-    if (!entry.closes) return;
-
-    if (const int previous = ring.predecessor(entry.ticket); previous >= 0 && this_lane() == 0) {
-      channel.wait(channel.from(entry.rank).consumed, Ring::done(previous), entry.rank,
-                   Phase::kFreeSlot);
+  // The credit for one sum may depend on an earlier one of its batch, so those go before any wait.
+  const auto store_sums = [&](const Incoming& entry, Turn turn) {
+    for (bool waits = turn.is_taken() && entry.closes; __any_sync(kAllLanes, waits);) {
+      announce();
+      const bool has_room = channel.wait_for_first(waits, channel.from(entry.rank).consumed,
+                                                   Ring::done(ring.predecessor(entry.ticket)),
+                                                   entry.rank, Phase::kFreeSlot);
+      // After a fault the slot is left alone, since a late peer may yet read it.
+      if (!__all_sync(kAllLanes, channel.ok())) return;
+      std::byte* slot = channel.ring(entry.rank) + ring.offset(entry.ticket);
+      feeder.stage.order_against_signals();
+      feeder.stage.store_each(feeder.copy(turn, has_room, slot, ring.slot_bytes),
+                              ptx::Reuse::kRing);
+      if (has_room) peer = entry.rank, ticket = entry.ticket, waits = false;
     }
-    // After a fault the slot is left alone, since a late peer may yet read it.
-    if (!__all_sync(kAllLanes, channel.ok())) return;
-    stage.store_slot(channel.ring(entry.rank) + ring.offset(entry.ticket), ring.slot_bytes,
-                     ptx::Reuse::kRing);
-    peer = entry.rank;
-    ticket = entry.ticket;
   };
-  const int steps = deal(args.incoming(), args.spans().incoming, team, Everything{}, fold_row);
+
+  const auto fold_rows = [&](const Incoming& entry, Turn turn) {
+    feeder.load_rows(turn, true, args.slab(), entry.row);
+    channel.await_greeting();
+    const float weight = turn.is_taken() ? weight_of(args, channel, entry) : 0;
+    announce();
+    feeder.add(turn, {weight, true, entry.closes != 0, -1});
+    store_sums(entry, turn);
+  };
+  const bool is_next = deal_batches(args.incoming(), args.spans().incoming, team,
+                                    args.teams.stages.batch, Everything{}, fold_rows);
   announce();
-  feeder.stop_after(steps);
+  feeder.stop(is_next);
 }
 
 // A term of a sum, in as few registers as may be.
@@ -126,50 +116,64 @@ struct Addends {
 
 template <bool kNetwork>
 __device__ void sum(const CombineArgs& args, const Channel& channel, const Docks& docks,
-                    Progress& progress, Stage& stage, Feeder feeder, Team team) {
+                    Progress& progress, Feeder& feeder, Team team) {
   const Ring& ring = args.teams.ring;
+  const Slab& slab = args.slab();
   const int top_k = channel.shape().top_k, bytes = args.parcel.bytes;
+  Stage& stage = feeder.stage;
   int step = 0;
+  const auto any = [](Turn turn, bool flag) {
+    return __any_sync(kAllLanes, turn.is_taken() && flag);
+  };
 
-  const auto load_term = [&](const Addend& each) {
-    if (each.term == Term::kOwnRow) {
-      stage.load_row(args.slab(), each.row);
-    } else if (each.term == Term::kPartial) {
-      if (this_lane() == 0) {
-        channel.wait(channel.from(each.source).ready[ring.slot(each.ticket)],
-                     Ring::done(each.ticket), each.source, Phase::kRow);
-      }
-      stage.load_slot(channel.ring(channel.place()) + ring.offset(each.ticket), ring.slot_bytes);
-    } else if (kNetwork && each.term == Term::kRemote) {
-      stage.load_slot(docks.arrived(each.step - Timetable::kLag, each.source, each.row), bytes);
+  const auto load_sums = [&](const Addend& each, Turn turn) {
+    const bool is_partial = each.term == Term::kPartial;
+    const bool is_remote = kNetwork && each.term == Term::kRemote;
+    if (!any(turn, is_partial || is_remote)) return;
+    const std::byte* slot = channel.ring(channel.place()) + ring.offset(each.ticket);
+    if (turn.is_taken() && is_partial) {
+      channel.wait(channel.from(each.source).ready[ring.slot(each.ticket)], Ring::done(each.ticket),
+                   each.source, Phase::kRow);
     }
-  };
-  const auto store_sum = [&](const Addend& each) {
-    if (!kNetwork || each.home == args.link.node) {
-      stage.store_row(args.slab(), args.tokens().begin + each.destination);
-    } else if (std::byte* slot = docks.leaving(each.step, each.home, each.destination)) {
-      stage.store_slot(slot, bytes, ptx::Reuse::kStream);
+    if (kNetwork && any(turn, is_remote)) {
+      const std::byte* landed = docks.arrived(step - Timetable::kLag, each.source, each.row);
+      if (is_remote) slot = landed;
     }
+    stage.order_against_signals();
+    stage.load_each(feeder.copy(turn, is_partial || is_remote, slot, bytes));
   };
-  const auto add_term = [&](const Addend& each, int assignment) {
-    if (kNetwork && each.step != step) {
+  const auto store_sums = [&](const Addend& each, Turn turn) {
+    if (!any(turn, each.closes)) return;
+    const bool leaves = kNetwork && each.home != args.link.node;
+    std::byte* to = slab.to + (args.tokens().begin + each.destination) * slab.stride;
+    if (kNetwork && any(turn, each.closes && leaves)) {
+      std::byte* slot = docks.leaving(step, each.home, each.destination);
+      if (leaves) to = slot;
+      stage.order_against_signals();
+    }
+    stage.store_each(feeder.copy(turn, each.closes && to, to, leaves ? bytes : slab.bytes),
+                     ptx::Reuse::kStream);
+  };
+  const auto add_terms = [&](const Addend& each, Turn turn) {
+    if (const int now = kNetwork ? __shfl_sync(kAllLanes, each.step, 0) : 0; now != step) {
       stage.await_stores();
-      progress.begin(step = each.step);
+      progress.begin(step = now);
     }
-    load_term(each);
-    const bool is_weighted = args.weights && each.term == Term::kOwnRow;
-    feeder.add(
-        {.weight = is_weighted ? args.weights[args.weights_by_token ? assignment : each.row] : 1.0f,
-         .ticket = each.ticket,
-         .has_row = each.term != Term::kZero,
-         .closes = each.closes != 0});
-    if (each.closes) store_sum(each);
+    const bool is_own = turn.is_taken() && each.term == Term::kOwnRow;
+    feeder.load_rows(turn, is_own, slab, each.row);
+    const float weight =
+        is_own && args.weights ? args.weights[args.weights_by_token ? turn.index : each.row] : 1.0f;
+    channel.await_greeting();
+    load_sums(each, turn);
+    feeder.add(turn, {weight, each.term != Term::kZero, each.closes != 0, each.ticket});
+    store_sums(each, turn);
   };
 
   const Range items = args.spans().items;
-  feeder.stop_after(deal(
+  feeder.stop(deal_batches(
       Addends<kNetwork>{args}, {items.begin * top_k, items.end * top_k}, team,
-      [](const Addend& each) { return each.term != Term::kNone; }, add_term));
+      args.teams.stages.batch, [](const Addend& each) { return each.term != Term::kNone; },
+      add_terms, [](const Addend& each) { return each.step; }));
   stage.await_stores();
   progress.begin(Progress::kDone);
 }
@@ -194,16 +198,15 @@ __device__ void give_credit(const Channel& channel, int& consumed) {
   }
 }
 
-// `consumed` is null on all but one lane of the summing pipeline.
-__device__ void add(const CombineArgs& args, Handover* handovers, Range stages, Team team,
-                    int* consumed) {
+// One lane of the summing pipeline `reports` what it has consumed.
+__device__ void add(const CombineArgs& args, Board& board, Range stages, Team team, bool reports) {
   const auto observe = [&](const Step& step) {
-    if (consumed == nullptr || (step.ticket < 0 && !step.stops)) return;
+    if (!reports || (step.ticket < 0 && step.size > 0)) return;
     // Pairs with the acquire in give_credit(). Steps come in ticket order.
-    BlockAtomic<int>(*consumed).store(step.stops ? kAllConsumed : Ring::done(step.ticket),
-                                      cuda::memory_order_release);
+    BlockAtomic<int>(board.consumed)
+        .store(step.size == 0 ? kAllConsumed : Ring::done(step.ticket), cuda::memory_order_release);
   };
-  run_adder(args.element, handovers, stages, args.teams.ring.slot_bytes, team, observe);
+  run_adder(args.element, args.teams.stages, board.handovers, stages, team, observe);
 }
 
 // Warps in order: folding stages, summing stages, folding adders, summing adders, credit,
@@ -211,17 +214,19 @@ __device__ void add(const CombineArgs& args, Handover* handovers, Range stages, 
 template <bool kNetwork>
 __device__ void play_role(const CombineArgs& args, const Channel& channel, Board& board) {
   const CombineTeams& teams = args.teams;
-  const Range folding{0, teams.fold_stages}, summing{teams.fold_stages, teams.stages()};
-  const int warp = this_warp(), adder = warp - teams.stages(), helper = adder - 2 * teams.adders;
-  if (helper == 0 && args.weights_by_token) announce_weights(channel);
-  if (helper == 0) return give_credit(channel, board.consumed);
+  const Range folding{0, teams.fold_stages}, summing{teams.fold_stages, teams.stages.count};
+  const int warp = this_warp(), adder = warp - teams.stages.count,
+            helper = adder - 2 * teams.adders;
+  if (helper == 0) {
+    channel.greet_for_block(args.weights_by_token ? Channel::kWrites : Channel::kNothing);
+    return give_credit(channel, board.consumed);
+  }
 
   const bool folds = adder < 0 ? warp < folding.end : adder < teams.adders;
   const Range stages = folds ? folding : summing;
   if (adder >= 0 && helper < 0) {
     const bool reports = adder == teams.adders && this_lane() == 0;
-    return add(args, board.handovers, stages, {folds ? adder : adder - teams.adders, teams.adders},
-               reports ? &board.consumed : nullptr);
+    return add(args, board, stages, {folds ? adder : adder - teams.adders, teams.adders}, reports);
   }
 
   const Docks docks(args, channel, board.progress, board.pipes, args.parcel.bytes);
@@ -229,26 +234,25 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Board
     return docks.serve({args.arriving(0), summing, summing, Timetable::kLag}, warp);
 
   const Team team{warp - stages.begin, stages.size()};
-  Stage stage(stage_buffer(warp, teams.ring.slot_bytes), board.handovers[warp].loaded, args.link);
-  const Feeder feeder(stage, board.handovers[warp], team);
-  if (folds) return fold(args, channel, stage, feeder, team);
-  sum<kNetwork>(args, channel, docks, board.progress, stage, feeder, team);
+  Feeder feeder(teams.stages, board.handovers, warp, args.link);
+  if (folds) return fold(args, channel, feeder, team);
+  sum<kNetwork>(args, channel, docks, board.progress, feeder, team);
 }
 
 // Without the network's code, everything fits in registers.
 template <bool kNetwork>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(max_combine_warps(kNetwork) * kWarpSize, 1)
     combine_kernel(const __grid_constant__ CombineArgs args) {
   __shared__ Channel::State state;
   __shared__ Board board;
-  if (threadIdx.x < args.teams.stages()) board.handovers[threadIdx.x].init(args.teams.adders);
+  if (threadIdx.x < args.teams.stages.count) board.handovers[threadIdx.x].init(args.teams.adders);
   if (threadIdx.x == 0) board.consumed = 0;
   board.progress.reset();
   const Channel channel(args.link, args.signature, state);
 
   if (args.weights_by_token && channel.ok()) offer_weights(args, channel);
   if (kNetwork) Docks::prepare(channel, board.pipes);
-  if (channel.greet(Channel::kNothing)) {
+  if (channel.all_ok()) {
     play_role<kNetwork>(args, channel, board);
     if (kNetwork) advance_pipes(args.link, args.link.layout.row_pipes, args.timetable().rounds());
   }

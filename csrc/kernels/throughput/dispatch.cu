@@ -107,6 +107,7 @@ __device__ void send(const DispatchArgs& args, const Channel& channel, const Doc
     const int item = items.begin + turn, slot = ring.slot(turn), previous = ring.predecessor(turn);
     const Assignments next(args, item), last(args, previous < 0 ? -1 : items.begin + previous);
     load_item<kNetwork>(args, docks, progress, stage, args.item<kNetwork>(item));
+    channel.await_greeting();
 
     // Also when this item stays at home: the slot's next user looks back only one turn.
     last.for_each_peer(own, [&](int peer) {
@@ -128,6 +129,7 @@ __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage&
   const Ring ring = args.teams.ring;
   const auto take_item = [&](const Incoming& last, int index) {
     const int peer = last.rank, turn = last.index, slot = ring.slot(turn);
+    channel.await_greeting();
     if (this_lane() == 0)
       channel.wait(channel.from(peer).ready[slot], Ring::done(turn), peer, Phase::kRow);
     stage.load_slot(channel.ring(peer) + ring.offset(turn), args.parcel.bytes);
@@ -147,6 +149,7 @@ __device__ void play_role(const DispatchArgs& args, const Channel& channel, Prog
   const DispatchTeams& teams = args.teams;
   const Range senders{0, teams.senders}, exporters{senders.end, senders.end + teams.exporters};
   const int warp = this_warp();
+  if (warp == teams.warps() - 1) channel.greet_for_block(Channel::kNothing);
   const Docks docks(args, channel, progress, pipes, args.parcel.bytes);
   if (kNetwork && docks.is_served_by(warp))
     return docks.serve({args.leaving(0), exporters, senders, 0}, warp);
@@ -169,11 +172,12 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
   __shared__ Channel::State state;
   __shared__ Progress progress;
   __shared__ PipeMemory pipes;
+  prefetch_arguments(args);
   progress.reset();
   const Channel channel(args.link, args.signature, state);
 
   if (kNetwork) Docks::prepare(channel, pipes);
-  if (channel.greet(Channel::kNothing)) {
+  if (channel.all_ok()) {
     play_role<kNetwork>(args, channel, progress, pipes);
     pad(args.parcel, args.extents(), channel.shape().local_experts(), args.zero_tail);
     if (kNetwork) advance_pipes(args.link, args.link.layout.row_pipes, args.timetable().rounds());

@@ -57,11 +57,11 @@ class Docks {
   }
 
   // The network_warps() are the block's last.
-  __device__ Docks(const Args& args, const Call& call, Progress& progress, const PipeMemory& memory,
-                   int row_bytes)
+  __device__ Docks(const Args& args, const Channel& channel, Progress& progress,
+                   const PipeMemory& memory, int row_bytes)
       : args_(args),
-        call_(call),
-        pipes_(pipes_of(call, memory)),
+        channel_(channel),
+        pipes_(pipes_of(channel, memory)),
         progress_(progress),
         row_bytes_(row_bytes) {}
 
@@ -74,7 +74,7 @@ class Docks {
   // Waits until it may be written. Null after a fault, since the network may yet read the slot.
   __device__ std::byte* leaving(int round, int node, int place) const {
     await(kRoomWatcher, round);
-    if (!__all_sync(kAllLanes, call_.ok())) return nullptr;
+    if (!__all_sync(kAllLanes, channel_.ok())) return nullptr;
     return pipes_.outbox(round, node) + place * row_bytes_;
   }
 
@@ -85,6 +85,7 @@ class Docks {
     const Shape& shape = args_.link.shape;
     const int rounds = args_.timetable().rounds(), job = warp - first_warp();
     const auto tell = [&](int done) { progress_.begin(done); };
+    channel_.await_greeting();
     if (job == kRoomWatcher) return pipes_.watch_room(rounds, tell);
     if (job == kMessageWatcher) return pipes_.watch_messages(rounds, tell);
     if (job == kAcknowledger) {
@@ -109,7 +110,7 @@ class Docks {
   }
 
   const Args& args_;
-  const Call call_;
+  const Channel channel_;
   const Pipes<Wire> pipes_;
   Progress& progress_;
   const int row_bytes_;

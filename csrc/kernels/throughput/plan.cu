@@ -13,11 +13,11 @@ struct Tables {
 
   static_assert(sizeof(Tally) + sizeof(Quota) + 2 * sizeof(int) <= kPlanBytesPerExpert);
 
-  __device__ Tables(int* memory, const Shape& shape)
+  __device__ Tables(int* memory, const PlanArgs& args)
       : tallies(reinterpret_cast<Tally*>(memory)),
-        quotas(reinterpret_cast<Quota*>(tallies + shape.num_experts)),
-        demand(reinterpret_cast<int*>(quotas + shape.num_experts)),
-        begins(demand + shape.local_experts()) {}
+        quotas(reinterpret_cast<Quota*>(tallies + args.link.shape.num_experts)),
+        demand(reinterpret_cast<int*>(quotas + args.link.shape.num_experts)),
+        begins(demand + args.local_experts) {}
 };
 
 __device__ int row_of(Choice choice, Quota quota) {
@@ -25,14 +25,15 @@ __device__ int row_of(Choice choice, Quota quota) {
 }
 
 // Leaves each source's first place among its expert's assignments in `first_row` of its quota.
-__device__ void add_tallies(const Channel& channel, const Tables& tables) {
+__device__ void add_tallies(const PlanArgs& args, const Channel& channel, const Tables& tables) {
   const Shape& shape = channel.shape();
-  const int local = shape.local_experts();
+  const int local = args.local_experts;
   for_each_by_threads({0, shape.num_experts},
                       [&](int i) { tables.tallies[i] = channel.tallies(channel.place())[i]; });
   __syncthreads();
   for_each_by_threads({0, local}, [&](int expert) {
     int demand = 0;
+#pragma unroll 1
     for (int i = expert; i < shape.num_experts; i += local) {
       tables.quotas[i].first_row = demand;
       demand += tables.tallies[i].total;
@@ -42,33 +43,44 @@ __device__ void add_tallies(const Channel& channel, const Tables& tables) {
   __syncthreads();
 }
 
-// Returns how many rows come in through earlier channels.
-__device__ int grant_quotas(const Channel& channel, const Tables& tables, int limit) {
-  const Shape& shape = channel.shape();
-  const int local = shape.local_experts();
-  int earlier = 0;
-  for_each_by_threads({0, shape.num_experts}, [&](int i) {
+// The last threads talk to the peers, since they are the least likely to have rows to list.
+__device__ int peer_of_thread() { return blockDim.x - 1 - threadIdx.x; }
+
+// The rows that come in from other ranks. In shared memory, and 0 at first.
+struct Influx {
+  int earlier;  // Through earlier channels.
+  int all;
+};
+
+__device__ void grant_quotas(const PlanArgs& args, const Channel& channel, const Tables& tables,
+                             int limit, Influx& influx) {
+  const Divider& local = args.local_experts;
+  Influx own{0, 0};
+  for_each_by_threads({0, channel.shape().num_experts}, [&](int i) {
     const int source = i / local, expert = i % local, start = tables.quotas[i].first_row;
     const Quota quota{tables.begins[expert] + start, max(limit - start, 0)};
     // It goes to the rank that relays the source's tokens here.
-    const int node = source / channel.peers(), relay = source % channel.peers();
-    const int there = node * shape.node_experts() + channel.place() * local + expert;
+    const int node = source / args.peers, relay = source % args.peers;
+    const int there = node * args.node_experts + channel.place() * local + expert;
     tables.quotas[i] = channel.quotas(relay)[there] = quota;
-    if (relay != channel.place()) earlier += min(quota.kept, tables.tallies[i].earlier);
+    if (relay == channel.place()) return;
+    own.earlier += min(quota.kept, tables.tallies[i].earlier);
+    own.all += min(quota.kept, tables.tallies[i].total);
   });
-  earlier = sum_over_threads(earlier).all;
+  own = {__reduce_add_sync(kAllLanes, own.earlier), __reduce_add_sync(kAllLanes, own.all)};
+  if (this_lane() == 0) atomicAdd(&influx.earlier, own.earlier), atomicAdd(&influx.all, own.all);
+  __syncthreads();
 
-  // The last threads, since they are the least likely to have rows to list next.
-  if (const int peer = blockDim.x - 1 - threadIdx.x; peer < channel.peers())
+  if (const int peer = peer_of_thread(); peer < channel.peers())
     channel.signal(channel.to(peer).answer, 0);
-  return earlier;
 }
 
 template <bool kNetwork>
 __device__ Range list_incoming(const PlanArgs& args, const Channel& channel, const Tables& tables,
                                int first) {
   const Shape& shape = channel.shape();
-  const int peers = channel.peers(), local = shape.local_experts();
+  const Divider& peers = args.peers;
+  const int local = args.local_experts;
   const int first_expert = args.link.rank * local, first_item = args.first_item();
 
   // Calls `visit(entry)` for each row that the pair (timetable entry, peer) has here.
@@ -77,11 +89,12 @@ __device__ Range list_incoming(const PlanArgs& args, const Channel& channel, con
     if (peer == channel.place()) return;
     const int item = kNetwork ? channel.directory(peer)[index] : first_item + index;
     if (item < 0) return;
-    const int source = (kNetwork ? index % shape.num_nodes() * peers : 0) + peer;
+    const int source = (kNetwork ? index % args.nodes * peers : 0) + peer;
     const Choice* choices = channel.choices(peer) + item * shape.top_k;
     const auto* places = reinterpret_cast<const uint64_t*>(channel.places(peer, item));
 
     // Most choices are for other ranks, so it looks at their places first, eight at a time.
+#pragma unroll 1
     for (int base = 0, ticket = -1; base < shape.top_k; base += 8) {
       const uint64_t eight = places[base / 8];
       const unsigned own = channel.place() * 0x01010101u;
@@ -111,8 +124,8 @@ __device__ Range list_incoming(const PlanArgs& args, const Channel& channel, con
       args.incoming()[next++] = entry;
     });
   };
-  return {first,
-          first + scan_by_threads({0, args.timetable().size() * peers}, count_rows, write_rows)};
+  return {first, first + scan_by_threads({0, args.timetable_size<kNetwork>() * peers}, count_rows,
+                                         write_rows)};
 }
 
 template <bool kNetwork>
@@ -124,12 +137,11 @@ __device__ void list_outgoing(const PlanArgs& args, const Channel& channel, cons
     const Choice choice =
         is_real ? channel.choices(link.place)[number * link.shape.top_k + seat.position()]
                 : Choice{Choice::kNoExpert, 0, 0};
-    Outgoing entry{-1, -1, int16_t(place_of(choice, link)), -1, 0, Term::kNone, 0};
+    Outgoing entry{-1, -1, int16_t(args.place_of(choice)), -1, 0, Term::kNone, 0};
     if (entry.rank >= 0) {
-      const Quota* quotas = channel.quotas(link.place) + item.node * link.shape.node_experts();
-      entry.row = row_of(choice, quotas[node_expert_of(choice, link)]);
-    } else if (kNetwork && item.node == link.node &&
-               (entry.node = node_of(choice, link.shape)) >= 0) {
+      const Quota* quotas = channel.quotas(link.place) + item.node * args.node_experts;
+      entry.row = row_of(choice, quotas[args.node_expert_of(choice)]);
+    } else if (kNetwork && item.node == link.node && (entry.node = args.node_of(choice)) >= 0) {
       entry.place = args.place_in(args.leaving(args.round_of(item.token))[entry.node], item.token);
     }
 
@@ -156,24 +168,13 @@ __device__ void list_outgoing(const PlanArgs& args, const Channel& channel, cons
   });
 }
 
-__device__ void write_spans(const PlanArgs& args, const ChannelSpans& spans) {
-  const Shape& shape = args.link.shape;
-  if (threadIdx.x == 0) args.spans() = spans;
-  const Range unused{spans.items.end, args.tokens().end * shape.num_nodes()};
-  clear(args.items(), unused);
-  clear(args.outgoing(), {unused.begin * shape.top_k, unused.end * shape.top_k});
-}
-
-// The blocks share out what follows the last channel's rows.
-__device__ void clear_incoming(const PlanArgs& args, const Channel& channel, const Tables& tables) {
-  const int local = channel.shape().local_experts();
-  int rows = 0;
-  for_each_by_threads({0, channel.shape().num_experts}, [&](int i) {
-    if (i / local % channel.peers() != channel.place())
-      rows += min(tables.quotas[i].kept, tables.tallies[i].total);
-  });
-  for_each_by_threads_of_grid({sum_over_threads(rows).all, int(args.layout.incoming.size)},
+// The blocks share out what follows the last channel's incoming rows.
+__device__ void clear_unused(const PlanArgs& args, Range items, int incoming) {
+  for_each_by_threads_of_grid({incoming, int(args.layout.incoming.size)},
                               [&](int i) { args.incoming()[i] = {}; });
+  const Range unused{items.end, args.tokens().end * args.nodes};
+  clear(args.items(), unused);
+  clear(args.outgoing(), {unused.begin * args.top_k, unused.end * args.top_k});
 }
 
 template <bool kNetwork>
@@ -181,24 +182,29 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
     plan_kernel(const __grid_constant__ PlanArgs args) {
   extern __shared__ __align__(16) int memory[];
   __shared__ Channel::State state;
-  const Channel channel(args.link, args.signature, state);
-  const Seat seat(channel.shape().top_k, reinterpret_cast<int16_t*>(memory));
+  __shared__ Influx influx;
   int* rest = memory + kSeatBytes / sizeof(int);
+  if (threadIdx.x == 0) influx = {0, 0};
+  count_choices(args, rest);
+  prefetch_arguments(args);
+  const Channel channel(args.link, args.signature, state);
+  const Seat seat(args.top_k, reinterpret_cast<int16_t*>(memory));
 
   const Range items = channel.all_ok() ? choose<kNetwork>(args, channel, seat, rest) : Range{};
   if (channel.greet(Channel::kWrites)) {
-    const Tables tables(rest, channel.shape());
-    add_tallies(channel, tables);
-    const int limit = lay_out_rows(args.call, args.link, args.num_rows, tables.demand,
-                                   tables.begins, args.extents());
-    const int first = grant_quotas(channel, tables, limit);
-    write_spans(args, {items, list_incoming<kNetwork>(args, channel, tables, first)});
-    clear_incoming(args, channel, tables);
-    if (const int peer = threadIdx.x; peer < channel.peers())
+    const Tables tables(rest, args);
+    add_tallies(args, channel, tables);
+    const int limit = lay_out_rows(args.call, args.link, args.num_rows, args.local_experts,
+                                   tables.demand, tables.begins, args.extents());
+    grant_quotas(args, channel, tables, limit, influx);
+    const Range incoming = list_incoming<kNetwork>(args, channel, tables, influx.earlier);
+    if (threadIdx.x == 0) args.spans() = {items, incoming};
+    clear_unused(args, items, influx.all);
+    if (const int peer = peer_of_thread(); peer < channel.peers())
       channel.wait(channel.from(peer).answer, 0, peer, Phase::kQuotas);
     if (channel.all_ok()) list_outgoing<kNetwork>(args, channel, seat, items);
   }
-  if (!channel.finish()) poison(args.call, channel.shape().local_experts());
+  if (!channel.finish()) poison(args.call, args.local_experts);
 }
 
 const bool kListed = list_kernels(plan_kernel<false>, plan_kernel<true>);
@@ -213,10 +219,12 @@ cudaError_t enqueue(const Site& site, const PlanCall& call) {
   const int threads = plan_threads(assignments * shape.num_nodes());
   const int counters = std::min(
       {threads / kWarpSize, ceil_div(assignments, kWarpSize), histograms - kOuterHistograms});
+  const int part = round_up(ceil_div(assignments, counters), kWarpSize);
   const int bytes = std::max((counters + kOuterHistograms) * histogram_bytes,
                              shape.num_experts * kPlanBytesPerExpert);
   return launch(site, shape.has_network() ? plan_kernel<true> : plan_kernel<false>, threads,
-                kSeatBytes + bytes, {Args::of(site, signature_of(site, call)), call, counters});
+                kSeatBytes + bytes,
+                {Args::of(site, signature_of(site, call)), call, counters, part});
 }
 
 }  // namespace jax_ep::throughput

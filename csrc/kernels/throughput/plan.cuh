@@ -14,7 +14,29 @@ namespace jax_ep::throughput {
 
 struct PlanArgs : Args {
   PlanCall call;
-  int counters;  // Warps that number the channel's assignments.
+  int counters;  // Warps that number the channel's assignments,
+  Divider part;  // and how many each takes.
+  Divider top_k = link.shape.top_k;
+  Divider peers = link.shape.ranks_per_node;
+  Divider local_experts = link.shape.local_experts();
+  Divider node_experts = link.shape.node_experts();
+
+  // -1 for an assignment with no expert.
+  __device__ int node_of(Choice choice) const {
+    return choice.expert == Choice::kNoExpert ? -1 : int(choice.expert) / node_experts;
+  }
+
+  // The expert's number within this rank's node, or -1 if it is not there.
+  __device__ int node_expert_of(Choice choice) const {
+    const int expert = int(choice.expert) - link.node * node_experts;
+    return unsigned(expert) < unsigned(node_experts) ? expert : -1;
+  }
+
+  // The place in this node of the expert's rank, or -1.
+  __device__ int place_of(Choice choice) const {
+    const int expert = node_expert_of(choice);
+    return expert < 0 ? -1 : expert / local_experts;
+  }
 };
 
 inline constexpr int kSeatBytes = kMaxPlanThreads * sizeof(int16_t);
@@ -23,13 +45,14 @@ inline constexpr int kSeatBytes = kMaxPlanThreads * sizeof(int16_t);
 class Seat {
  public:
   // `keys` has a place for each thread, in shared memory.
-  __device__ Seat(int top_k, int16_t* keys)
-      : top_k_(top_k), item_(threadIdx.x / top_k), keys_(keys + item_ * top_k) {}
+  __device__ Seat(const Divider& top_k, int16_t* keys)
+      : top_k_(top_k), item_(int(threadIdx.x) / top_k), keys_(keys + item_ * top_k) {}
 
   // All threads call `visit(index, is_real)` together, until each of the range has had its turn.
   template <typename Visit>
   __device__ void for_each_item(Range range, Visit visit) const {
-    const int at_once = blockDim.x / top_k_;
+    const int at_once = int(blockDim.x) / top_k_;
+#pragma unroll 1
     for (int base = range.begin; base < range.end; base += at_once) {
       visit(base + item_, item_ < at_once && base + item_ < range.end);
     }
@@ -58,12 +81,12 @@ class Seat {
   template <typename Holds>
   __device__ bool any(Range positions, Holds holds) const {
     bool found = false;
-#pragma unroll 4
+#pragma unroll 1
     for (int i = positions.begin; i < positions.end; ++i) found |= holds(keys_[i]);
     return found;
   }
 
-  const int top_k_;
+  const Divider& top_k_;
   const int item_;
   int16_t* const keys_;
 };
@@ -72,23 +95,6 @@ class Seat {
 template <typename Entry>
 __device__ void clear(Entry* entries, Range range) {
   for_each_by_threads(range, [&](int i) { entries[i] = {}; });
-}
-
-// -1 for an assignment with no expert.
-__device__ inline int node_of(Choice choice, const Shape& shape) {
-  return choice.expert == Choice::kNoExpert ? -1 : int(choice.expert) / shape.node_experts();
-}
-
-// The expert's number within this rank's node, or -1 if it is not there.
-__device__ inline int node_expert_of(Choice choice, const Link& link) {
-  const unsigned expert = int(choice.expert) - link.node * link.shape.node_experts();
-  return expert < link.shape.node_experts() ? int(expert) : -1;
-}
-
-// The place in this node of the expert's rank, or -1.
-__device__ inline int place_of(Choice choice, const Link& link) {
-  const int expert = node_expert_of(choice, link);
-  return expert < 0 ? -1 : expert / link.shape.local_experts();
 }
 
 }  // namespace jax_ep::throughput

@@ -34,6 +34,10 @@ struct Args {
     return {min(begin, num_tokens), min(begin + channel_tokens, num_tokens)};
   }
   __device__ Timetable timetable() const { return {link.shape, tokens().size()}; }
+  template <bool kNetwork>
+  __device__ int timetable_size() const {
+    return kNetwork ? timetable().size() : tokens().size();
+  }
   // Items are numbered from here on every rank, so that channels never overlap.
   __device__ int first_item() const { return tokens().begin * nodes; }
 
