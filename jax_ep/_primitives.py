@@ -176,15 +176,9 @@ def _run_combine(call: Call, *operands: jax.Array) -> list[jax.Array]:
     routes, data = call.split(operands)
     if data[0].size == 0:
         return [_empty(call.sizes.num_tokens, data[0])]
-    sums = (call.backend.combine(call.sizes, routes, *term) for term in terms_of(data))
+    terms = [data] if len(data) == 3 else terms_of(data)  # Three are those of `combine_weighted`.
+    sums = (call.backend.combine(call.sizes, routes, *term) for term in terms)
     return [functools.reduce(operator.add, sums)]
-
-
-def _run_combine_weighted(call: Call, *operands: jax.Array) -> list[jax.Array]:
-    routes, data = call.split(operands)
-    if data[0].size == 0:
-        return [_empty(call.sizes.num_tokens, data[0])]
-    return [call.backend.combine(call.sizes, routes, *data)]
 
 
 def _combine_results(call: Call, avals: Sequence[Any]) -> list[Any]:
@@ -202,7 +196,7 @@ dispatch_p = _primitive(
 )
 dispatch_fp8_p = _primitive("dispatch_fp8", _run_dispatch_fp8, _fp8_results)
 combine_p = _primitive("combine", _run_combine, _combine_results)
-combine_weighted_p = _primitive("combine_weighted", _run_combine_weighted, _combine_results)
+combine_weighted_p = _primitive("combine_weighted", _run_combine, _combine_results)
 dispatch_weights_p = _primitive(
     "dispatch_weights",
     lambda call, *xs: [call.backend.dispatch_weights(call.sizes, xs[:-1], xs[-1])],
