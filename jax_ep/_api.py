@@ -4,16 +4,15 @@ from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jax_ep import _primitives, _transforms  # noqa: F401 (it registers the rules)
-from jax_ep._checks import flag, one_of, round_up
+from jax_ep._checks import as_array, as_expert_ids, as_summable, flag, one_of, round_up
 from jax_ep._config import make_sizes
 from jax_ep._group import Group, backend_for_call
 from jax_ep._plan import Plan
-from jax_ep._primitives import SUMMABLE, Call
+from jax_ep._primitives import Call
 
 Tree = TypeVar("Tree")
 
@@ -45,7 +44,7 @@ def plan(
             f"`plan` needs a jax_ep.Group as `group`, but got a {type(group).__name__}."
         )
     backend = backend_for_call(group, "plan")
-    ids = _expert_ids(expert_ids, backend.config.top_k, backend.config.num_experts)
+    ids = as_expert_ids(expert_ids, backend.config.top_k, backend.config.num_experts)
     sizes = make_sizes(backend.config, len(ids), capacity, alignment, layout)
 
     demand, counts, group_sizes, *routes = _primitives.plan(Call(backend, sizes), ids)
@@ -143,6 +142,11 @@ def dispatch_weights(weights: ArrayLike, plan: Plan) -> jax.Array:
     return rows.astype(weights.dtype).reshape(call.sizes.row_axes)
 
 
+def collect_weights(values: jax.Array, plan: Plan) -> jax.Array:
+    """The transpose of `dispatch_weights`, from float32[capacity] to [T, K]. It is not public."""
+    return _primitives.collect_weights(_call(plan, "collect_weights"), plan._routes, values)
+
+
 def combine(rows: ArrayLike, plan: Plan, weights: ArrayLike | None = None) -> jax.Array:
     """Returns `y[t] = sum(weights[t, k] * rows[row of (t, k)] for k in range(K))`.
 
@@ -158,7 +162,7 @@ def combine(rows: ArrayLike, plan: Plan, weights: ArrayLike | None = None) -> ja
         [T, ...] in the dtype of `rows`.
     """
     call = _call(plan, "combine")
-    rows, leading = _summable("rows", rows), call.sizes.row_axes
+    rows, leading = as_summable("rows", rows), call.sizes.row_axes
     if rows.shape[: len(leading)] != leading:
         raise ValueError(
             f"`rows` has shape {rows.shape}, but the plan's rows begin with the axes {leading}. "
@@ -189,20 +193,8 @@ def _call(plan: Plan, caller: str) -> Call:
     return Call(backend, plan._sizes)
 
 
-def _array(name: str, value: Any) -> jax.Array:
-    if not isinstance(value, jax.Array | np.ndarray):
-        raise TypeError(f"`{name}` is a {type(value).__name__}, but must be an array.")
-    array = jnp.asarray(value)
-    if any(spec := jax.typeof(array).sharding.spec):
-        raise ValueError(
-            f"`{name}` is still sharded as {spec} inside `shard_map`. Make those mesh axes manual "
-            "too, or replicate it with `jax.sharding.reshard`."
-        )
-    return array
-
-
 def _tokens(name: str, value: Any, call: Call, *, to_fp8: bool) -> jax.Array:
-    x = _summable(name, value) if to_fp8 else _array(name, value)
+    x = as_summable(name, value) if to_fp8 else as_array(name, value)
     if x.shape[:1] != (call.sizes.num_tokens,):
         raise ValueError(
             f"`{name}` has shape {x.shape}, but the plan is for {call.sizes.num_tokens} tokens. "
@@ -220,42 +212,11 @@ def _is_key(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _summable(name: str, value: Any) -> jax.Array:
-    array = _array(name, value)
-    if array.dtype not in SUMMABLE:
-        raise TypeError(
-            f"`{name}` has dtype {array.dtype}, but must be bfloat16, float16 or float32. "
-            "Cast it with `astype`."
-        )
-    return array
-
-
 def _weights(value: Any, call: Call) -> jax.Array:
-    weights = _summable("weights", value)
+    weights = as_summable("weights", value)
     wanted = (call.sizes.num_tokens, call.backend.config.top_k)
     if weights.shape != wanted:
         raise ValueError(
             f"`weights` has shape {weights.shape}, but must have that of `expert_ids`, {wanted}."
         )
     return weights
-
-
-def _expert_ids(value: Any, top_k: int, num_experts: int) -> jax.Array:
-    """The ids as int32. One that int32 cannot hold stays invalid, instead of wrapping round."""
-    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
-        value = np.where((value < -1) | (value > num_experts), num_experts, value).astype(np.int32)
-    ids = _array("expert_ids", value)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(
-            f"`expert_ids` has dtype {ids.dtype}, but must hold integers. "
-            "`lax.top_k` returns the weights first and the ids second."
-        )
-    if ids.ndim != 2 or ids.shape[1] != top_k:
-        raise ValueError(
-            f"`expert_ids` has shape {ids.shape}, but must be [tokens, {top_k}] for a group with "
-            f"`top_k={top_k}`. Flatten any batch axes into the first."
-        )
-    limits = jnp.iinfo(ids.dtype)
-    if limits.max > np.iinfo(np.int32).max:
-        ids = jnp.clip(ids, max(limits.min, -2), num_experts)
-    return ids.astype(jnp.int32)

@@ -1,9 +1,13 @@
-"""Checks of single options."""
+"""Checks of single arguments."""
 
 import operator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+
+SUMMABLE = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
 
 
 def positive_int(name: str, value: Any) -> int:
@@ -32,6 +36,49 @@ def one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> Any:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"`{name}` is {value!r}, but must be one of {listed}.")
     return value
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(f"`{name}` is a {type(value).__name__}, but must be an array.")
+    array = jnp.asarray(value)
+    if any(spec := jax.typeof(array).sharding.spec):
+        raise ValueError(
+            f"`{name}` is still sharded as {spec} inside `shard_map`. Make those mesh axes manual "
+            "too, or replicate it with `jax.sharding.reshard`."
+        )
+    return array
+
+
+def as_summable(name: str, value: Any) -> jax.Array:
+    array = as_array(name, value)
+    if array.dtype not in SUMMABLE:
+        raise TypeError(
+            f"`{name}` has dtype {array.dtype}, but must be bfloat16, float16 or float32. "
+            "Cast it with `astype`."
+        )
+    return array
+
+
+def as_expert_ids(value: Any, top_k: int, num_experts: int) -> jax.Array:
+    """The ids as int32. One that int32 cannot hold stays invalid, instead of wrapping round."""
+    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
+        value = np.where((value < -1) | (value > num_experts), num_experts, value).astype(np.int32)
+    ids = as_array("expert_ids", value)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(
+            f"`expert_ids` has dtype {ids.dtype}, but must hold integers. "
+            "`lax.top_k` returns the weights first and the ids second."
+        )
+    if ids.ndim != 2 or ids.shape[1] != top_k:
+        raise ValueError(
+            f"`expert_ids` has shape {ids.shape}, but must be [tokens, {top_k}] for a group with "
+            f"`top_k={top_k}`. Flatten any batch axes into the first."
+        )
+    limits = jnp.iinfo(ids.dtype)
+    if limits.max > np.iinfo(np.int32).max:
+        ids = jnp.clip(ids, max(limits.min, -2), num_experts)
+    return ids.astype(jnp.int32)
 
 
 def round_up(value: Any, multiple: int) -> Any:

@@ -13,8 +13,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
+from jax_ep._checks import SUMMABLE
 from jax_ep._jax_compat import vary_together
-from jax_ep._primitives import SUMMABLE
 
 _STAGES = 3  # With these tiles, 96 KiB of shared memory, which every GPU since Ampere has.
 _ROW_BY_ROW = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())

@@ -21,8 +21,6 @@ from jax_ep._config import Sizes, describe_mesh
 from jax_ep._jax_compat import aval_like, lowering_mesh, vary_together
 from jax_ep._topology import copies
 
-SUMMABLE = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
-
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -77,6 +75,10 @@ def combine_weighted(call: Call, routes: Routes, rows: jax.Array, weights: jax.A
 
 def dispatch_weights(call: Call, routes: Routes, weights: jax.Array) -> jax.Array:
     return call.bind(dispatch_weights_p, *routes, weights)[0]
+
+
+def collect_weights(call: Call, routes: Routes, values: jax.Array) -> jax.Array:
+    return call.bind(collect_weights_p, *routes, values)[0]
 
 
 # Lowering, and with it the types of the results.

@@ -16,8 +16,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jax_ep import _api, _primitives
-from jax_ep._checks import positive_int
+from jax_ep import _api
+from jax_ep._checks import as_expert_ids, positive_int
 from jax_ep._config import make_sizes
 from jax_ep._group import Group
 from jax_ep._jax_compat import vary_together, varying_axes
@@ -79,7 +79,7 @@ def apply_experts(
     run, inputs = _trace_round(fn, params, x, weights, whole)
     if capacity >= _worst_case(whole):
         return run(whole, inputs)
-    ids = _api._expert_ids(expert_ids, group._config.top_k, group._config.num_experts)
+    ids = as_expert_ids(expert_ids, group._config.top_k, group._config.num_experts)
     return _all_rounds(run, _schedule(ids, whole), inputs)
 
 
@@ -130,10 +130,9 @@ def _schedule(ids: jax.Array, whole: Plan) -> _Schedule:
 
     def in_slices() -> _Schedule:
         unbounded = _api.plan(ids, group, alignment=sizes.alignment)
-        numbers = (jnp.arange(unbounded._sizes.capacity) // step).astype(jnp.float32)
-        call = _api._call(unbounded, "apply_experts")
-        (round_of,) = call.bind(_primitives.collect_weights_p, *unbounded._routes, numbers)
-        sliced = single._replace(round_of=round_of.astype(jnp.int32))
+        round_of_row = (jnp.arange(unbounded._sizes.capacity) // step).astype(jnp.float32)
+        round_of = _api.collect_weights(round_of_row, unbounded).astype(jnp.int32)
+        sliced = single._replace(round_of=round_of)
         return sliced._replace(first=sliced.plan(0))
 
     schedule = lax.cond(num_rounds > 1, in_slices, lambda: single)

@@ -13,8 +13,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
+from jax_ep._checks import SUMMABLE
 from jax_ep._primitives import (
-    SUMMABLE,
     Call,
     collect_weights_p,
     combine,

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_ep._api import _expert_ids
+from jax_ep._checks import as_expert_ids
 from jax_ep._group import Group
 from jax_ep.balance._slots import Slots, checked_placement, config_for_call
 
@@ -35,7 +35,7 @@ def route(expert_ids: ArrayLike, placement: ArrayLike, group: Group) -> jax.Arra
             f"`placement` has {placement.size} slots, but the group was made with "
             f"`num_experts={config.num_experts}`. Make it with `num_experts={placement.size}`."
         )
-    ids, slots = _expert_ids(expert_ids, config.top_k, placement.size), Slots(placement)
+    ids, slots = as_expert_ids(expert_ids, config.top_k, placement.size), Slots(placement)
 
     # Multiples of the golden ratio fall evenly in [0, 1) at any stride. Taking turns would send all
     # of an expert's tokens to one replica, if it were chosen by every other token.

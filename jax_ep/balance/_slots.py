@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ep._api import _array
+from jax_ep._checks import as_array
 from jax_ep._config import Config
 from jax_ep._group import Group, backend_for_call
 
@@ -39,7 +39,7 @@ def config_for_call(group: Group, caller: str) -> Config:
 
 
 def checked_placement(name: str, value: Any, config: Config) -> jax.Array:
-    placement = _array(name, value)
+    placement = as_array(name, value)
     if not jnp.issubdtype(placement.dtype, jnp.integer):
         raise TypeError(
             f"`{name}` has dtype {placement.dtype}, but must hold integers, as `place` returns."

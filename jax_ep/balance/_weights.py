@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_ep._api import _array
+from jax_ep._checks import as_array
 from jax_ep._config import Config
 from jax_ep._group import Group
 from jax_ep._jax_compat import vary_together
@@ -127,7 +127,7 @@ def _leaves(name: str, tree: Any, placement: jax.Array) -> tuple[Arrays, Any]:
     arrays = []
     for path, leaf in paths:
         label = name + jax.tree_util.keystr(path)
-        arrays.append(x := _array(label, leaf))
+        arrays.append(x := as_array(label, leaf))
         if x.shape[:1] != placement.shape[1:]:
             raise ValueError(
                 f"`{label}` has shape {x.shape}, but must begin with this rank's "

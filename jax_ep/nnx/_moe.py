@@ -15,10 +15,9 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jax_ep import _gemm
-from jax_ep._checks import positive_int, round_up
+from jax_ep._checks import SUMMABLE, positive_int, round_up
 from jax_ep._config import Config
 from jax_ep._group import Group
-from jax_ep._primitives import SUMMABLE
 from jax_ep._rounds import apply_experts
 from jax_ep.nnx._routers import Router, SoftmaxRouter
 
