@@ -39,10 +39,6 @@ def plan(
         layout: With "batched", rows have shape [L, capacity, ...] for the L local experts, and
             `capacity` counts the rows of one expert.
     """
-    if not isinstance(group, Group):
-        raise TypeError(
-            f"`plan` needs a jax_ep.Group as `group`, but got a {type(group).__name__}."
-        )
     backend = backend_for_call(group, "plan")
     ids = as_expert_ids(expert_ids, backend.config.top_k, backend.config.num_experts)
     sizes = make_sizes(backend.config, len(ids), capacity, alignment, layout)

@@ -1,5 +1,7 @@
 """Checks of single arguments."""
 
+import math
+import numbers
 import operator
 from typing import Any
 
@@ -23,6 +25,19 @@ def positive_int(name: str, value: Any) -> int:
     if number < 1:
         raise ValueError(f"`{name}` is {number}, but must be at least 1.")
     return number
+
+
+def is_positive_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and 0 < float(value) < math.inf
+
+
+def check_ranks_per_node(value: Any, ranks: int) -> None:
+    if value is not None and ranks % positive_int("ranks_per_node", value):
+        divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
+        raise ValueError(
+            f"`ranks_per_node` is {value}, but must divide the {ranks} ranks. "
+            f"Use one of {divisors}, or leave it out."
+        )
 
 
 def flag(name: str, value: Any) -> bool:

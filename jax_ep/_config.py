@@ -2,14 +2,20 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Hashable
 from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jax_ep._checks import flag, one_of, positive_int, round_up
+from jax_ep._checks import (
+    check_ranks_per_node,
+    flag,
+    is_positive_number,
+    one_of,
+    positive_int,
+    round_up,
+)
 
 DEFAULT_TIMEOUT = 600.0
 MAX_ROWS = 2**30  # Rows are numbered in int32, with room to add two numbers.
@@ -71,12 +77,7 @@ def make_config(mesh: Mesh, axis_name: Any, **options: Any) -> Config:
             f"Pad to {round_up(config.num_experts, ranks)} with experts that no token chooses, "
             "or use `jax_ep.balance`."
         )
-    if ranks % (config.ranks_per_node or 1):
-        divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
-        raise ValueError(
-            f"`ranks_per_node` is {config.ranks_per_node}, but must divide the {ranks} ranks. "
-            f"Use one of {divisors}, or leave it out."
-        )
+    check_ranks_per_node(config.ranks_per_node, ranks)
     if ranks * config.max_tokens * config.top_k >= MAX_ROWS:
         raise ValueError(
             f"{ranks} ranks with `max_tokens={config.max_tokens}` and `top_k={config.top_k}` make "
@@ -86,12 +87,8 @@ def make_config(mesh: Mesh, axis_name: Any, **options: Any) -> Config:
     return config
 
 
-def is_timeout(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and 0 < float(value) < math.inf
-
-
 def _timeout(value: Any) -> float:
-    if not is_timeout(value):
+    if not is_positive_number(value):
         raise ValueError(f"`timeout` is {value!r}, but must be a finite number of seconds above 0.")
     return float(value)
 

@@ -13,7 +13,8 @@ from jax_ep import _distributed, _topology, _tuning
 from jax_ep._backends import Backend
 from jax_ep._backends.cuda import CudaBackend
 from jax_ep._backends.xla import XlaBackend
-from jax_ep._config import DEFAULT_TIMEOUT, Config, is_timeout, make_config
+from jax_ep._checks import is_positive_number
+from jax_ep._config import DEFAULT_TIMEOUT, Config, make_config
 from jax_ep._connection import Connection, Counters, compile_only_shape
 from jax_ep._jax_compat import is_compile_only
 from jax_ep._rendezvous import Rendezvous
@@ -70,7 +71,7 @@ class Group:
                 "devices. Make one with `jax.make_mesh`."
             )
         rendezvous = Rendezvous(
-            timeout if is_timeout(timeout) else DEFAULT_TIMEOUT,
+            timeout if is_positive_number(timeout) else DEFAULT_TIMEOUT,
             alone=is_compile_only(mesh) or not _topology.spans_processes(mesh.devices.flat),
         )
 
@@ -158,11 +159,19 @@ class Group:
         )
 
 
+def config_of(group: Group, caller: str) -> Config:
+    if not isinstance(group, Group):
+        raise TypeError(
+            f"`{caller}` needs a jax_ep.Group as `group`, but got a {type(group).__name__}."
+        )
+    return group._config
+
+
 def backend_for_call(group: Group, caller: str) -> Backend:
     """The group's back end, if `caller` is being traced where it can use the group."""
+    config, mesh = config_of(group, caller), jax.sharding.get_abstract_mesh()
     if group._closed:
         raise ValueError(f"`{caller}` got a group that is closed. Keep it open, or make a new one.")
-    config, mesh = group._config, jax.sharding.get_abstract_mesh()
     if not set(config.axis_name) <= set(mesh.manual_axes):
         raise ValueError(
             f"`{caller}` must run inside a `jax.shard_map` over the group's axes "

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jax_ep._checks import positive_int
+from jax_ep._checks import check_ranks_per_node, positive_int
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
@@ -100,12 +100,7 @@ def _shares(value: ArrayLike) -> Floats:
 
 def _count_nodes(experts: int, ranks: int, ranks_per_node: int | None, group_size: int) -> int:
     """The nodes that bind the placement. Without groups none does: even ranks make even nodes."""
-    if ranks_per_node is not None and ranks % positive_int("ranks_per_node", ranks_per_node):
-        divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
-        raise ValueError(
-            f"`ranks_per_node` is {ranks_per_node}, but must divide the {ranks} ranks. "
-            f"Use one of {divisors}."
-        )
+    check_ranks_per_node(ranks_per_node, ranks)
     if group_size == 1:
         return 1
     if ranks_per_node is None:

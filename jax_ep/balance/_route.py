@@ -7,8 +7,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_ep._checks import as_expert_ids
-from jax_ep._group import Group
-from jax_ep.balance._slots import Slots, checked_placement, config_for_call
+from jax_ep._group import Group, backend_for_call
+from jax_ep.balance._slots import Slots, checked_placement
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2^32 over the golden ratio.
 
@@ -28,7 +28,7 @@ def route(expert_ids: ArrayLike, placement: ArrayLike, group: Group) -> jax.Arra
     Returns:
         int32[T, K].
     """
-    config = config_for_call(group, "route")
+    config = backend_for_call(group, "route").config
     placement = checked_placement("placement", placement, config)
     if placement.size != config.num_experts:
         raise ValueError(

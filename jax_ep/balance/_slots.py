@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from jax_ep._checks import as_array
 from jax_ep._config import Config
-from jax_ep._group import Group, backend_for_call
 
 
 class Slots:
@@ -28,14 +27,6 @@ class Slots:
         """The slot of each expert's given replica. Where there is none, R * S, which is no slot."""
         slots = self._by_expert[self._starts[experts] + replica]
         return jnp.where(replica < self.count(experts), slots, self._counts.size)
-
-
-def config_for_call(group: Group, caller: str) -> Config:
-    if not isinstance(group, Group):
-        raise TypeError(
-            f"`{caller}` needs a jax_ep.Group as `group`, but got a {type(group).__name__}."
-        )
-    return backend_for_call(group, caller).config
 
 
 def checked_placement(name: str, value: Any, config: Config) -> jax.Array:

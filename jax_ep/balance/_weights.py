@@ -15,9 +15,9 @@ from jax.typing import ArrayLike
 
 from jax_ep._checks import as_array
 from jax_ep._config import Config
-from jax_ep._group import Group
+from jax_ep._group import Group, backend_for_call
 from jax_ep._jax_compat import vary_together
-from jax_ep.balance._slots import Slots, checked_placement, config_for_call
+from jax_ep.balance._slots import Slots, checked_placement
 
 Tree = TypeVar("Tree")
 Arrays = list[jax.Array]
@@ -35,7 +35,7 @@ def move(params: Tree, old: ArrayLike, new: ArrayLike, group: Group) -> Tree:
         new: The same, but it may have another number of slots.
         group: The ranks that take part.
     """
-    config = config_for_call(group, "move")
+    config = backend_for_call(group, "move").config
     old, new = checked_placement("old", old, config), checked_placement("new", new, config)
     leaves, structure = _leaves("params", params, old)
     sources = Slots(old).find(new)
@@ -59,7 +59,7 @@ def sum_replicas(grads: Tree, placement: ArrayLike, group: Group) -> Tree:
         placement: [R, S], the same on every rank. It may be traced.
         group: The ranks that take part.
     """
-    config = config_for_call(group, "sum_replicas")
+    config = backend_for_call(group, "sum_replicas").config
     placement = checked_placement("placement", placement, config)
     leaves, structure = _leaves("grads", grads, placement)
     if wrong := [x.dtype for x in leaves if not jnp.issubdtype(x.dtype, jnp.inexact)]:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -15,9 +14,9 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jax_ep import _gemm
-from jax_ep._checks import SUMMABLE, positive_int, round_up
+from jax_ep._checks import SUMMABLE, is_positive_number, positive_int, round_up
 from jax_ep._config import Config
-from jax_ep._group import Group
+from jax_ep._group import Group, config_of
 from jax_ep._rounds import apply_experts
 from jax_ep.nnx._routers import Router, SoftmaxRouter
 
@@ -82,7 +81,7 @@ class MoE(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
-        config = _config_of(group)
+        config = config_of(group, "MoE")
         experts, hidden, width = config.num_experts, config.hidden, positive_int("width", width)
         shared = 0 if shared_width == 0 else positive_int("shared_width", shared_width)
         _check_options(config, router, capacity_factor)
@@ -111,7 +110,7 @@ class MoE(nnx.Module):
             group: One to use in this call instead, such as a group in latency mode for decoding.
         """
         group = self.group if group is None else group
-        _check_call(_config_of(self.group), _config_of(group), x, mask)
+        _check_call(self.group._config, config_of(group, "MoE"), x, mask)
         if (x := jnp.asarray(x, self.dtype)).dtype not in SUMMABLE:
             raise TypeError(
                 f"`x` has dtype {x.dtype}, but `MoE` computes in bfloat16, float16 or float32. "
@@ -199,12 +198,6 @@ def _map_tokens(
         return run(x, mask, experts, replicated)
 
 
-def _config_of(group: Any) -> Config:
-    if not isinstance(group, Group):
-        raise TypeError(f"`MoE` needs a jax_ep.Group as `group`, but got a {type(group).__name__}.")
-    return group._config
-
-
 def _check_options(config: Config, router: Any, capacity_factor: Any) -> None:
     if not callable(router) or isinstance(router, type):
         raise TypeError(f"`router` is {router!r}, but must be a router such as `SoftmaxRouter()`.")
@@ -213,7 +206,7 @@ def _check_options(config: Config, router: Any, capacity_factor: Any) -> None:
             f"A router cannot choose `top_k={config.top_k}` of {config.num_experts} experts. "
             "Make the group with a smaller `top_k`."
         )
-    if not isinstance(capacity_factor, numbers.Real) or not 0 < float(capacity_factor) < math.inf:
+    if not is_positive_number(capacity_factor):
         raise ValueError(
             f"`capacity_factor` is {capacity_factor!r}, but must be a finite number above 0. "
             f"With {config.num_ranks}, one round is enough for any routing."
