@@ -8,13 +8,12 @@ import sys
 from collections.abc import Sequence
 
 from jax_ep._launch import placement
-from jax_ep._launch.agent.gpus import count_gpus
 from jax_ep._launch.hosts import Host
 from jax_ep._launch.placement import Platform
 from jax_ep._launch.supervisor import Supervisor, signals_as_exceptions
 from jax_ep._launch.verdict import Verdict
 
-__all__ = ["Platform", "count_gpus", "launch"]
+__all__ = ["Platform", "launch"]
 
 
 def launch(

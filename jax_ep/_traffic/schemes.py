@@ -14,7 +14,8 @@ from jax_ep._traffic.demand import Demand, Matrix
 from jax_ep._traffic.parcels import MAX_SLOT_BYTES, Parcel
 
 # A call includes what must precede it: `plan` for dispatch, and the weights for combine.
-DISPATCH, COMBINE = CALLS = ("dispatch", "combine")
+DISPATCH = "dispatch"
+CALLS = (DISPATCH, "combine")
 
 # The sizes of csrc/wire/messages.h.
 SIGNAL_BYTES = 8
