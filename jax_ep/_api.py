@@ -86,11 +86,9 @@ def dispatch(
 
     def restore(leaf: jax.Array, rows: jax.Array) -> jax.Array:
         rows = rows.reshape(*call.sizes.row_axes, *rows.shape[1:])
-        return (
-            jax.random.wrap_key_data(rows, impl=jax.random.key_impl(leaf))
-            if _is_key(leaf)
-            else rows
-        )
+        if _is_key(leaf):
+            return jax.random.wrap_key_data(rows, impl=jax.random.key_impl(leaf))
+        return rows
 
     arrays = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
     rows = _primitives.dispatch(call, plan._routes, arrays, zero_tail, wire)

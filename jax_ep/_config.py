@@ -151,9 +151,8 @@ def make_sizes(
     local = config.num_local_experts
 
     assignments = config.num_ranks * num_tokens * config.top_k
-    worst_case = (
-        (assignments + (1 if batched else local) * (alignment - 1)) // alignment * alignment
-    )
+    most_padding = (1 if batched else local) * (alignment - 1)
+    worst_case = (assignments + most_padding) // alignment * alignment
     capacity = worst_case if capacity is None else positive_int("capacity", capacity)
     if capacity < alignment:
         raise ValueError(

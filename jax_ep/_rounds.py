@@ -23,7 +23,7 @@ from jax_ep._group import Group
 from jax_ep._jax_compat import vary_together, varying_axes
 from jax_ep._plan import Plan
 
-_FEW_ROUNDS = 8
+_FEW_ROUNDS = 8  # Up to here, a large sum over rounds stays in its own dtype.
 
 Round = Callable[[Plan, list[Any]], jax.Array]  # From a plan and all inputs to a part of the sum.
 
@@ -32,7 +32,7 @@ class _Schedule(NamedTuple):
     num_rounds: jax.Array  # The same on every rank.
     first: Plan
     expert_ids: jax.Array  # [T, K]
-    round_of: jax.Array  # [T, K]
+    round_of: jax.Array  # [T, K]: the round in which each assignment travels.
 
     def plan(self, number: ArrayLike) -> Plan:
         ids, sizes = jnp.where(self.round_of == number, self.expert_ids, -1), self.first._sizes
@@ -175,6 +175,7 @@ def _all_rounds(run: Round, schedule: _Schedule, inputs: list[Any]) -> jax.Array
 
 
 def _forward(run: Round, schedule: Any, marked: list[Any]) -> Any:
+    """The inputs that are differentiated are `moving`, and the others `fixed`, by their places."""
     schedule = jax.custom_derivatives.custom_vjp_primal_tree_values(schedule)
     moving = {i: each.value for i, each in enumerate(marked) if each.perturbed}
     fixed = {i: each.value for i, each in enumerate(marked) if not each.perturbed}
@@ -203,7 +204,8 @@ def _vjp(run: Round, plan: Plan, moving: dict[int, Any], fixed: dict[int, Any]) 
 
 
 def _merge(moving: dict[int, Any], fixed: dict[int, Any]) -> list[Any]:
-    return [value for _, value in sorted((moving | fixed).items())]
+    inputs = moving | fixed
+    return [inputs[i] for i in range(len(inputs))]
 
 
 def _add_later_rounds(first: Any, part: Callable[[Plan], Any], schedule: _Schedule) -> Any:

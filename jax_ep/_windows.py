@@ -189,11 +189,9 @@ def loaded_transport(memory_map: str) -> str:
     plugins = set(re.findall(r"nvshmem_transport_(\w+)\.so", memory_map))
     if "ibgda" in plugins:
         return "IBGDA"
-    return (
-        f"{min(plugins).upper()} through the CPU proxy"
-        if plugins
-        else "no NIC: through peer memory"
-    )
+    if plugins:
+        return f"{min(plugins).upper()} through the CPU proxy"
+    return "no NIC: through peer memory"
 
 
 def what_is_missing(num_hosts: int, rdma: Path = Path("/sys/class/infiniband")) -> str:

@@ -33,16 +33,15 @@ class CudaBackend:
         return [(size // 4,) for size in buffers]
 
     def plan(self, sizes: Sizes, expert_ids: jax.Array) -> Sequence[jax.Array]:
-        *early, late = (_Result(shape, np.int32) for shape in self.route_shapes(sizes))
-        results = [late, *[_Result((sizes.num_local_experts,), np.int32)] * 3]
-        if self._is_latency(sizes):
-            sent, receipt = self._call("plan", "_send", sizes, [expert_ids], [*early, _RECEIPT])
-            received, *counts = self._call(
-                "plan", "_receive", sizes, [sent, receipt, expert_ids], results
-            )
-            return *counts, sent, received
-        routes, *counts = self._call("plan", "", sizes, [expert_ids], results)
-        return *counts, routes
+        route_types = [_Result(shape, np.int32) for shape in self.route_shapes(sizes)]
+        results = [route_types[-1], *[_Result((sizes.num_local_experts,), np.int32)] * 3]
+        if not self._is_latency(sizes):
+            routes, *counts = self._call("plan", "", sizes, [expert_ids], results)
+            return *counts, routes
+        sent, receipt = self._call("plan", "_send", sizes, [expert_ids], [route_types[0], _RECEIPT])
+        operands = [sent, receipt, expert_ids]
+        received, *counts = self._call("plan", "_receive", sizes, operands, results)
+        return *counts, sent, received
 
     def dispatch(
         self, sizes: Sizes, routes: Routes, arrays: Sequence[jax.Array], zero_tail: bool
@@ -103,6 +102,7 @@ class CudaBackend:
     ) -> Any:
         if not self._is_latency(sizes):
             return self._call(name, "", sizes, [*routes, *data], results, **options)
+        # A dispatch reads only what this rank sent, so it can leave before the plan is answered.
         known = routes[:1] if name.startswith("dispatch") else routes
         receipt = self._call(name, "_send", sizes, [*known, *data], _RECEIPT, **options)
         # It gets the data too, to send them itself if the send half found no buffer free.

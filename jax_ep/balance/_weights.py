@@ -102,7 +102,8 @@ def _sum_replicas(grads: Arrays, placement: jax.Array, config: Config) -> Arrays
         return lax.fori_loop(0, rounds, each, states)
 
     grads = [vary_together([x, placement], config.axis_name)[0] for x in grads]
-    return in_rounds(hand_out, grads, in_rounds(collect, list(map(no_totals, grads)), grads))
+    totals = in_rounds(collect, list(map(no_totals, grads)), grads)
+    return in_rounds(hand_out, grads, totals)
 
 
 def _slice_size(x: jax.Array, config: Config) -> int:

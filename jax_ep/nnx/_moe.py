@@ -111,7 +111,8 @@ class MoE(nnx.Module):
         """
         group = self.group if group is None else group
         _check_call(self.group._config, config_of(group, "MoE"), x, mask)
-        if (x := jnp.asarray(x, self.dtype)).dtype not in SUMMABLE:
+        x = jnp.asarray(x, self.dtype)
+        if x.dtype not in SUMMABLE:
             raise TypeError(
                 f"`x` has dtype {x.dtype}, but `MoE` computes in bfloat16, float16 or float32. "
                 "Make the layer with one of them as `dtype`."
