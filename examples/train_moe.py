@@ -143,8 +143,11 @@ def main() -> None:
         jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_default_matmul_precision", "highest")
     ranks = math.gcd(jax.device_count(), EXPERTS)
-    if ranks < jax.process_count():
-        sys.exit(f"The number of processes must divide the {EXPERTS} experts. Use -n {ranks}.")
+    if ranks < jax.device_count() and jax.process_count() > 1:
+        sys.exit(
+            f"The job's {jax.device_count()} devices must divide the {EXPERTS} experts. "
+            f"Use {ranks}."
+        )
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:ranks]), ("ep",))
 
     error = train(mesh, steps, print if jax.process_index() == 0 else lambda _: None)
