@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 from jax_ep import _api
 from jax_ep._checks import as_expert_ids, positive_int
 from jax_ep._config import make_sizes
-from jax_ep._group import Group
+from jax_ep._group import Group, backend_for_call
 from jax_ep._jax_compat import vary_together, varying_axes
 from jax_ep._plan import Plan
 
@@ -74,13 +74,15 @@ def apply_experts(
             f"`fn` is a {type(fn).__name__}, but must be a function "
             "`fn(params, rows, group_sizes)`."
         )
+    config = backend_for_call(group, "apply_experts").config
     capacity = positive_int("capacity", capacity)
     whole = _api.plan(expert_ids, group, capacity=capacity, alignment=alignment)
     run, inputs = _trace_round(fn, params, x, weights, whole)
     if capacity >= _worst_case(whole):
         return run(whole, inputs)
-    ids = as_expert_ids(expert_ids, group._config.top_k, group._config.num_experts)
-    return _all_rounds(run, _schedule(ids, whole), inputs)
+    ids = as_expert_ids(expert_ids, config.top_k, config.num_experts)
+    # Outside `jit`, `shard_map` cannot run a `custom_vjp` that has symbolic zeros.
+    return jax.jit(functools.partial(_all_rounds, run), inline=True)(_schedule(ids, whole), inputs)
 
 
 def _trace_round(

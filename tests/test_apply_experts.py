@@ -204,6 +204,17 @@ def test_vmap_over_routings_that_need_different_rounds():
         ranks.assert_equal(jit(ranks.mapped(jax.vmap(layer)))(x, ids), x)
 
 
+def test_rounds_run_without_jit():
+    with Ranks(1) as ranks:
+        group = ranks.group(num_experts=1, top_k=1, hidden=1, max_tokens=2)
+
+        def layer(x, ids):
+            return jax_ep.apply_experts(lambda _, y, __: y, None, x, ids, None, group, capacity=1)
+
+        x = ranks.small_integers(2, 1)
+        ranks.assert_equal(ranks.mapped(layer)(x, np.zeros((1, 2, 1), np.int32)), x)
+
+
 def test_a_failed_group_takes_one_round(monkeypatch):
     plan = _api.plan
 

@@ -117,6 +117,11 @@ def test_a_call_outside_shard_map(group):
         plan(jnp.asarray(IDS), group)
 
 
+def test_apply_experts_speaks_for_itself(group):
+    with pytest.raises(ValueError, match="`apply_experts` must run inside"):
+        jax_ep.apply_experts(print, None, X, IDS, None, group, capacity=1)
+
+
 def test_a_closed_group(mesh, group):
     group.close()
     group.close()
