@@ -68,9 +68,8 @@ class Routing:
 
     def combine(self, rows, weights=None):
         columns = rows.shape[1 + len(self.leading) :]
-        terms = rows.reshape(len(rows), np.prod(self.leading), *columns)[
-            self._rank, self._row
-        ].astype(np.float64)
+        flat = rows.reshape(len(rows), np.prod(self.leading), *columns)
+        terms = flat[self._rank, self._row].astype(np.float64)
         if weights is not None:
             terms *= weights[*self._assignment].astype(np.float64).reshape(-1, *[1] * len(columns))
         y = np.zeros((*self.ids.shape[:2], *columns))
@@ -89,9 +88,8 @@ def quantize(x, power_of_two=False):
     with np.errstate(invalid="ignore"):
         for start in range(0, x.shape[-1], 128):
             block = x[..., start : start + 128].astype(np.float32)
-            scale = np.maximum(np.abs(block).max(-1, keepdims=True), np.float32(1e-4)) / np.float32(
-                448
-            )
+            amax = np.abs(block).max(-1, keepdims=True)
+            scale = np.maximum(amax, np.float32(1e-4)) / np.float32(448)
             if power_of_two:
                 scale = np.exp2(np.ceil(np.log2(scale.astype(np.float64)))).astype(np.float32)
             values.append((block / scale).astype(ml_dtypes.float8_e4m3fn))
@@ -100,9 +98,8 @@ def quantize(x, power_of_two=False):
 
 
 def dequantize(values, scales, dtype):
-    return (values.astype(np.float32) * scales.repeat(128, -1)[..., : values.shape[-1]]).astype(
-        dtype
-    )
+    factors = scales.repeat(128, -1)[..., : values.shape[-1]]
+    return (values.astype(np.float32) * factors).astype(dtype)
 
 
 class DenseLayer:

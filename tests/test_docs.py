@@ -55,10 +55,8 @@ def check_that_ci_runs(line):
     """`make` and `pip` run the tests or install what they test, so a test cannot run them."""
     ci = (ROOT / ".ci/run").read_text()
     match shlex.split(line, comments=True):
-        case [
-            "make",
-            "demo",
-        ]:  # Its environment is that of `make test`, and a test runs its script.
+        case ["make", "demo"]:
+            # Its environment is that of `make test`, and a test runs its script.
             recipe = re.search(r"^demo:.*\n(\t.*\n)+", (ROOT / "Makefile").read_text(), re.M)[0]
             script = re.search(r"examples/\w+\.py", recipe)[0]
             assert any(script in path.read_text() for path in ROOT.glob("tests/jobs/test_*.py"))

@@ -13,11 +13,8 @@ import jax_ep
 from jax_ep import combine, dispatch, dispatch_fp8, dispatch_weights, plan
 
 OPTIONS = {"num_experts": 6, "top_k": 2, "hidden": 8, "max_tokens": 4}
-IDS, X, WEIGHTS = (
-    np.zeros((4, 2), np.int32),
-    np.ones((4, 8), np.float32),
-    np.ones((4, 2), np.float32),
-)
+IDS = np.zeros((4, 2), np.int32)
+X, WEIGHTS = np.ones((4, 8), np.float32), np.ones((4, 2), np.float32)
 
 
 @pytest.fixture

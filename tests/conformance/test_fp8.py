@@ -34,10 +34,8 @@ def expected_rows(truth, x, power_of_two=False):
 
 def test_rows_are_quantised_as_the_oracle_does(ranks, copy_path):
     group = ranks.group(num_experts=2 * ranks.size, top_k=2, hidden=2880, max_tokens=12)
-    ids, x = (
-        ranks.expert_ids(12, 2, experts=2 * ranks.size),
-        hard_values(ranks, 12, 2880, jnp.bfloat16),
-    )
+    ids = ranks.expert_ids(12, 2, experts=2 * ranks.size)
+    x = hard_values(ranks, 12, 2880, jnp.bfloat16)
 
     def send(x, ids):
         plan = jax_ep.plan(ids, group, capacity=48, alignment=4)
@@ -119,10 +117,8 @@ def test_an_fp8_wire_rounds_the_rows_and_not_their_gradient(ranks):
 )
 def test_microscaled_formats_pass_through_with_their_scales(ranks, values, scales, block):
     group = ranks.group(num_experts=8, top_k=2, hidden=256, max_tokens=9)
-    ids, codes = (
-        ranks.expert_ids(9, 2, experts=8),
-        jnp.dtype(f"uint{jax.dtypes.itemsize_bits(values)}"),
-    )
+    ids = ranks.expert_ids(9, 2, experts=8)
+    codes = jnp.dtype(f"uint{jax.dtypes.itemsize_bits(values)}")
     bits = (
         ranks.random.integers(0, jnp.iinfo(codes).max + 1, (4, 9, 256)).astype(np.uint8),
         ranks.random.integers(0, 256, (4, 9, 256 // block)).astype(np.uint8),

@@ -31,10 +31,8 @@ def gradients(function, x, ids, weights, scales, cotangent):
 
 def test_dispatch_and_combine_are_each_others_transpose(ranks, group, inputs):
     x, ids, weights, _ = inputs
-    rows, values = (
-        ranks.small_integers(15, H, dtype=np.float32),
-        ranks.small_integers(15, dtype=np.float32),
-    )
+    rows = ranks.small_integers(15, H, dtype=np.float32)
+    values = ranks.small_integers(15, dtype=np.float32)
 
     def transposes(x, ids, weights, rows, values):
         plan = jax_ep.plan(ids, group, capacity=15)
@@ -172,7 +170,10 @@ def test_a_pytree_has_gradients_only_where_they_are_asked_for(ranks, group, inpu
 
     def gradient(x, ids):
         plan = jax_ep.plan(ids, group, capacity=6 * T)
-        send = lambda narrow: jax_ep.dispatch((ids, narrow, x), plan)[1].astype(jnp.float32).sum()  # noqa: E731
+
+        def send(narrow):
+            return jax_ep.dispatch((ids, narrow, x), plan)[1].astype(jnp.float32).sum()
+
         return jax.grad(send)(x.astype(jnp.float8_e4m3fn)).astype(jnp.float32)
 
     ranks.assert_equal(

@@ -78,14 +78,13 @@ def burst(group, tokens, rounds, tally):
     """`tally` holds the next round's number, the wrong values and the rows received."""
 
     def one_round(tally, _):
-        return tally + jnp.stack([1, *wrong_values(group, tokens, tally[0])]).astype(
-            jnp.uint32
-        ), None
+        counted = jnp.stack([1, *wrong_values(group, tokens, tally[0])])
+        return tally + counted.astype(jnp.uint32), None
 
     return lax.scan(one_round, tally, length=rounds)[0]
 
 
-def soak(calls, seed=0, *, mix=MIX, rounds=25):
+def soak(calls=100_000, seed=0, *, mix=MIX, rounds=25):
     with contextlib.ExitStack() as stack:
         programs, start = {}, time.monotonic()
         for setup, (_, tokens) in mix.items():
@@ -137,5 +136,5 @@ if __name__ == "__main__":
     jax_ep.initialize()
     if not jax.distributed.is_initialized():
         jax.config.update("jax_num_cpu_devices", RANKS)
-    calls, seed = (*map(int, sys.argv[1:]), *(100_000, 0)[len(sys.argv) - 1 :])
-    memory.assert_flat(soak(calls, seed), host_slack=16 * 2**20, device_slack=4 * 2**20)
+    samples = soak(*map(int, sys.argv[1:]))
+    memory.assert_flat(samples, host_slack=16 * 2**20, device_slack=4 * 2**20)

@@ -168,6 +168,7 @@ def test_initialize_finds_rank_0_under_open_mpi_5_or_says_how(monkeypatch):
     assert found == [("gpu-a:65534", 3, [1]), ("gpu-b:1234", 0, [1])]
 
 
-def test_importing_the_library_loads_no_command_line_tools():
-    check = "import sys, jax_ep; print({'typer', 'rich', 'jax_ep._cuda'} & set(sys.modules))"
+def test_importing_the_library_loads_nothing_optional():
+    heavy = {"typer", "rich", "flax", "matplotlib", "jax_ep._cuda"}
+    check = f"import sys, jax_ep; print({heavy} & set(sys.modules))"
     assert run([sys.executable, "-c", check]).strip() == "set()"

@@ -50,10 +50,8 @@ def compile_with_gradients(layer, experts=256, hidden=7168, width=2048):
     def array(*shape, dtype=jnp.bfloat16):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P("ep")))
 
-    x, params = (
-        array(8 * TOKENS, hidden),
-        (array(experts, hidden, 2 * width), array(experts, width, hidden)),
-    )
+    x = array(8 * TOKENS, hidden)
+    params = array(experts, hidden, 2 * width), array(experts, width, hidden)
     ids, weights = (array(8 * TOKENS, TOP_K, dtype=dtype) for dtype in (jnp.int32, jnp.float32))
     return program.lower(x, ids, params, x, weights).compile()
 
