@@ -9,15 +9,20 @@ load("//bazel:defs.bzl", "pytest_test")
     for source in glob(["protocol/*_test.cc"])
 ]
 
+# LLVM takes longer to optimise these tests' programs than they run. `make test` keeps it on.
+QUICKLY = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+
 pytest_test(
     name = "conformance_test",
     timeout = "long",
+    env = QUICKLY,
     paths = ["conformance"],
 )
 
 pytest_test(
     name = "api_and_jobs_test",
     timeout = "long",
+    env = QUICKLY,
     # `make test` also runs the manual, and the jobs that do not depend on the version of jax.
     paths = glob(["test_*.py"], exclude = ["test_docs.py", "test_figures.py"]) + [
         "jobs/test_bench.py",

@@ -9,11 +9,13 @@ import pytest
 from commands import JAX_EP, TESTS, launch, run
 from jax.sharding import Mesh
 from pages import ragged_all_to_all
+from typer.testing import CliRunner
 
 import jax_ep
-from jax_ep._bench import baseline, routing, stragglers, verify, ways
+from jax_ep._bench import baseline, gpus, routing, stragglers, verify, ways
 from jax_ep._bench.routing import Routing
 from jax_ep._bench.workload import Case, Workload
+from jax_ep._cli import app
 
 SMALL = Case(6, 16, 8, 2, Routing.UNIFORM, "xla", None, False)
 
@@ -57,7 +59,9 @@ def test_bench_reports_every_call_and_writes_json(where, tmp_path):
     ],
 )
 def test_bad_benchmarks_say_why(arguments, message):
-    assert message in run([*JAX_EP, "bench", *arguments], status=2)
+    # The runner puts back the variable that --share-gpu sets.
+    result = CliRunner().invoke(app, ["bench", *arguments], env={gpus.MPS_SHARE: None})
+    assert (result.exit_code, message in result.output) == (2, True), result.output
 
 
 @pytest.mark.parametrize("kind", Routing)
