@@ -71,7 +71,7 @@ __device__ void fold(const CombineArgs& args, const Channel& channel, Feeder& fe
   const auto fold_rows = [&](const Incoming& entry, Turn turn) {
     feeder.load_rows(turn, true, args.slab(), entry.row);
     channel.await_greeting();
-    const float weight = turn.is_taken() ? weight_of(args, channel, entry) : 0;
+    const float weight = turn.is_taken() && channel.ok() ? weight_of(args, channel, entry) : 0;
     announce();
     feeder.add(turn, {weight, true, entry.closes != 0, -1});
     store_sums(entry, turn);
@@ -130,7 +130,7 @@ __device__ void sum(const CombineArgs& args, const Channel& channel, const Docks
     const bool is_partial = each.term == Term::kPartial;
     const bool is_remote = kNetwork && each.term == Term::kRemote;
     if (!any(turn, is_partial || is_remote)) return;
-    const std::byte* slot = channel.ring(channel.place()) + ring.offset(each.ticket);
+    const std::byte* slot = channel.ring(channel.place()) + ring.offset(max(each.ticket, 0));
     if (turn.is_taken() && is_partial) {
       channel.wait(channel.from(each.source).ready[ring.slot(each.ticket)], Ring::done(each.ticket),
                    each.source, Phase::kRow);

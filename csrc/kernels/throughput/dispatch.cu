@@ -132,6 +132,8 @@ __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage&
     channel.await_greeting();
     if (this_lane() == 0)
       channel.wait(channel.from(peer).ready[slot], Ring::done(turn), peer, Phase::kRow);
+    // After a fault the peer may be gone, and its window with it.
+    if (!__all_sync(kAllLanes, channel.ok())) return;
     stage.load_slot(channel.ring(peer) + ring.offset(turn), args.parcel.bytes);
     place_token(stage, args.parcel, args.incoming(), last, index);
     if (this_lane() == 0) channel.credit(channel.to(peer).freed[slot], Ring::done(turn));
