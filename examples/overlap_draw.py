@@ -1,6 +1,6 @@
 """Draws the kernels that overlap_measure.py traced. It needs `jax_ep[plot]`.
 
-python examples/overlap_draw.py overlap/kernels.json docs/overlap.svg
+python examples/overlap_draw.py overlap/throughput/kernels.json docs/overlap.svg
 """
 
 import argparse

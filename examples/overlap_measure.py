@@ -1,5 +1,6 @@
 """Measures how much of their transfers the examples hide, on a simulated network.
 
+export CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25
 jax-ep launch -n 2 --share-gpu examples/overlap_measure.py --out overlap
 """
 
@@ -7,6 +8,7 @@ import argparse
 import contextlib
 import functools
 import json
+import math
 import statistics
 import sys
 import time
@@ -31,13 +33,15 @@ from jax_ep._rendezvous import Rendezvous
 DEFINITIONS = """\
 hidden = (serial - overlapped) / what could be hidden, by the clock, averaged over the ranks.
   Shared expert: the shorter of plan + dispatch and the shared expert, each timed alone.
-  Micro-batches: every transfer of the step, which is four round trips for each layer."""
+  Micro-batches: four round trips of rows for each layer, each as long as one adds to a program."""
+TRIAL_SECONDS = 0.1
 
 # Tuning could give two programs different GEMMs, and so different bits.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
+TILING = "triton_config" if jax.__version_info__ >= (0, 12) else "gemm_autotuner"
 TILED = UNTUNED | {
     "xla_gpu_cublas_fallback": False,
-    "xla_gpu_override_triton_config": (
+    f"xla_gpu_override_{TILING}": (
         "block_m: 128 block_n: 128 block_k: 64 num_stages: 3 num_warps: 4 num_ctas: 1"
     ),
 }
@@ -52,10 +56,10 @@ class Setting(NamedTuple):
 
 
 SETTINGS = {
-    # 8 of a rank's 66 SMs are the share that a call takes of a whole H100.
-    "throughput": Setting(Size(4096, 4096, 8192, 3328), gb_per_s=12.5, num_sms=8),
+    # 4 of a rank's 33 SMs are the share that a call takes of a whole H100.
+    "throughput": Setting(Size(4096, 4096, 8192, 3328), gb_per_s=6.25, num_sms=4),
     # The halves' own kernels cannot be hidden, so the wire must take most of the time.
-    "latency": Setting(Size(256, 512, 65536, 65536), gb_per_s=0.2, num_sms=16),
+    "latency": Setting(Size(512, 2048, 49152, 20480), gb_per_s=0.8, num_sms=16),
 }
 
 
@@ -63,9 +67,11 @@ def dispatch_alone(group: jax_ep.Group, layer: Layer, x: jax.Array) -> jax.Array
     return jax_ep.dispatch(x, route(group, layer, x)[0])
 
 
-def round_trip(group: jax_ep.Group, layer: Layer, x: jax.Array) -> jax.Array:
+def round_trips(count: int, group: jax_ep.Group, layer: Layer, x: jax.Array) -> jax.Array:
     plan, _ = route(group, layer, x)
-    return jax_ep.combine(jax_ep.dispatch(x, plan), plan)
+    for _ in range(count):
+        x = jax_ep.combine(jax_ep.dispatch(x, plan), plan)
+    return x
 
 
 def shared_alone(_: jax_ep.Group, layer: Layer, x: jax.Array) -> jax.Array:
@@ -95,10 +101,13 @@ class Bench(contextlib.ExitStack):
             self.serial = self._group()
         probe = Example(dispatch_alone, self.mode, self.size)
         inputs = probe.inputs(self.mesh, self.size)
-        self.dispatch_us, self.round_trip_us, shared_us, experts_us = (
+        trips = (functools.partial(round_trips, count) for count in (1, 2))
+        self.dispatch_us, shared_us, experts_us, once_us, twice_us = (
             self.time(self.compile(probe._replace(function=f), self.serial, inputs, TILED))[0]
-            for f in (dispatch_alone, round_trip, shared_alone, experts_alone)
+            for f in (dispatch_alone, shared_alone, experts_alone, *trips)
         )
+        # With no router and no plan. On CPU devices, noise may exceed it.
+        self.round_trip_us = max(round(twice_us - once_us, 1), 1)
         self.size = self.size._replace(
             dense_width=self._fit(self.size.dense_width, shared_us),
             expert_width=self._fit(self.size.expert_width, experts_us),
@@ -151,9 +160,8 @@ class Bench(contextlib.ExitStack):
 
     def time(self, *programs: Callable[[], Any]) -> list[float]:
         """Microseconds for each: the median of trials, which take turns since clocks drift."""
-        repeats, trials = (5, 5) if self.on_gpu else (1, 1)
 
-        def trial(program: Callable[[], Any]) -> float:
+        def trial(program: Callable[[], Any], repeats: int) -> float:
             self.gather("time a program")
             jax.block_until_ready(program())
             start = time.perf_counter()
@@ -163,7 +171,10 @@ class Bench(contextlib.ExitStack):
             microseconds = (time.perf_counter() - start) / repeats * 1e6
             return statistics.mean(self.gather("share times", microseconds).values())
 
-        rounds = [list(map(trial, programs)) for _ in range(trials)]
+        if not self.on_gpu:
+            return [round(trial(program, 1), 1) for program in programs]
+        repeats = math.ceil(TRIAL_SECONDS * 1e6 / trial(programs[0], 1))
+        rounds = [[trial(program, repeats) for program in programs] for _ in range(5)]
         return [round(statistics.median(each), 1) for each in zip(*rounds, strict=True)]
 
     @functools.cached_property
@@ -235,12 +246,11 @@ def read_kernels(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def cases(bench: Bench, out: Path) -> dict[str, Callable[[], dict[str, Any]]]:
-    common = {"shared expert": bench.shared_expert, "micro-batches": bench.micro_batches}
-    if bench.mode == "latency":
-        return common | {"graphs": bench.graphs}
-    return common | {
+    return {
+        "shared expert": bench.shared_expert,
+        "micro-batches": bench.micro_batches,
         "graphs": bench.graphs,
-        "trace": functools.partial(bench.trace, out),
+        "trace": functools.partial(bench.trace, out / bench.mode),
         "shared expert, cuBLAS": functools.partial(bench.shared_expert, CUBLAS),
     }
 

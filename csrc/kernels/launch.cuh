@@ -6,11 +6,21 @@
 
 namespace jax_ep {
 
+// As XLA gives its own collectives: peers wait for this rank, while the work beside it can wait.
+inline cudaLaunchAttribute highest_priority() {
+  cudaLaunchAttribute attribute{cudaLaunchAttributePriority};
+  int lowest = 0;
+  cudaDeviceGetStreamPriorityRange(&lowest, &attribute.val.priority);  // The launch would fail too.
+  return attribute;
+}
+
 template <typename... Parameters>
 cudaError_t launch(const Site& site, void (*kernel)(Parameters...), int threads, int shared_bytes,
                    const std::type_identity_t<Parameters>&... arguments) {
-  const cudaLaunchConfig_t config{dim3(site.link.shape.num_channels), dim3(threads),
-                                  size_t(shared_bytes + kStageAlignment), site.stream};
+  cudaLaunchAttribute priority = highest_priority();
+  const dim3 blocks(site.link.shape.num_channels);
+  const size_t bytes = shared_bytes + kStageAlignment;
+  const cudaLaunchConfig_t config{blocks, dim3(threads), bytes, site.stream, &priority, 1};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -88,5 +88,5 @@ def test_the_measurement_runs_and_its_trace_is_drawn(tmp_path):
         assert each["same_bits"] is True
 
     picture = tmp_path / "timeline.svg"
-    run([sys.executable, FOLDER / "overlap_draw.py", tmp_path / "kernels.json", picture])
+    run([sys.executable, FOLDER / "overlap_draw.py", tmp_path / "throughput/kernels.json", picture])
     assert re.search(r"serial: [\d.]+ ms.*overlapped: [\d.]+ ms", picture.read_text(), re.DOTALL)
