@@ -5,7 +5,8 @@ export XLA_FLAGS=--xla_gpu_enable_command_buffer=-CONDITIONAL,-WHILE
 jax-ep launch -n 8 --share-gpu tests/gpu/time_rounds.py
 
 The first gives each rank SMs of its own, and CUDA refuses such kernels in a graph's conditional
-nodes. The experts do nothing, so that they hide no overhead.
+nodes. The experts do nothing, so that they hide no overhead. Two cases between the plain calls and
+`apply_experts` show where that overhead lies.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ep
+from jax_ep import _rounds
 from jax_ep._bench import gpus
 from jax_ep._bench.routing import Routing
 from jax_ep._bench.timing import Timer
@@ -25,6 +27,17 @@ from jax_ep._rendezvous import Rendezvous
 
 def plain_calls(group, capacity, x, weights, ids):
     plan = jax_ep.plan(ids, group, capacity=capacity)
+    return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights)
+
+
+def with_agreement(group, capacity, x, weights, ids):
+    plan = jax_ep.plan(ids, group, capacity=capacity)
+    rounds = _rounds._most_on_any_rank(plan.rows_needed // capacity, group)
+    return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights * rounds)
+
+
+def with_branch(group, capacity, x, weights, ids):
+    plan = _rounds._schedule(ids, jax_ep.plan(ids, group, capacity=capacity)).first
     return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights)
 
 
@@ -59,15 +72,18 @@ def main():
     )
     options = {"num_experts": case.experts, "top_k": case.top_k, "hidden": case.hidden}
     with jax_ep.Group(work.mesh, AXIS, max_tokens=case.tokens, **options) as group:
-        layers = [functools.partial(f, group, work.capacity) for f in (plain_calls, in_rounds)]
-        if backward:
-            layers = [functools.partial(with_gradients, layer) for layer in layers]
-        plain, rounds = (1e6 * max(timer(layer, *inputs)) for layer in layers)
+        microseconds = {}
+        for function in (plain_calls, with_agreement, with_branch, in_rounds):
+            layer = functools.partial(function, group, work.capacity)
+            if backward:
+                layer = functools.partial(with_gradients, layer)
+            microseconds[function] = 1e6 * max(timer(layer, *inputs))
     if jax.process_index() == 0:
         print(f"{group}, capacity {work.capacity}")
-        print(
-            f"plain calls {plain:.0f} us, apply_experts {rounds:.0f} us: {rounds / plain - 1:+.1%}"
-        )
+        for function, each in microseconds.items():
+            print(
+                f"{function.__name__}: {each:.0f} us, {each / microseconds[plain_calls] - 1:+.1%}"
+            )
 
 
 if __name__ == "__main__":
