@@ -9,7 +9,7 @@ from typing import Any
 from jax_ep._checks import round_up
 
 DEFAULT_NUM_SMS = 16
-_MAX_SLOT_BYTES = 16 * 1024  # As kMaxSlotBytes. Wider rows travel in pieces.
+MAX_SLOT_BYTES = 16 * 1024  # As kMaxSlotBytes. Wider rows travel in pieces.
 _PIPE_SLOTS = 8  # As kRowPipeSlots.
 
 
@@ -43,7 +43,7 @@ class Tuning:
         self, *, row_bytes: int, max_tokens: int, mode: str, ranks: int, nodes: int, channels: int
     ) -> dict[str, int]:
         """The fields of `Shape` in csrc/wire/shape.h that size a window."""
-        row = _clamp(round_up(row_bytes, 128), 1024, _MAX_SLOT_BYTES)
+        row = _clamp(round_up(row_bytes, 128), 1024, MAX_SLOT_BYTES)
         small = min(self.auto_latency_tokens, max_tokens) if nodes > 1 else 0
         latency = {"throughput": 0, "latency": max_tokens, "auto": small}[mode]
         messages = 2 * _PIPE_SLOTS * channels * max(nodes - 1, 1)  # Leaving and arriving.

@@ -14,7 +14,8 @@ from jax_ep._bench.routing import Routing
 from jax_ep._cli import app
 from jax_ep._traffic import demand, schemes
 from jax_ep._traffic.case import Case
-from jax_ep._traffic.parcels import MAX_SLOT_BYTES, Parcel
+from jax_ep._traffic.parcels import Parcel
+from jax_ep._tuning import MAX_SLOT_BYTES
 
 ROOT = Path(__file__).resolve().parents[1]
 HEADERS_SAY = r"""

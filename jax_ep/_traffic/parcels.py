@@ -5,8 +5,8 @@ from typing import NamedTuple
 from jax_ep import _fp8
 from jax_ep._checks import round_up
 from jax_ep._traffic.case import DTYPE
+from jax_ep._tuning import MAX_SLOT_BYTES
 
-MAX_SLOT_BYTES = 16 * 1024
 _VECTOR_BYTES = 16
 _SCALE_BYTES = 4
 

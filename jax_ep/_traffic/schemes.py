@@ -11,7 +11,8 @@ import numpy as np
 
 from jax_ep._traffic.case import Case
 from jax_ep._traffic.demand import Demand, Matrix
-from jax_ep._traffic.parcels import MAX_SLOT_BYTES, Parcel
+from jax_ep._traffic.parcels import Parcel
+from jax_ep._tuning import MAX_SLOT_BYTES
 
 # A call includes what must precede it: `plan` for dispatch, and the weights for combine.
 DISPATCH = "dispatch"
