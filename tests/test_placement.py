@@ -114,6 +114,19 @@ def test_bad_calls_say_why(mesh, group, function, arguments, error, message):
         function(*arguments, mesh)
 
 
+def test_random_keys_move_only_as_their_data(mesh, group):
+    keys = jax.random.split(jax.random.key(0), PLACEMENT.size)
+    move = jax.shard_map(
+        lambda x: balance.move({"rng": x}, PLACEMENT, PLACEMENT, group)["rng"],
+        mesh=mesh,
+        in_specs=P("ep"),
+        out_specs=P("ep"),
+    )
+    with pytest.raises(TypeError, match=r"`params\['rng'\]` holds random keys.*key_data"):
+        jax.eval_shape(move, keys)
+    assert jax.eval_shape(move, jax.random.key_data(keys)).dtype == jnp.uint32
+
+
 @pytest.mark.parametrize(
     "function",
     [lambda w, p, group: balance.move(w, p, p[::-1], group), balance.sum_replicas],

@@ -129,6 +129,11 @@ def _leaves(name: str, tree: Any, placement: jax.Array) -> tuple[Arrays, Any]:
     for path, leaf in paths:
         label = name + jax.tree_util.keystr(path)
         arrays.append(x := as_array(label, leaf))
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            raise TypeError(
+                f"`{label}` holds random keys, which cannot travel. Pass `jax.random.key_data` of "
+                "it, or leave it out."
+            )
         if x.shape[:1] != placement.shape[1:]:
             raise ValueError(
                 f"`{label}` has shape {x.shape}, but must begin with this rank's "

@@ -5,6 +5,8 @@ and each token's probabilities [T, E]. The bias sways the choice only.
 """
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Callable
 
 import jax
@@ -58,6 +60,8 @@ class GroupLimitedRouter:
             raise ValueError(
                 f"`top_groups` is {self.top_groups}, but there are only {groups} groups. Lower it."
             )
+        if isinstance(self.scale, numbers.Real) and not math.isfinite(self.scale):
+            raise ValueError(f"`scale` is {self.scale}, but must be a finite number, such as 2.5.")
 
     def __call__(self, logits: jax.Array, bias: jax.Array, top_k: int) -> Choice:
         tokens, experts = logits.shape

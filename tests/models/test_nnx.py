@@ -161,6 +161,8 @@ def test_wrong_uses_are_refused():
         layer.update_bias(np.ones((2, EXPERTS)))
     with pytest.raises(ValueError, match="`top_groups` is 4, but there are only 2"):
         GroupLimitedRouter(num_groups=2)
+    with pytest.raises(ValueError, match="`scale` is nan"):
+        GroupLimitedRouter(scale=np.nan)
 
 
 def test_the_manual_s_layer_runs_at_a_smaller_size():
