@@ -101,10 +101,11 @@ class Bench(contextlib.ExitStack):
             self.serial = self._group()
         probe = Example(dispatch_alone, self.mode, self.size)
         inputs = probe.inputs(self.mesh, self.size)
-        trips = (functools.partial(round_trips, count) for count in (1, 2))
+        probes: list[Callable[..., Any]] = [dispatch_alone, shared_alone, experts_alone]
+        probes += [functools.partial(round_trips, count) for count in (1, 2)]
         self.dispatch_us, shared_us, experts_us, once_us, twice_us = (
             self.time(self.compile(probe._replace(function=f), self.serial, inputs, TILED))[0]
-            for f in (dispatch_alone, shared_alone, experts_alone, *trips)
+            for f in probes
         )
         # With no router and no plan. On CPU devices, noise may exceed it.
         self.round_trip_us = max(round(twice_us - once_us, 1), 1)
