@@ -251,4 +251,5 @@ def test_the_benchmark_runs():
     options = ["--tokens", 8, "--hidden", 8, "--experts", 2, "--top-k", 1]
     command = [sys.executable, TESTS / "gpu/time_rounds.py", *options]
     output = run(command, JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_backend_optimization_level=0")
-    assert re.search(r"plain calls \d+ us, apply_experts \d+ us: [+-]\d", output)
+    timed = re.findall(r"(\w+): \d+ us, [+-]\d", output)
+    assert timed == ["plain_calls", "with_agreement", "with_branch", "in_rounds"]
