@@ -9,6 +9,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 # Older versions ignore the collective stream's annotation, or mostly gain nothing from it.
 OVERLAPS_CUSTOM_CALLS = jax.__version_info__ >= (0, 12, 1)
+HAS_PALLAS_TRITON = jax.__version_info__ < (0, 12, 2)
 
 
 def coordination_client() -> Any:

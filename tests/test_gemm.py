@@ -1,5 +1,6 @@
 """The grouped GEMM against NumPy. Without a GPU, Pallas interprets the kernels."""
 
+import functools
 import sys
 
 import jax
@@ -8,11 +9,14 @@ import numpy as np
 import pytest
 from commands import run
 from harness import on_gpu
+from jax.sharding import PartitionSpec as P
 
 from jax_ep import _gemm
+from jax_ep._gemm import loops
+from jax_ep._jax_compat import HAS_PALLAS_TRITON
 
 ROWS, DEPTH, WIDTH = 300, 72, 136  # No tile divides any of them.
-SIZES = [[130, 0, 1, 140], [0, 0, 0, 300], [0, 0, 0, 0], [128, 128, 0, 0]]
+SIZES = [[130, 0, 1, 140], [0, 0, 0, 300], [0, 0, 0, 0], [128, 128, 0, 0], [3, 0, 2, 290]]
 
 
 def through_autodiff(rows, kernels, sizes, cotangent):
@@ -20,18 +24,29 @@ def through_autodiff(rows, kernels, sizes, cotangent):
     return y, *pull_back(cotangent)
 
 
-def kernels_alone(rows, kernels, sizes, cotangent):
-    interpret = not on_gpu()
+def three_products(module, rows, kernels, sizes, cotangent, **options):
     return (
-        _gemm.multiply(rows, kernels, sizes, interpret=interpret),
-        _gemm.multiply(cotangent, kernels, sizes, transposed=True, interpret=interpret),
-        _gemm.sum_outer_products(rows, cotangent, sizes, interpret=interpret),
+        module.multiply(rows, kernels, sizes, **options),
+        module.multiply(cotangent, kernels, sizes, transposed=True, **options),
+        module.sum_outer_products(rows, cotangent, sizes, **options),
     )
 
 
+def kernels_alone(*operands):
+    if not HAS_PALLAS_TRITON:
+        pytest.skip("this jax has no Triton back end")
+    return three_products(_gemm.products, *operands, interpret=not on_gpu())
+
+
+def loops_alone(*operands):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("ep",))
+    products = functools.partial(three_products, loops)
+    return jax.shard_map(products, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))(*operands)
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
-@pytest.mark.parametrize("products", [through_autodiff, kernels_alone])
-def test_products_are_exact_and_never_read_the_tail(products, dtype):
+@pytest.mark.parametrize("products", [through_autodiff, kernels_alone, loops_alone])
+def test_products_are_exact_whatever_the_tail_holds(products, dtype):
     random, program = np.random.default_rng(0), jax.jit(products)
     for sizes in SIZES:
         rows, kernels, cotangent = (
@@ -64,4 +79,4 @@ def test_wrong_operands_are_refused():
 @pytest.mark.gpu
 def test_on_the_gpu():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    assert "3 passed" in run([*command, "-k", "not kernels_alone"], JAX_PLATFORMS="cuda")
+    assert "5 passed" in run([*command, "-k", "not kernels_alone"], JAX_PLATFORMS="cuda")

@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 from overlap_examples import parts
 
 import jax_ep
-from jax_ep._gemm import grouped_gemm
+from jax_ep import _gemm
+from jax_ep._gemm import grouped_gemm, loops
 
 pytestmark = pytest.mark.schedules
 TOKENS, TOP_K, CAPACITY = 4096, 8, 40960
@@ -56,12 +57,15 @@ def compile_with_gradients(layer, experts=256, hidden=7168, width=2048):
     return program.lower(x, ids, params, x, weights).compile()
 
 
-def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing():
+@pytest.mark.parametrize("products", list(dict.fromkeys([_gemm.products, loops])))
+def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing(products, monkeypatch):
+    monkeypatch.setattr(_gemm, "products", products)
     programs = [compile_with_gradients(layer) for layer in (in_rounds, worst_case)]
     bounded, worst = (each.memory_analysis().temp_size_in_bytes for each in programs)
     print(f"{bounded >> 20} MiB against {worst >> 20} MiB")
     assert 3 * bounded <= worst
 
     first_round = programs[0].as_text().partition("\nENTRY")[2]
-    assert first_round.count('custom_call_target="__gpu$xla.gpu.triton"') == 6
+    kernels = 0 if products is loops else 6
+    assert first_round.count('custom_call_target="__gpu$xla.gpu.triton"') == kernels
     assert not re.findall(r"= (?:bf16|f32)\S+ copy\(", first_round)

@@ -1,8 +1,4 @@
-"""A grouped GEMM that computes only the rows in groups.
-
-On NVIDIA GPUs it is two Pallas kernels, because `lax.ragged_dot` compiles there to a dense product
-of every row with every group. On other devices it is `lax.ragged_dot`.
-"""
+"""The grouped products as Pallas kernels, which read only the rows in groups."""
 
 import functools
 from typing import Any, NamedTuple
@@ -13,53 +9,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from jax_ep._checks import SUMMABLE
-from jax_ep._jax_compat import vary_together
+from jax_ep._gemm.tiles import group_bounds, row_tiles
 
 _STAGES = 3  # With these tiles, 96 KiB of shared memory, which every GPU since Ampere has.
-_ROW_BY_ROW = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
-
-
-def grouped_gemm(rows: jax.Array, kernels: jax.Array, group_sizes: jax.Array) -> jax.Array:
-    """`lax.ragged_dot` of [M, K] and [G, K, N]. Rows after the last group give zeros, unread."""
-    if rows.dtype != kernels.dtype or rows.dtype not in SUMMABLE:
-        raise TypeError(
-            f"The grouped GEMM got {rows.dtype} rows and {kernels.dtype} kernels, but both must be "
-            "bfloat16, float16 or float32. Cast them, or use `lax.ragged_dot`."
-        )
-    if rows.ndim != 2 or kernels.shape[:-1] != (*group_sizes.shape, rows.shape[1]):
-        raise ValueError(
-            f"The grouped GEMM got rows {rows.shape}, kernels {kernels.shape} and group sizes "
-            f"{group_sizes.shape}, but needs [M, K], [G, K, N] and [G]."
-        )
-    return _gemm(*vary_together([rows, kernels, group_sizes.astype(jnp.int32)], ()))
-
-
-@jax.custom_vjp
-def _gemm(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
-    return lax.platform_dependent(rows, kernels, sizes, cuda=multiply, default=lax.ragged_dot)
-
-
-def _backward(saved: Any, cotangent: jax.Array) -> Any:
-    def on_gpu(rows: Any, kernels: Any, sizes: Any, cotangent: Any) -> Any:
-        return (
-            multiply(cotangent, kernels, sizes, transposed=True),
-            sum_outer_products(rows, cotangent, sizes),
-        )
-
-    def elsewhere(rows: Any, kernels: Any, sizes: Any, cotangent: Any) -> Any:
-        return (
-            lax.ragged_dot(cotangent, kernels.mT, sizes),
-            lax.ragged_dot_general(rows, cotangent, sizes, _ROW_BY_ROW),
-        )
-
-    return *lax.platform_dependent(*saved, cotangent, cuda=on_gpu, default=elsewhere), None
-
-
-_gemm.defvjp(lambda *operands: (_gemm(*operands), operands), _backward)
-
-
-# The kernels.
 
 
 def multiply(
@@ -73,7 +25,7 @@ def multiply(
     """Each row times its group's kernel: [G, K, N], or [G, N, K] if `transposed`."""
     (length, depth), width = rows.shape, kernels.shape[1 if transposed else 2]
     tile_m, tile_n, tile_k = _tile_sizes(length, width, depth, rows.dtype)
-    across, tiles = pl.cdiv(width, tile_n), _row_tiles(sizes, length, tile_m)
+    across, tiles = pl.cdiv(width, tile_n), row_tiles(sizes, length, tile_m)
 
     def kernel(tiles: Any, rows: Any, kernels: Any, result: Any) -> None:
         tile, column = _div_mod(pl.program_id(0), across)
@@ -116,30 +68,13 @@ def sum_outer_products(
 
     result = _result_like(left, (len(sizes), depth, width))
     launch = _launch(kernel, len(sizes) * down * across, result, interpret)
-    return launch(_bounds(sizes, length), left, right)
+    return launch(group_bounds(sizes, length), left, right)
 
 
 def _tile_sizes(height: int, width: int, depth: int, dtype: Any) -> list[int]:
     largest = (128, 128, 64) if dtype.itemsize == 2 else (64, 64, 32)
     wanted = (max(pl.next_power_of_2(size), 16) for size in (height, width, depth))
     return list(map(min, wanted, largest))
-
-
-def _bounds(sizes: jax.Array, length: int) -> jax.Array:
-    """Where each group starts, then the tail, then the end. All lie within the rows."""
-    ends = jnp.minimum(jnp.cumsum(jnp.maximum(sizes, 0), dtype=jnp.int32), length)
-    return jnp.pad(ends, 1, constant_values=(0, length))
-
-
-def _row_tiles(sizes: jax.Array, length: int, height: int) -> jax.Array:
-    """[3, tiles]: each tile's group, first row and group's end. The tail is one more group."""
-    bounds = _bounds(sizes, length)
-    counts = (jnp.diff(bounds) + height - 1) // height
-    after = jnp.cumsum(counts, dtype=jnp.int32)
-    tile = jnp.arange(pl.cdiv(length, height) + len(sizes), dtype=jnp.int32)
-    group = (tile[:, None] >= after[:-1]).sum(1, dtype=jnp.int32)
-    first = bounds[group] + (tile - (after - counts)[group]) * height
-    return jnp.stack([group, first, bounds[group + 1]])
 
 
 def _result_like(x: jax.Array, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
