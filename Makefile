@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
+BAZEL_COMMAND ?= test //...
 OFFLINE ?=
 
 GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU ')
@@ -45,7 +46,7 @@ format: .tools/lint/installed
 
 bazel: .tools/bazel/installed
 	JAVA_HOME=$(CURDIR)/.tools/bazel/lib/jvm JAX_EP_PYTHON=$(CURDIR)/.tools/bazel/bin/python \
-	  .tools/bazel/bin/bazel --batch test //...
+	  .tools/bazel/bin/bazel --batch $(BAZEL_COMMAND)
 
 $(VENV)/installed: $(SOURCES)
 	$(PYTHON) -m venv $(if $(OFFLINE),--without-pip) $(VENV)
