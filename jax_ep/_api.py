@@ -8,7 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jax_ep import _primitives, _transforms  # noqa: F401 (it registers the rules)
-from jax_ep._checks import as_array, as_expert_ids, as_summable, flag, one_of, round_up
+from jax_ep._checks import as_array, as_expert_ids, as_summable, flag, is_key, one_of, round_up
 from jax_ep._config import make_sizes
 from jax_ep._group import Group, backend_for_call
 from jax_ep._plan import Plan
@@ -86,11 +86,11 @@ def dispatch(
 
     def restore(leaf: jax.Array, rows: jax.Array) -> jax.Array:
         rows = rows.reshape(*call.sizes.row_axes, *rows.shape[1:])
-        if _is_key(leaf):
+        if is_key(leaf):
             return jax.random.wrap_key_data(rows, impl=jax.random.key_impl(leaf))
         return rows
 
-    arrays = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
+    arrays = [jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in leaves]
     rows = _primitives.dispatch(call, plan._routes, arrays, zero_tail, wire)
     return jax.tree.unflatten(structure, map(restore, leaves, rows))
 
@@ -200,10 +200,6 @@ def _tokens(name: str, value: Any, call: Call, *, to_fp8: bool) -> jax.Array:
             "[tokens, hidden]. Dispatch it in a call of its own, without FP8."
         )
     return x
-
-
-def _is_key(x: jax.Array) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _weights(value: Any, call: Call) -> jax.Array:

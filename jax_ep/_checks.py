@@ -65,6 +65,10 @@ def as_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def is_key(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def as_summable(name: str, value: Any) -> jax.Array:
     array = as_array(name, value)
     if array.dtype not in SUMMABLE:

@@ -1,7 +1,7 @@
 """The products of pallas.py as loops of XLA's own GEMMs, one for each tile of rows.
 
 The number of tiles is fixed, or the host would read the loop's predicate after every GEMM. A tile
-is half a mean group high, so the loops do about 1.5 times the work of one GEMM over all rows.
+is half a mean group high, so with large groups the loops do 1.5 times the work of one GEMM.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ep._checks import round_up
-from jax_ep._gemm.tiles import row_tiles
+from jax_ep._gemm.tiles import dot, row_tiles
 from jax_ep._jax_compat import vary_together
 
 _LEAST_HEIGHT = 128
@@ -31,7 +31,7 @@ def multiply(
 ) -> jax.Array:
     def step(result: jax.Array, tile: _Tile) -> Any:
         kernel = lax.dynamic_index_in_dim(kernels, tile.group, keepdims=False)
-        product = _dot(tile.read(rows), kernel.T if transposed else kernel).astype(rows.dtype)
+        product = dot(tile.read(rows), kernel.T if transposed else kernel).astype(rows.dtype)
         merged = jnp.where(tile.is_own, product, tile.read(result))
         return lax.dynamic_update_slice_in_dim(result, merged, tile.start, 0), None
 
@@ -43,7 +43,7 @@ def sum_outer_products(left: jax.Array, right: jax.Array, sizes: jax.Array) -> j
     def step(state: Any, tile: _Tile) -> Any:
         result, total, group = state
         ours, theirs = (jnp.where(tile.is_own, tile.read(x), 0) for x in (left, right))
-        total = jnp.where(tile.group == group, total, 0) + _dot(ours.T, theirs)
+        total = jnp.where(tile.group == group, total, 0) + dot(ours.T, theirs)
         result = result.at[tile.group].set(total.astype(result.dtype), mode="drop")
         return (result, total, tile.group), None
 
@@ -64,7 +64,3 @@ def _tiles(sizes: jax.Array, length: int) -> _Tile:
 
 def _zeros(shape: tuple[int, ...], dtype: Any, varying_as: jax.Array) -> jax.Array:
     return vary_together([jnp.zeros(shape, dtype), varying_as], ())[0]
-
-
-def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.dot(left, right, preferred_element_type=jnp.float32)

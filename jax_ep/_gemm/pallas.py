@@ -1,6 +1,5 @@
 """The grouped products as Pallas kernels, which read only the rows in groups."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from jax_ep._gemm.tiles import group_bounds, row_tiles
+from jax_ep._gemm.tiles import dot, group_bounds, row_tiles
 
 _STAGES = 3  # With these tiles, 96 KiB of shared memory, which every GPU since Ampere has.
 
@@ -36,7 +35,7 @@ def multiply(
         def step(i: jax.Array, total: jax.Array) -> jax.Array:
             k = _Span(i * tile_k, tile_k, depth)
             right = _load(kernels, n, k, group).T if transposed else _load(kernels, k, n, group)
-            return total + _dot(_load(rows, m, k), right)
+            return total + dot(_load(rows, m, k), right)
 
         steps = (group < len(sizes)).astype(jnp.int32) * pl.cdiv(depth, tile_k)
         _store(result, _sum(step, steps, m, n), m, n)
@@ -61,7 +60,7 @@ def sum_outer_products(
 
         def step(i: jax.Array, total: jax.Array) -> jax.Array:
             m = _Span(start + i * tile_m, tile_m, end)
-            return total + _dot(_load(left, m, k).T, _load(right, m, n))
+            return total + dot(_load(left, m, k).T, _load(right, m, n))
 
         steps, _ = _div_mod(end - start + tile_m - 1, tile_m)
         _store(result, _sum(step, steps, k, n), k, n, group)
@@ -121,6 +120,3 @@ def _sum(step: Any, steps: jax.Array, down: _Span, across: _Span) -> jax.Array:
 
 def _div_mod(value: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
     return lax.div(value, jnp.int32(divisor)), lax.rem(value, jnp.int32(divisor))
-
-
-_dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)

@@ -1,7 +1,11 @@
-"""Cuts groups of rows into tiles."""
+"""Cuts groups of rows into tiles, and multiplies tiles."""
 
 import jax
 import jax.numpy as jnp
+
+
+def dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.dot(left, right, preferred_element_type=jnp.float32)
 
 
 def group_bounds(sizes: jax.Array, length: int) -> jax.Array:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_ep._checks import as_array
+from jax_ep._checks import as_array, is_key
 from jax_ep._config import Config
 from jax_ep._group import Group, backend_for_call
 from jax_ep._jax_compat import vary_together
@@ -129,7 +129,7 @@ def _leaves(name: str, tree: Any, placement: jax.Array) -> tuple[Arrays, Any]:
     for path, leaf in paths:
         label = name + jax.tree_util.keystr(path)
         arrays.append(x := as_array(label, leaf))
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        if is_key(x):
             raise TypeError(
                 f"`{label}` holds random keys, which cannot travel. Pass `jax.random.key_data` of "
                 "it, or leave it out."
