@@ -58,7 +58,7 @@ class Feeder {
   }
 
   __device__ void load_rows(Turn turn, bool takes_part, const Slab& slab, int row) {
-    stage.load_each(copy(turn, takes_part, slab.from + row * slab.stride, slab.bytes));
+    stage.load_each(copy(turn, takes_part, slab.input(row), slab.bytes));
   }
 
   // Hands the stage's buffer to the adders, and waits until they are done with it.

@@ -143,7 +143,7 @@ __device__ inline void fill_rows(const Slab& slab, Range rows, uint32_t value, T
   // Row r goes to member r % size, so that many short ranges still spread over the team.
   const int skip = (team.member + team.size - rows.begin % team.size) % team.size;
   for (int row = rows.begin + skip; row < rows.end; row += team.size) {
-    fill_by_lanes(slab.to + row * slab.stride, value, slab.bytes);
+    fill_by_lanes(slab.output(row), value, slab.bytes);
   }
 }
 

@@ -48,11 +48,11 @@ class Stage {
   __device__ std::byte* buffer() const { return buffer_; }
 
   __device__ void load_row(const Slab& slab, int row) {
-    load(slab.offset, slab.from + row * slab.stride, slab.bytes);
+    load(slab.offset, slab.input(row), slab.bytes);
   }
 
   __device__ void store_row(const Slab& slab, int row) {
-    store(slab.to + row * slab.stride, slab.offset, slab.bytes, ptx::Reuse::kStream);
+    store(slab.output(row), slab.offset, slab.bytes, ptx::Reuse::kStream);
   }
 
   // To be called once a lane has acquired the slot's signal.

@@ -68,9 +68,9 @@ __device__ Value of_lane(Value value, int lane) {
 }
 
 // Deals the entries that `wanted` picks to the team's members in turn, and has the whole warp call
-// `visit(entry, index)` on each of its own, in order. Returns how many were dealt to all.
+// `visit(entry, index)` on each of its own, in order.
 template <typename List, typename Wanted, typename Visit>
-__device__ int deal(List list, Range span, Team team, Wanted wanted, Visit visit) {
+__device__ void deal(List list, Range span, Team team, Wanted wanted, Visit visit) {
   int dealt = 0;
   for (int base = span.begin; base < span.end; base += kWarpSize) {
     const auto entry = list[min(base + this_lane(), span.end - 1)];
@@ -84,7 +84,6 @@ __device__ int deal(List list, Range span, Team team, Wanted wanted, Visit visit
     }
     dealt += __popc(picks);
   }
-  return dealt;
 }
 
 // One lane's entry, while its warp visits a batch.

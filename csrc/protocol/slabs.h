@@ -25,6 +25,9 @@ struct Slab {
   int64_t bytes;
   int offset = 0;        // In a slot.
   uint32_t padding = 0;  // Each word of a row that holds no token.
+
+  constexpr const std::byte* input(int row) const { return from + row * stride; }
+  constexpr std::byte* output(int row) const { return to + row * stride; }
 };
 
 // Values that become FP8 as they are loaded.

@@ -79,6 +79,7 @@ def main():
         for call in (1, 2, 3):
             if not strikes(f"call-{call}", pause):
                 jax.block_until_ready(plan(ids))
+        strikes("before-close")
 
 
 if __name__ == "__main__":

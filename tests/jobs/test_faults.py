@@ -18,6 +18,7 @@ GOT_KILLED = "jax-ep: rank {v} got SIGKILL"
 NO_FOLLOWERS = "jax-ep: rank {v} ended with status 0, but rank 0 did not follow"
 NO_JOIN = r"jax-ep: rank {v} ended with status 0 without calling jax_ep.initialize\(\)"
 NO_GROUP = r"waited \d s for processes \[{v}\] to make a group"
+NO_CLOSE = r"waited \d s for processes \[{v}\] to close a group"
 
 CASES = [  # Moment, fault, status, and the message on each platform.
     ("call-3", "killed", KILLED, GOT_KILLED, f"(?s){KERNEL}.*{GOT_KILLED}"),
@@ -30,6 +31,7 @@ CASES = [  # Moment, fault, status, and the message on each platform.
     ("in-initialize", "killed", KILLED, GOT_KILLED, GOT_KILLED),
     ("before-group", "late", 1, NO_GROUP, NO_GROUP),
     ("in-group", "killed", KILLED, GOT_KILLED, GOT_KILLED),
+    ("before-close", "late", 1, None, NO_CLOSE),  # The xla back end has nothing to close.
 ]
 
 

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
         feeder.stage.load_each(feeder.copy<const std::byte>(
             turn, is_back, lane.returned() + slot * parcel.bytes, parcel.bytes));
         feeder.add(turn, {weight_of(args, turn, row), is_back || row >= 0, each.is_last, -1});
-        std::byte* to = slab.to + turn.index / top_k * slab.stride;
+        std::byte* to = slab.output(turn.index / top_k);
         feeder.stage.store_each(feeder.copy(turn, each.is_last, to, slab.bytes),
                                 ptx::Reuse::kStream);
       };

@@ -145,7 +145,7 @@ __device__ void sum(const CombineArgs& args, const Channel& channel, const Docks
   const auto store_sums = [&](const Addend& each, Turn turn) {
     if (!any(turn, each.closes)) return;
     const bool leaves = kNetwork && each.home != args.link.node;
-    std::byte* to = slab.to + (args.tokens().begin + each.destination) * slab.stride;
+    std::byte* to = slab.output(args.tokens().begin + each.destination);
     if (kNetwork && any(turn, each.closes && leaves)) {
       std::byte* slot = docks.leaving(step, each.home, each.destination);
       if (leaves) to = slot;
