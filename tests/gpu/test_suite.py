@@ -13,21 +13,14 @@ STREAMS_TEST = os.environ.get("JAX_EP_STREAMS_TEST", TESTS.parent / "build/gpu/s
 @pytest.mark.parametrize("processes", [1, 2, 3, 6, 8])
 @pytest.mark.parametrize("part", ["not latency", "latency"], ids=["throughput", "latency"])
 def test_conformance(processes, part):
-    arguments = [
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        part,
-        TESTS / "conformance",
-    ]
+    # No signal reaches a test that is stuck in CUDA. A thread can still say where, and end it.
+    patience = ["--timeout=60", "--timeout-method=thread"]
+    options = ["-v", "--tb=short", "-p", "no:cacheprovider", *patience]
+    arguments = ["-m", "pytest", *options, "-k", part, TESTS / "conformance"]
     output = launch(
         "gpu", processes, *arguments, timeout=540, XLA_FLAGS="--xla_gpu_autotune_level=0"
     )
-    assert len(re.findall(r"\] \d+ passed, \d+ deselected", output)) == processes
+    assert len(re.findall(r"= \d+ passed, \d+ deselected", output)) == processes
 
 
 def test_several_ranks_in_one_process():
