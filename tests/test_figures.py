@@ -1,4 +1,4 @@
-"""The manual's figures on the recorded routing are what the code gives. `-s` prints them."""
+"""The manual's figures that need no GPU are what the code gives. `-s` prints them."""
 
 import jax
 import numpy as np
@@ -9,8 +9,10 @@ from jax.sharding import PartitionSpec as P
 from oracle import Routing
 
 import jax_ep
-from jax_ep import balance
+from jax_ep import _traffic, balance
+from jax_ep._bench import routing
 from jax_ep._bench.routing import recorded
+from jax_ep._traffic.case import Case
 
 RANKS, EXPERTS, TOKENS, TOP_K = 8, 32, 128, 8
 EVERY_OTHER = np.arange(2048) % 2 == 0
@@ -68,3 +70,36 @@ def test_what_each_capacity_drops(routed):
             fitting = (np.sum(dropped, axis=1) == 0).sum()
             row += [f"{fitting} of 8", f"{np.mean(dropped) / (TOKENS * TOP_K):.1%}"]
     assert_page_has("migrating.md", rows)
+
+
+def traffic(ranks, tokens, kind):
+    case = Case(ranks, 8, tokens, hidden=7168, experts=256, top_k=8, fp8=True, num_sms=16)
+    return _traffic.analyse(case, kind, {"nvlink": 160, "network": 50})["schemes"]
+
+
+def test_the_bounds_for_decoding():
+    published = {8: (77, 114), 16: (118, 195), 32: (155, 273), 64: (173, 314)}
+    published |= {128: (192, 369), 256: (194, 360)}
+    rows = []
+    for ranks, measured in published.items():
+        schemes = traffic(ranks, 128, routing.Routing.UNIFORM)
+        rows.append(row := [str(ranks)])
+        for call, theirs in zip(("dispatch", "combine"), measured, strict=True):
+            row += [f"{schemes[name][call]['bound_us']:.1f}" for name in ("latency", "flat")]
+            row.append(str(theirs))
+    assert_page_has("traffic.md", rows)
+
+
+def test_what_the_hierarchy_saves():
+    rows = []
+    for ranks in (16, 32, 64, 128, 256):
+        schemes = traffic(ranks, 4096, routing.Routing.GROUP_LIMITED)
+        calls = [schemes[name]["dispatch"] for name in ("throughput", "flat")]
+        links = [call["network"] for call in calls]
+        ours, flat = ((link["row_bytes"] + link["control_bytes"]) / 1e6 for link in links)
+        bounds = [
+            f"{call['bound_us']:.1f}" + ", on NVLink" * (call["bound_us"] > link["bound_us"])
+            for call, link in zip(calls, links, strict=True)
+        ]
+        rows.append([str(ranks), f"{ours:.1f}", f"{flat:.1f}", f"{flat / ours:.1f}", *bounds])
+    assert_page_has("traffic.md", rows)
