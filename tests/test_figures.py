@@ -1,4 +1,4 @@
-"""The manual's figures that need no GPU are what the code gives. `-s` prints them."""
+"""The manual's figures on routing and traffic are what the code gives. `-s` prints them."""
 
 import jax
 import numpy as np

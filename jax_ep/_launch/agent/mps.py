@@ -55,8 +55,8 @@ def _rank_environment(rank: int, num_ranks: int) -> dict[str, str]:
         "NCCL_CGA_CLUSTER_SIZE": "0",
         "NCCL_MAX_NCHANNELS": "2",
         "CUDA_DEVICE_MAX_CONNECTIONS": "8",
-        # The launch of a kernel that needs a larger stack than any before it can block for as long
-        # as another rank's kernel waits for it. This has NCCL reserve its largest at the start.
+        # A launch that must enlarge the stacks seems to block for as long as another rank's kernel
+        # waits for it. This has NCCL reserve its largest at the start.
         "NCCL_SET_STACK_SIZE": "1",
     }
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
