@@ -7,10 +7,11 @@ OFFLINE ?=
 
 GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU ')
 CUDA := $(shell $(PYTHON) bazel/probe_env.py --cuda-major)
+NVSHMEM := $(shell $(PYTHON) bazel/probe_env.py --nvshmem)
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 # On a GPU, JAX's CUDA plugin. Without one, only what the module needs in order to load.
 ifeq ($(GPUS),0)
-  PACKAGES := -e '.[test]' $(if $(CUDA),nvidia-nvshmem-cu$(CUDA))
+  PACKAGES := -e '.[test]' $(NVSHMEM)
 else
   PACKAGES := -e '.[test,cuda$(or $(CUDA),$(DRIVER))]'
 endif
@@ -68,7 +69,6 @@ endif
 # Bazel downloads nothing, so this environment holds it, a Python and every input of the build.
 .tools/bazel/installed: pyproject.toml
 	micromamba create -q -y -p $(CURDIR)/.tools/bazel -c conda-forge bazel=7.7.1 python=3.12 pip
-	JAX_EP_CUDA=off .tools/bazel/bin/pip install -q '.[test]' nanobind \
-	  $(if $(CUDA),nvidia-nvshmem-cu$(CUDA)==3.4.5)
+	JAX_EP_CUDA=off .tools/bazel/bin/pip install -q '.[test]' nanobind $(NVSHMEM)
 	.tools/bazel/bin/pip uninstall -q -y jax_ep
 	touch $@

@@ -12,10 +12,10 @@ def _native_requirements() -> list[str]:
     toolkit = find_toolkit()
     if isinstance(toolkit, str):
         return []
-    # The oldest supported versions: a module built on them runs with every later one.
+    # The oldest supported jaxlib: a module built on it runs with every later one.
     requirements = ["nanobind>=2.9,<4", "jaxlib==0.10.2"]
     if "NVSHMEM_HOME" not in os.environ:
-        requirements.append(f"nvidia-nvshmem-cu{toolkit.version[0]}==3.4.5")
+        requirements.append(toolkit.nvshmem_requirement)
     return requirements
 
 

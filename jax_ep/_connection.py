@@ -6,11 +6,10 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_ep import _native, _topology, _tuning, _watchdog
+from jax_ep import _native, _topology, _tuning, _watchdog, _windows
 from jax_ep._config import Config
 from jax_ep._jax_compat import cuda_ordinal
 from jax_ep._rendezvous import Rendezvous
-from jax_ep._windows import HeapWindows, PeerWindows, Windows
 
 _OLDEST_GPU = 8  # Compute capability.
 
@@ -85,9 +84,9 @@ class Connection:
         self.id = Connection._last_id = 1 + max(offer["last_id"] for offer in offers)
         gpus = [gpu for offer in offers for gpu in offer["gpus"]]
 
-        copies = _topology.copies(config.mesh, config.axis_name)
-        shared = any(map(_topology.spans_processes, copies))
-        self._windows: Windows = HeapWindows(rendezvous) if shared else PeerWindows(rendezvous)
+        simulates_network = self._tuning.simulation is not None
+        self._windows = _windows.choose(config, rendezvous, simulates_network=simulates_network)
+        self.gated = _topology.ranks_share_a_process(config.mesh, config.axis_name)
         self.ranks_per_node = self._choose_node_size()
         self.transport = self._describe_transport()
         self.shape = make_shape(config, self.ranks_per_node, *map(min, zip(*gpus, strict=True)))
@@ -178,6 +177,11 @@ class Connection:
     def _open(self) -> None:
         native, wanted = _native.load(), self._tuning.simulation or _tuning.Simulation()
         slow_from, slow_to = wanted.slow_link or (-1, -1)
+        gates = {  # One for each copy of the group.
+            member.device: native.LaunchGate(cuda_ordinal(member.device), len(member.peers))
+            for member in self._members
+            if self.gated and member.rank == 0
+        }
         for member in self._members:
             native.open_endpoint(
                 group=self.id,
@@ -197,4 +201,5 @@ class Connection:
                     slow_peer=slow_to if member.rank == slow_from else -1,
                 ),
                 counters=self._config.counters,
+                gate=gates.get(member.peers[0]),
             )

@@ -3,90 +3,71 @@
 import atexit
 import contextlib
 import faulthandler
-import importlib.util
-import json
+import multiprocessing
 import os
-import re
 import sys
-from typing import Any
 
 import jax
+
+from jax_ep import _addresses, _cluster
+from jax_ep._launcher_notes import tell_launcher
 
 # Set by `jax-ep launch`, beside JAX's own JAX_COORDINATOR_ADDRESS and JAX_LOCAL_DEVICE_IDS.
 NUM_PROCESSES = "JAX_EP_NUM_PROCESSES"
 PROCESS_ID = "JAX_EP_PROCESS_ID"
-_NOTES = "JAX_EP_NOTES"
+_CLAIM = "JAX_EP_RANK_TAKEN_BY"
 
 _FAILING_SECONDS = 5.0
 
 
 def initialize() -> None:
-    """Joins `jax.distributed` under `jax-ep launch`, Slurm, Open MPI or Kubernetes.
+    """Joins `jax.distributed` under `jax-ep launch`, Slurm, MPI or Kubernetes.
 
-    Call it before anything else uses JAX. It does nothing in a lone process, or if the process
-    has joined already.
+    Call it before anything else uses JAX. It does nothing in a lone process, in a worker that a
+    rank has started, or if the process has joined already.
     """
-    if jax.distributed.is_initialized():
+    if not _claim_rank() or jax.distributed.is_initialized():
         return
     if NUM_PROCESSES in os.environ:
         tell_launcher(joining=True)
-        jax.distributed.initialize(
-            num_processes=int(os.environ[NUM_PROCESSES]),
-            process_id=int(os.environ[PROCESS_ID]),
-            cluster_detection_method="deactivate",
-        )
+        address = os.environ["JAX_COORDINATOR_ADDRESS"]
+        _join(address, int(os.environ[PROCESS_ID]), int(os.environ[NUM_PROCESSES]))
         tell_launcher(joining=False)
-    elif cluster := _cluster():
-        options = {"cluster_detection_method": cluster}
-        is_ompi_5 = cluster == "ompi" and "PRTE_LAUNCHED" in os.environ
-        jax.distributed.initialize(**(_under_open_mpi_5() if is_ompi_5 else options))
+    elif place := _cluster.find_place():
+        address, bind_address = place.addresses()
+        device = None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else place.local_rank
+        _join(address, place.rank, place.size, device, bind_address)
         atexit.register(_leave_if_failed)
 
 
-def tell_launcher(**state: Any) -> None:
-    """See `Verdict.note`. It does nothing unless `jax-ep launch` started this very process."""
-    pid, _, notes = os.environ.get(_NOTES, "").partition(" ")
-    if pid == str(os.getpid()):
-        with contextlib.suppress(OSError):
-            os.write(int(notes), json.dumps(state).encode() + b"\n")
+def _claim_rank() -> bool:
+    """Whether this process is the rank that its variables describe. Its children inherit them."""
+    if multiprocessing.current_process().daemon:  # A pool's, which may have started first.
+        return False
+    names = (PROCESS_ID, "JAX_COORDINATOR_ADDRESS") if NUM_PROCESSES in os.environ else ()
+    rank = ",".join(os.environ.get(name, "") for name in (*names, *_cluster.IDENTITY))
+    if not rank.strip(","):
+        return True
+    pid, _, taken = os.environ.get(_CLAIM, "").partition(" ")
+    if taken == rank:  # Otherwise, a rank has started a job of its own.
+        return pid == str(os.getpid())
+    os.environ[_CLAIM] = f"{os.getpid()} {rank}"
+    return True
 
 
-def _cluster() -> str | None:
-    """JAX's name for what started this process among others. Its own search asks cloud servers."""
-    env = os.environ
-    if "OMPI_COMM_WORLD_SIZE" in env:
-        return "ompi" if int(env["OMPI_COMM_WORLD_SIZE"]) > 1 else None
-    if "SLURM_STEP_NODELIST" in env:  # Under srun. A batch script itself is a lone process.
-        return "slurm" if int(env.get("SLURM_NTASKS", 1)) > 1 else None
-    if "KUBERNETES_SERVICE_HOST" in env and "JOB_COMPLETION_INDEX" in env:  # An indexed job.
-        return "k8s"
-    return None
-
-
-def _under_open_mpi_5() -> dict[str, Any]:
-    """JAX needs mpi4py for that. Without it, we find rank 0 as JAX does under Open MPI 4."""
-    env = os.environ
-    rank, address = int(env["OMPI_COMM_WORLD_RANK"]), env.get("JAX_COORDINATOR_ADDRESS")
-    if not address:
-        if importlib.util.find_spec("mpi4py"):
-            return {"cluster_detection_method": "mpi4py"}
-        mpirun = re.fullmatch(r"[^-]+-(.+)-(\d+)@\d+", env.get("PMIX_NAMESPACE", ""))
-        here = env.get("PMIX_HOSTNAME", "")
-        if not mpirun or (rank == 0 and mpirun[1].split(".")[0] != here.split(".")[0]):
-            raise RuntimeError(
-                f"Open MPI does not tell the other ranks where rank 0 runs (this is rank {rank}, "
-                f"on {here}). Start mpirun on rank 0's host, or install mpi4py, or pass "
-                "`-x JAX_COORDINATOR_ADDRESS=host:port` with that host."
-            )
-        address = f"{mpirun[1]}:{2**16 - 1 - int(mpirun[2]) % 2**12}"
-    devices = None if "JAX_LOCAL_DEVICE_IDS" in env else [int(env["OMPI_COMM_WORLD_LOCAL_RANK"])]
-    return {
-        "coordinator_address": address,
-        "num_processes": int(env["OMPI_COMM_WORLD_SIZE"]),
-        "process_id": rank,
-        "local_device_ids": devices,
-        "cluster_detection_method": "deactivate",
-    }
+def _join(
+    address: str, rank: int, size: int, device: int | None = None, bind_address: str | None = None
+) -> None:
+    _addresses.bypass_proxy(_addresses.split(address)[0])
+    jax.config.update("jax_check_proxy_envs", False)  # It warns of the hang that this rules out.
+    jax.distributed.initialize(
+        address,
+        num_processes=size,
+        process_id=rank,
+        local_device_ids=device,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=bind_address,
+    )
 
 
 def _leave_if_failed() -> None:

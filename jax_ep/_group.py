@@ -1,5 +1,6 @@
 """The ranks that share a set of experts."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Hashable
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jax_ep import _distributed, _topology, _tuning
+from jax_ep import _topology, _tuning
 from jax_ep._backends import Backend
 from jax_ep._backends.cuda import CudaBackend
 from jax_ep._backends.xla import XlaBackend
@@ -17,6 +18,7 @@ from jax_ep._checks import is_positive_number
 from jax_ep._config import DEFAULT_TIMEOUT, Config, make_config
 from jax_ep._connection import Connection, Counters, compile_only_shape
 from jax_ep._jax_compat import is_compile_only
+from jax_ep._launcher_notes import Deadline
 from jax_ep._rendezvous import Rendezvous
 
 _NO_GROUP = 0  # No open group has this id, so a program that names it fails on real GPUs at once.
@@ -68,12 +70,11 @@ class Group:
         if not isinstance(mesh, Mesh):
             raise TypeError(
                 f"`mesh` is a {type(mesh).__name__}, but a group needs a jax.sharding.Mesh with "
-                "devices. Make one with `jax.make_mesh`."
+                "devices. Make one with `jax.sharding.Mesh(jax.devices(), ('ep',))`."
             )
-        rendezvous = Rendezvous(
-            timeout if is_positive_number(timeout) else DEFAULT_TIMEOUT,
-            alone=is_compile_only(mesh) or not _topology.spans_processes(mesh.devices.flat),
-        )
+        seconds = timeout if is_positive_number(timeout) else DEFAULT_TIMEOUT
+        alone = is_compile_only(mesh) or not _topology.spans_processes(mesh.devices.flat)
+        rendezvous = Rendezvous(seconds, alone=alone)
 
         def describe() -> dict[str, str]:
             self._config = make_config(
@@ -93,8 +94,12 @@ class Group:
             )
             return self._config.describe() | {"tuning": str(dataclasses.asdict(_tuning.current()))}
 
-        _check_agreement(rendezvous.attempt("make a group", describe))
-        self._backend, self._connection = _connect(self._config, rendezvous)
+        with contextlib.ExitStack() as on_failure:
+            if not alone:
+                on_failure.callback(Deadline(seconds).lift)
+            _check_agreement(rendezvous.attempt("make a group", describe))
+            self._backend, self._connection = _connect(self._config, rendezvous)
+            self._on_close = on_failure.pop_all()
         self._closed = False
 
     @property
@@ -135,10 +140,9 @@ class Group:
     def close(self) -> None:
         """Waits for the group's calls and frees its buffers. Every process must call it."""
         was_open, self._closed = not self._closed, True
-        if was_open and self._connection:
-            self._connection.close()
-        if was_open:
-            _distributed.tell_launcher(timeout=None)  # A process may now outlast the others.
+        with self._on_close:
+            if was_open and self._connection:
+                self._connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -216,4 +220,4 @@ def _connect_kernels(config: Config, rendezvous: Rendezvous) -> tuple[Backend, C
     if is_compile_only(config.mesh):
         return CudaBackend(config, _NO_GROUP, compile_only_shape(config)), None
     connection = Connection(config, rendezvous)
-    return CudaBackend(config, connection.id, connection.shape), connection
+    return CudaBackend(config, connection.id, connection.shape, connection.gated), connection

@@ -1,23 +1,55 @@
 """Everything that leans on JAX's private or changing parts."""
 
-from collections.abc import Hashable, Iterable
-from typing import Any
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
-from jax._src import distributed
+import jaxlib.version
+from jax._src import clusters, config, core, distributed
 from jax.sharding import Mesh, PartitionSpec
 
 # Older versions ignore the collective stream's annotation, or mostly gain nothing from it.
 OVERLAPS_CUSTOM_CALLS = jax.__version_info__ >= (0, 12, 1)
 HAS_PALLAS_TRITON = jax.__version_info__ < (0, 12, 2)
+TAKES_CERTIFICATES = min(jax.__version_info__, jaxlib.version.__version_info__) >= (0, 11, 2)
 
 
 def coordination_client() -> Any:
     return distributed.global_state.client
 
 
+def cluster_detector(name: str) -> Any:
+    """One of JAX's own. Its public call joins at once, before we could see the address."""
+    return getattr(clusters, name)
+
+
 def varying_axes(x: Any) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
+
+
+def checks_varying_axes() -> bool:
+    """The `check_vma` of the `shard_map` being traced."""
+    return config._check_vma.value
+
+
+class StageAxes(NamedTuple):
+    """The mesh axes on which the batches of `vmap`s lie."""
+
+    spmd: frozenset[Hashable]
+    explicit: frozenset[Hashable]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """JAX forgets them while it batches the rules of a `custom_vjp`, and then mistypes."""
+        with core.add_spmd_axis_names(self.spmd), core.add_explicit_mesh_axis_names(self.explicit):
+            yield
+
+
+def stage_axes() -> StageAxes:
+    """Those of the `vmap`s being traced."""
+    names = core.get_axis_env()
+    return StageAxes(frozenset(names.spmd_axis_names), frozenset(names.explicit_mesh_axis_names))
 
 
 def vary_together(arrays: Iterable[Any], axes: Iterable[Hashable]) -> list[jax.Array]:
@@ -33,9 +65,10 @@ def vary_together(arrays: Iterable[Any], axes: Iterable[Hashable]) -> list[jax.A
     return [cast(x) for x in arrays]
 
 
-def aval_like(aval: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-    """A type that varies over the same mesh axes as `aval`."""
-    sharding = aval.sharding.update(spec=PartitionSpec())
+def aval_like(aval: Any, shape: tuple[int, ...], dtype: Any, leading: int) -> Any:
+    """A type that varies as `aval` does, with its `leading` axes and then `shape`."""
+    sharding = aval.sharding.update(spec=PartitionSpec(*aval.sharding.spec[:leading]))
+    shape = (*aval.shape[:leading], *shape)
     return aval.update(
         shape=shape, dtype=jax.numpy.dtype(dtype), weak_type=False, sharding=sharding
     )

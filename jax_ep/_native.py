@@ -47,14 +47,6 @@ def load() -> Any:
     return module
 
 
-def nvshmem_version() -> str:
-    """Of the host library that `load` has loaded."""
-    parts = [ctypes.c_int() for _ in range(3)]
-    library = ctypes.CDLL(_NVSHMEM, mode=os.RTLD_NOLOAD)
-    library.nvshmemx_vendor_get_version_info(*map(ctypes.byref, parts))
-    return ".".join(str(part.value) for part in parts)
-
-
 def _load_nvshmem() -> None:
     """Loads the wheel's library, unless one is loaded or there is no wheel."""
     with contextlib.suppress(OSError):
@@ -62,8 +54,8 @@ def _load_nvshmem() -> None:
         return
     with contextlib.suppress(ModuleNotFoundError):
         spec = importlib.util.find_spec("nvidia.nvshmem")
-        for folder in (spec and spec.submodule_search_locations) or ():
-            ctypes.CDLL(str(Path(folder, "lib", _NVSHMEM)))
+        if folders := spec and spec.submodule_search_locations:
+            ctypes.CDLL(str(Path(folders[0], "lib", _NVSHMEM)))
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:

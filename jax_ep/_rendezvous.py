@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 
-from jax_ep._distributed import tell_launcher
 from jax_ep._jax_compat import coordination_client
 
 _ERRORS = {error.__name__: error for error in (TypeError, ValueError, RuntimeError)}
@@ -27,8 +26,6 @@ class Rendezvous:
     def __init__(self, timeout: float, *, alone: bool = False) -> None:
         self._timeout = timeout
         self._alone = alone or jax.process_count() == 1
-        if not self._alone:
-            tell_launcher(timeout=float(timeout))
 
     def gather(self, purpose: str, value: Any = None) -> dict[int, Any]:
         """Returns each process's JSON `value`. `purpose` completes "waited for them to ..."."""

@@ -38,6 +38,10 @@ def spans_processes(devices: Any) -> bool:
     return len({device.process_index for device in devices}) > 1
 
 
+def ranks_share_a_process(mesh: Mesh, axes: tuple[Hashable, ...]) -> bool:
+    return any(len(peers) > 1 and not spans_processes(peers) for peers in copies(mesh, axes))
+
+
 def node_sizes(num_ranks: int, mapped: list[tuple[int, list[bool]]]) -> list[int]:
     """The sizes of node in which each (rank, which peers it maps) would map all of its own."""
 

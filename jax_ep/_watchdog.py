@@ -12,7 +12,8 @@ import sys
 import threading
 import time
 
-from jax_ep import _distributed, _native
+from jax_ep import _native
+from jax_ep._launcher_notes import tell_launcher
 
 _PERIOD_SECONDS = 0.05
 _reporting = threading.Lock()
@@ -34,7 +35,7 @@ def exit_on_fault() -> None:
         with contextlib.suppress(OSError):
             os.write(2, "".join(f"jax_ep: {fault}\n" for fault in faults).encode())
         # Peers may fail for the loss of this process before it has finished exiting.
-        _distributed.tell_launcher(ended=1, why=faults[0])
+        tell_launcher(ended=1, why=faults[0])
         os._exit(1)
 
 

@@ -31,19 +31,22 @@ pytest_test(
     ],
 )
 
-cc_test(
-    name = "streams_test",
-    srcs = ["expect.h", "gpu/streams_test.cc", "gpu/world.h"],
-    tags = ["exclusive", "gpu", "local"],
-    deps = ["//csrc:runtime"],
-)
+[
+    cc_test(
+        name = name,
+        srcs = ["expect.h", "gpu/%s.cc" % name, "gpu/world.h"],
+        tags = ["exclusive", "gpu", "local"],
+        deps = ["//csrc:runtime"],
+    )
+    for name in ("streams_test", "threads_test")
+]
 
 pytest_test(
     name = "gpu_test",
     timeout = "eternal",
     args = ["-m", "gpu"],
-    data = [":streams_test"],
-    env = {"JAX_EP_STREAMS_TEST": "$(rootpath :streams_test)"},
+    data = [":streams_test", ":threads_test"],
+    env = {"JAX_EP_NATIVE_TESTS": "tests"},
     paths = ["gpu", "jobs", "test_gemm.py"],
     tags = ["exclusive", "gpu", "local"],
 )

@@ -51,9 +51,9 @@ NO_DRIVER = "#!/bin/sh\necho 'NVIDIA-SMI has failed: no driver.'\nexit 9\n"
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """Makes a sound host with two GPUs, then applies changes. None removes a path."""
-    native = types.SimpleNamespace(cuda_version=(13, 0), heap_check_version=lambda: None)
+    native = types.SimpleNamespace(cuda_version=(13, 0))
+    native.heap_built_version = native.heap_loaded_version = lambda: [3, 5, 21]
     monkeypatch.setattr(_native, "load", lambda: native)
-    monkeypatch.setattr(_native, "nvshmem_version", lambda: "3.4.5")
     monkeypatch.setattr(Machine, "has_library", lambda *_: True)
     monkeypatch.setattr(Machine, "lockable_bytes", lambda _: None)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
@@ -153,8 +153,10 @@ def test_kernels_or_an_nvshmem_that_cannot_serve_are_errors(host, monkeypatch):
         raise RuntimeError("too old")
 
     machine = host()
-    _native.load().heap_check_version = refuse
-    assert [each[:3] for each in problems(machine)] == [(Level.ERROR, "NVSHMEM", "too old.")]
+    _native.load().heap_loaded_version = lambda: [3, 9, 1]
+    ((level, _, text, _),) = problems(machine)
+    assert level == Level.ERROR
+    assert text.startswith("NVSHMEM 3.9.1 is loaded, but jax_ep was built on 3.5.21")
     monkeypatch.setattr(_native, "load", refuse)
     assert [each[:3] for each in problems(machine)] == [(Level.ERROR, "kernels", "too old")]
 

@@ -1,14 +1,11 @@
 """Nodes, NVSHMEM's settings and the size of buffers, for clusters that are not at hand."""
 
-import sys
-
 import pytest
-from commands import run
 
 from jax_ep import _native
 from jax_ep._topology import node_sizes
 from jax_ep._traffic.case import Case
-from jax_ep._windows import loaded_transport, set_nvshmem_defaults, what_is_missing
+from jax_ep._windows.nvshmem import loaded_transport, set_defaults, what_is_missing
 
 needs_module = pytest.mark.skipif(not _native.is_built(), reason="built without CUDA")
 
@@ -59,11 +56,19 @@ def test_nodes_are_runs_of_ranks_that_map_each_other(hosts, sizes):
 
 def test_the_users_nvshmem_settings_stand():
     one_host, several = {}, {"NVSHMEM_IB_ENABLE_IBGDA": "0"}
-    set_nvshmem_defaults(one_host, 1)
-    set_nvshmem_defaults(several, 4)
+    set_defaults(one_host, 1, needs_nic=False)
+    set_defaults(several, 4, needs_nic=True)
     assert one_host["NVSHMEM_REMOTE_TRANSPORT"] == "none"
     assert several["NVSHMEM_IB_ENABLE_IBGDA"] == "0"
     assert "NVSHMEM_REMOTE_TRANSPORT" not in several
+
+
+@pytest.mark.parametrize(("hosts", "needs_nic"), [(1, False), (1, True), (4, True)])
+def test_nvshmem_starts_only_what_is_used(hosts, needs_nic):
+    set_defaults(env := {}, hosts, needs_nic=needs_nic)
+    assert env["NVSHMEM_DISABLE_NVLS"] == env["NVSHMEM_DISABLE_LOCAL_ONLY_PROXY"] == "1"
+    assert ("NVSHMEM_REMOTE_TRANSPORT" in env) != needs_nic
+    assert (env.get("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME") == "lo") == (hosts == 1)
 
 
 @pytest.mark.parametrize(
@@ -80,14 +85,3 @@ def test_a_missing_nic_is_named(tmp_path):
     assert what_is_missing(1, tmp_path) == ""
     (tmp_path / "mlx5_0").touch()
     assert what_is_missing(2, tmp_path) == ""
-
-
-@needs_module
-def test_an_older_nvshmem_is_refused_with_both_versions(tmp_path):
-    # A stand-in that is loaded first, and answers only the question of its version.
-    function = 'extern "C" void nvshmemx_vendor_get_version_info(int* a, int* b, int* c)'
-    (tmp_path / "old.cc").write_text(function + "{ *a = 3; *b = *c = 1; }")
-    run(["c++", "-shared", "-fPIC", tmp_path / "old.cc", "-o", tmp_path / "old.so"])
-    check = "from jax_ep import _native; _native.load().heap_check_version()"
-    output = run([sys.executable, "-c", check], status=1, LD_PRELOAD=str(tmp_path / "old.so"))
-    assert "NVSHMEM 3.1 is loaded, but jax_ep was built on 3." in output

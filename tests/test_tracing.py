@@ -77,12 +77,12 @@ def test_checkpoint_over_eight_layers_saves_no_rows(ranks, group, names, plans):
     )
 
 
-def lowered_for_cuda(ranks, mode, function):
+def lowered_for_cuda(ranks, mode, function, gated=False):
     if not _native.is_built():
         pytest.skip("jax_ep was built without CUDA")
     group = ranks.group(num_experts=2 * ranks.size, top_k=K, hidden=H, max_tokens=T, mode=mode)
     shape = make_shape(group._config, ranks_per_node=1, num_sms=132, shared_bytes=227 * 1024)
-    group._backend = CudaBackend(group._config, 1, shape)  # The module loads with no driver.
+    group._backend = CudaBackend(group._config, 1, shape, gated)  # The module needs no driver.
     program = jax.jit(ranks.mapped(functools.partial(function, group)))
     traced = program.trace(*ranks.layer_inputs(group, T, K, H))
     return traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -93,7 +93,11 @@ def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
         gradients = jax.grad(loss_of(functools.partial(layer, group)), (0, 2, 3))
         return gradients(x, ids, weights, scales), jax_ep.dispatch_fp8(x, jax_ep.plan(ids, group))
 
-    text = "".join(lowered_for_cuda(ranks, mode, everything) for mode in ("throughput", "auto"))
+    text = "".join(
+        lowered_for_cuda(ranks, mode, everything, gated)
+        for mode in ("throughput", "auto")
+        for gated in (False, True)
+    )
     assert set(re.findall(r"custom_call @(jax_ep_\w+)", text)) == set(_native.load().ffi_handlers())
     assert not re.search(r"all_(gather|to_all|reduce)|has_side_effect = true", text)
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "csrc/kernels/calls.h"
+#include "csrc/runtime/device.h"
 #include "csrc/runtime/endpoint.h"
 #include "csrc/runtime/partition.h"
 #include "csrc/runtime/status.h"
@@ -131,42 +132,57 @@ ffi::Error handle(cudaStream_t stream, ffi::Dictionary attributes, ffi::Remainin
   const auto failure = [](const std::string& text) {
     return ffi::Error::Internal("jax_ep: " + text);
   };
-  Frame frame(kHalf, attributes, operands, results);
+  const Frame frame(kHalf, attributes, operands, results);
   int device;
   if (const cudaError_t error = cudaGetDevice(&device)) return failure(cudaGetErrorString(error));
-  const std::optional<Link> link = find_endpoint(frame.number("group"), device);
-  if (!link) {
+  const std::optional<Endpoint> endpoint = find_endpoint(frame.number("group"), device);
+  if (!endpoint) {
     return failure("group " + std::to_string(frame.number("group")) +
                    " is closed, or has no rank on GPU " + std::to_string(device) +
                    ". Run its programs while it is open, on its mesh.");
   }
-  if (const std::string fault = describe(*link->fault); !fault.empty()) return failure(fault);
+  const std::string fault = describe(*endpoint->link.fault);
+  if (!fault.empty()) return failure(fault);
 
-  const cudaError_t error = on_own_sms(stream, [&](cudaStream_t own) {
-    Site site{own, *link, kHalf, frame.number("num_tokens"), frame.number("num_rows")};
-    return run(site, frame);
-  });
-  return error ? failure(cudaGetErrorString(error)) : ffi::Error::Success();
+  const auto enqueue_call = [&](const Link& link) {
+    return on_own_sms(stream, [&](cudaStream_t own) {
+      Site site{own, link, kHalf, frame.number("num_tokens"), frame.number("num_rows")};
+      Frame buffers = frame;
+      return run(site, buffers);
+    });
+  };
+  try {
+    check(endpoint->launch(stream, enqueue_call), "launch a kernel");
+  } catch (const std::runtime_error& error) {
+    return failure(error.what());
+  }
+  return ffi::Error::Success();
+}
+
+auto binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .Attrs()
+      .RemainingArgs()
+      .RemainingRets();
 }
 
 template <Run run, Half kHalf>
-void* handler() {
+void add(std::map<std::string, void*>& handlers, const std::string& name) {
   // All state of a call lives on the device, so XLA may record it in a CUDA graph.
-  XLA_FFI_DEFINE_HANDLER(kHandler, (handle<run, kHalf>),
-                         ffi::Ffi::Bind()
-                             .Ctx<ffi::PlatformStream<cudaStream_t>>()
-                             .Attrs()
-                             .RemainingArgs()
-                             .RemainingRets(),
+  XLA_FFI_DEFINE_HANDLER(kRecordable, (handle<run, kHalf>), binding(),
                          {ffi::Traits::kCmdBufferCompatible});
-  return reinterpret_cast<void*>(kHandler);
+  // A replay would run no host code, and so would pass no launch gate.
+  XLA_FFI_DEFINE_HANDLER(kGated, (handle<run, kHalf>), binding());
+  handlers["jax_ep_" + name] = reinterpret_cast<void*>(kRecordable);
+  handlers["jax_ep_" + name + "_gated"] = reinterpret_cast<void*>(kGated);
 }
 
 template <Run run>
 void add(std::map<std::string, void*>& handlers, const std::string& name) {
-  handlers["jax_ep_" + name] = handler<run, Half::kWhole>();
-  handlers["jax_ep_" + name + "_send"] = handler<run, Half::kSend>();
-  handlers["jax_ep_" + name + "_receive"] = handler<run, Half::kReceive>();
+  add<run, Half::kWhole>(handlers, name);
+  add<run, Half::kSend>(handlers, name + "_send");
+  add<run, Half::kReceive>(handlers, name + "_receive");
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // jax_ep._cuda. Windows cross into Python as plain addresses.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -24,6 +26,8 @@ const nb::call_guard<nb::gil_scoped_release> kMayBlock;
 
 std::byte* pointer(uintptr_t address) { return reinterpret_cast<std::byte*>(address); }
 uintptr_t address(std::byte* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 void bind_devices(nb::module_& m) {
   nb::class_<DeviceInfo>(m, "DeviceInfo")
@@ -40,20 +44,28 @@ void bind_devices(nb::module_& m) {
   m.def(
       "free_window", [](int device, uintptr_t window) { free_window(device, pointer(window)); },
       kMayBlock);
+  m.def("export_window", [](int device, uintptr_t window) {
+    return as_bytes(export_window(device, pointer(window)));
+  });
+  m.def("map_window", [](int device, const nb::bytes& handle) {
+    return address(map_window(device, as_string(handle)));
+  });
+  m.def(
+      "unmap_window", [](int device, uintptr_t window) { unmap_window(device, pointer(window)); },
+      kMayBlock);
 }
 
 void bind_symmetric_heap(nb::module_& m) {
   namespace heap = symmetric_heap;
-  m.def("heap_check_version", heap::check_version);
-  m.def("heap_unique_id", [] {
-    const std::string id = heap::unique_id();
-    return nb::bytes(id.data(), id.size());
-  });
+  m.def("heap_built_version", heap::built_version);
+  m.def("heap_loaded_version", heap::loaded_version);
+  m.def("heap_unique_id", [] { return as_bytes(heap::unique_id()); });
   m.def("heap_join", [](int device, const nb::bytes& id, int pe, int num_pes) {
-    const std::string text(id.c_str(), id.size());
+    const std::string text = as_string(id);
     const nb::gil_scoped_release release;
     heap::join(device, text, pe, num_pes);
   });
+  m.def("heap_start_device_side", heap::start_device_side, kMayBlock);
   m.def(
       "heap_allocate",
       [](int device, size_t bytes) { return address(heap::allocate(device, bytes)); }, kMayBlock);
@@ -105,18 +117,22 @@ void bind_counts(nb::module_& m) {
 }
 
 void bind_endpoints(nb::module_& m) {
+  nb::class_<LaunchGate>(m, "LaunchGate").def(nb::new_([](int device, int num_ranks) {
+    return std::make_shared<LaunchGate>(device, num_ranks);
+  }));
   m.def(
       "open_endpoint",
       [](uint64_t group, int device, int rank, const Shape& shape,
          const std::vector<uintptr_t>& addresses, const std::vector<int>& pes, double timeout,
-         bool bulk, uint64_t calls_made, const Simulation& simulation, bool counters) {
+         bool bulk, uint64_t calls_made, const Simulation& simulation, bool counters,
+         std::shared_ptr<LaunchGate> gate) {
         std::vector<std::byte*> windows;
         for (const uintptr_t window : addresses) windows.push_back(pointer(window));
         open_endpoint({group, device, rank, shape, windows, pes, timeout, bulk, calls_made,
-                       simulation, counters});
+                       simulation, counters, gate});
       },
       "group"_a, "device"_a, "rank"_a, "shape"_a, "windows"_a, "pes"_a, "timeout"_a,
-      "bulk_copies"_a, "calls_made"_a, "simulation"_a, "counters"_a, kMayBlock);
+      "bulk_copies"_a, "calls_made"_a, "simulation"_a, "counters"_a, "gate"_a.none(), kMayBlock);
   m.def("close_endpoint", close_endpoint, kMayBlock);
   m.def("all_faults", all_faults);
 }

@@ -65,6 +65,29 @@ void free_window(int device, std::byte* window) {
   check(cudaFree(window), "free a window");
 }
 
+std::string export_window(int device, std::byte* window) {
+  const OnDevice scope(device);
+  cudaIpcMemHandle_t handle;
+  check(cudaIpcGetMemHandle(&handle, window), "share a window with other processes");
+  return {handle.reserved, sizeof(handle.reserved)};
+}
+
+std::byte* map_window(int device, const std::string& handle) {
+  const OnDevice scope(device);
+  cudaIpcMemHandle_t theirs{};
+  handle.copy(theirs.reserved, sizeof(theirs.reserved));
+  void* window = nullptr;
+  if (cudaIpcOpenMemHandle(&window, theirs, cudaIpcMemLazyEnablePeerAccess) == cudaSuccess)
+    return static_cast<std::byte*>(window);
+  cudaGetLastError();
+  return nullptr;
+}
+
+void unmap_window(int device, std::byte* window) {
+  const OnDevice scope(device);
+  check(cudaIpcCloseMemHandle(window), "unmap a peer's window");
+}
+
 void synchronize(int device) {
   const OnDevice scope(device);
   check(cudaDeviceSynchronize(), "wait for the GPU");

@@ -1,4 +1,4 @@
-// Plain CUDA resources. Nothing here may be called from a handler.
+// Plain CUDA resources. Of these, a handler may call only check().
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -37,6 +37,12 @@ bool enable_peer_access(int device, int peer);
 
 std::byte* allocate_window(int device, size_t bytes);
 void free_window(int device, std::byte* window);
+
+// A window's name for other processes on this host. They must unmap it before it is freed.
+std::string export_window(int device, std::byte* window);
+// Null if this process cannot reach that GPU's memory.
+std::byte* map_window(int device, const std::string& handle);
+void unmap_window(int device, std::byte* window);
 
 void synchronize(int device);
 

@@ -21,7 +21,7 @@ namespace {
 
 struct Registry {
   std::mutex mutex;
-  std::map<std::pair<uint64_t, int>, Link> links;
+  std::map<std::pair<uint64_t, int>, Endpoint> endpoints;
 };
 
 // Never destroyed: XLA's threads may still run handlers while the process exits.
@@ -86,7 +86,18 @@ bool drain_network(const Link& link, int device) {
 
 }  // namespace
 
-Link open_endpoint(const EndpointOptions& options) {
+cudaError_t Endpoint::launch(cudaStream_t stream,
+                             const std::function<cudaError_t(const Link&)>& enqueue) const {
+  if (!gate) return enqueue(link);
+  const std::chrono::nanoseconds timeout(link.timeout_ns);
+  return gate->launch(link.rank, stream, timeout, [&](Admission admission) {
+    Link gated = link;
+    gated.admission = admission;
+    return enqueue(gated);
+  });
+}
+
+Endpoint open_endpoint(const EndpointOptions& options) {
   const Shape& shape = options.shape;
   check_limits(shape);
   if (std::ssize(options.windows) != shape.num_ranks) {
@@ -114,15 +125,15 @@ Link open_endpoint(const EndpointOptions& options) {
   std::copy_n(&options.windows[link.first_of_node()], shape.ranks_per_node, link.windows);
 
   const std::scoped_lock lock(registry().mutex);
-  return registry().links[{options.group, options.device}] = link;
+  return registry().endpoints[{options.group, options.device}] = {link, options.gate};
 }
 
 void close_endpoint(uint64_t group, int device) {
   std::unique_lock lock(registry().mutex);
-  const auto entry = registry().links.extract({group, device});
+  const auto entry = registry().endpoints.extract({group, device});
   lock.unlock();
   if (entry.empty()) return;
-  const Link& link = entry.mapped();
+  const Link& link = entry.mapped().link;
   synchronize(device);
   // After a fault the last credits may never arrive, and the process is about to end.
   if (link.shape.has_network() && !link.simulation.enabled && describe(*link.fault).empty()) {
@@ -133,16 +144,16 @@ void close_endpoint(uint64_t group, int device) {
 }
 
 Counts read_counts(uint64_t group, int device) {
-  const Link link = find_endpoint(group, device).value();
+  const Link link = find_endpoint(group, device).value().link;
   const OnDevice scope(device);
   synchronize(device);
   return {download(link.layout.peers, link), download(link.layout.loads, link)};
 }
 
-std::optional<Link> find_endpoint(uint64_t group, int device) {
+std::optional<Endpoint> find_endpoint(uint64_t group, int device) {
   const std::scoped_lock lock(registry().mutex);
-  const auto found = registry().links.find({group, device});
-  if (found == registry().links.end()) return std::nullopt;
+  const auto found = registry().endpoints.find({group, device});
+  if (found == registry().endpoints.end()) return std::nullopt;
   return found->second;
 }
 

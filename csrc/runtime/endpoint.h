@@ -4,9 +4,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
+#include "csrc/runtime/launch_gate.h"
 #include "csrc/transport/link.h"
 
 namespace jax_ep {
@@ -23,10 +26,20 @@ struct EndpointOptions {
   uint64_t calls_made;  // Where the call counter starts.
   Simulation simulation;
   bool keeps_counters = false;
+  std::shared_ptr<LaunchGate> gate = nullptr;  // One for all ranks, if they share a process.
+};
+
+struct Endpoint {
+  Link link;
+  std::shared_ptr<LaunchGate> gate;
+
+  // Launches one call. `enqueue` puts its kernels on `stream`, with the link that it is given.
+  cudaError_t launch(cudaStream_t stream,
+                     const std::function<cudaError_t(const Link&)>& enqueue) const;
 };
 
 // Clears the rank's own window. No rank may make a call until all have done this.
-Link open_endpoint(const EndpointOptions& options);
+Endpoint open_endpoint(const EndpointOptions& options);
 
 // Waits for the device. The windows may be freed once all ranks have done this.
 void close_endpoint(uint64_t group, int device);
@@ -39,6 +52,6 @@ struct Counts {
 
 Counts read_counts(uint64_t group, int device);
 
-std::optional<Link> find_endpoint(uint64_t group, int device);
+std::optional<Endpoint> find_endpoint(uint64_t group, int device);
 
 }  // namespace jax_ep

@@ -20,15 +20,14 @@ void check_status(int status, const std::string& action) {
 
 }  // namespace
 
-void check_version() {
-  int major, minor, patch;
-  nvshmemx_vendor_get_version_info(&major, &minor, &patch);
-  if (major == NVSHMEM_VENDOR_MAJOR_VERSION && minor >= NVSHMEM_VENDOR_MINOR_VERSION) return;
-  const auto name = [](int a, int b) { return std::to_string(a) + "." + std::to_string(b); };
-  throw std::runtime_error("NVSHMEM " + name(major, minor) +
-                           " is loaded, but jax_ep was built on " +
-                           name(NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION) +
-                           "; install that version or a later one of the same major version");
+Version built_version() {
+  return {NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION, NVSHMEM_VENDOR_PATCH_VERSION};
+}
+
+Version loaded_version() {
+  Version version;
+  nvshmemx_vendor_get_version_info(&version[0], &version[1], &version[2]);
+  return version;
 }
 
 std::string unique_id() {
@@ -47,18 +46,22 @@ void join(int device, const std::string& id, int pe, int num_pes) {
   check_status(nvshmemx_set_attr_uniqueid_args(pe, num_pes, &unique, &attributes), "take the id");
   // Unlike nvshmemx_init_attr, this returns on failure.
   check_status(nvshmemx_hostlib_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes), "start");
-
+  // It also succeeds when no transport starts. Any other call would then repeat the collective
+  // start, on the ranks that failed alone, and end the process if that fails too.
+  if (nvshmemx_init_status() < NVSHMEM_STATUS_IS_INITIALIZED) {
+    throw std::runtime_error("NVSHMEM could not start a transport (NVSHMEM_DEBUG=INFO says more)");
+  }
   if (std::tuple(nvshmem_my_pe(), nvshmem_n_pes()) != std::tuple(pe, num_pes)) {
     throw std::runtime_error("another library started NVSHMEM with this process as PE " +
                              std::to_string(nvshmem_my_pe()) + " of " +
                              std::to_string(nvshmem_n_pes()) + ", but jax_ep needs PE " +
                              std::to_string(pe) + " of " + std::to_string(num_pes));
   }
+}
+
+void start_device_side(int device) {
+  const OnDevice scope(device);
   nvshmem::start_device_side();
-  // Both calls succeed when no transport starts. The first allocation would then end the process.
-  if (nvshmemx_init_status() < NVSHMEM_STATUS_IS_INITIALIZED) {
-    throw std::runtime_error("NVSHMEM could not start a transport (NVSHMEM_DEBUG=INFO says more)");
-  }
 }
 
 std::byte* allocate(int device, size_t bytes) {

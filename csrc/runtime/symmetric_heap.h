@@ -2,19 +2,25 @@
 // Calls marked collective must be made by every process, in the same order, with equal sizes.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <string>
 
 namespace jax_ep::symmetric_heap {
 
-// Throws if the loaded library is older than the headers. Comes before every other call.
-void check_version();
+// Of the device code in this module, and of the host library. No call below is safe if they differ.
+using Version = std::array<int, 3>;
+Version built_version();
+Version loaded_version();
 
 // Made by one process, and given to all for join().
 std::string unique_id();
 
 // Collective.
 void join(int device, const std::string& id, int pe, int num_pes);
+
+// Only once join() has succeeded.
+void start_device_side(int device);
 
 // Collective.
 std::byte* allocate(int device, size_t bytes);

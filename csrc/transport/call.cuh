@@ -96,6 +96,9 @@ class Call {
   }
 
  private:
+  // The host decides well within this, whatever the timeout, unless its process has been stopped.
+  static constexpr uint64_t kGateGraceNs = 1'000'000'000;
+
   __device__ DeviceAtomic<uint64_t> status() const { return DeviceAtomic<uint64_t>(*link_.status); }
   __device__ DeviceAtomic<uint64_t> turn() const {
     return DeviceAtomic<uint64_t>(link_.layout.turns.in(link_.window(), int(mode_))[blockIdx.x]);
@@ -103,6 +106,10 @@ class Call {
 
   __device__ void enter() const {
     state_ = {};
+    if (link_.admission.verdict && !await_admission()) [[unlikely]] {
+      state_.failed = true;  // With no fault on record: the call will be launched again.
+      return;
+    }
     // If the group failed earlier, that fault is on record already and this one is not added.
     if (status().load(kRelaxed) != link_.group) [[unlikely]]
       return fail(Cause::kClosed);
@@ -116,6 +123,16 @@ class Call {
     state_.number = turns / 2 + 1;
     if (turns % 2 != 0) [[unlikely]]
       fail(Cause::kOverlap);
+  }
+
+  __device__ bool await_admission() const {
+    const SystemAtomic<uint64_t> verdict(*link_.admission.verdict);
+    const uint64_t deadline = now_ns() + link_.timeout_ns + kGateGraceNs;
+    uint64_t seen;
+    while (!link_.admission.is_decided(seen = verdict.load(kRelaxed))) {
+      if (now_ns() > deadline) return fail(Cause::kDeadline, link_.rank), false;
+    }
+    return link_.admission.admits(seen);
   }
 
   // Word by word, so that this rare path takes no registers from the others.

@@ -28,6 +28,17 @@ struct Simulation {
   constexpr bool is_timed() const { return enabled && !hostile; }
 };
 
+// Whether a launch may begin, where ranks share a process. See runtime/launch_gate.h.
+struct Admission {
+  uint64_t* verdict;  // In host memory, on the latest attempt. Null if there is no gate.
+  uint64_t attempt;
+
+  constexpr uint64_t verdict_for(bool admit) const { return 2 * attempt + !admit; }
+  constexpr bool is_decided(uint64_t seen) const { return seen >= verdict_for(true); }
+  // A later verdict means that this attempt was admitted.
+  constexpr bool admits(uint64_t seen) const { return seen != verdict_for(false); }
+};
+
 struct Link {
   // Set in `*status` once a kernel has recorded a fault.
   static constexpr uint64_t kFailed = uint64_t{1} << 63;
@@ -44,6 +55,7 @@ struct Link {
   uint64_t group;
   uint64_t* status;  // Equals `group` while it is open and sound. Outlives the windows.
   Fault* fault;      // In host memory. Outlives the windows.
+  Admission admission;
   std::byte* windows[kMaxNodeRanks];  // Of this node, by place.
 
   constexpr std::byte* window() const { return windows[place]; }

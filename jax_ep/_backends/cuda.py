@@ -23,6 +23,7 @@ class CudaBackend:
     config: Config
     group_id: int
     shape: Any  # jax_ep._cuda.Shape
+    gated: bool = False  # Whether launches pass csrc/runtime/launch_gate.h.
     overlap: bool = dataclasses.field(default_factory=_scheduling.overlaps)
 
     def route_shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
@@ -126,5 +127,5 @@ class CudaBackend:
         target = f"jax_ep_{name}{half}"
         annotations = _scheduling.annotations(name, half, self.overlap)
         with jax.named_scope(target), set_xla_metadata(**annotations):
-            call = jax.ffi.ffi_call(target, results)
+            call = jax.ffi.ffi_call(target + "_gated" * self.gated, results)
             return call(*operands, **{key: np.int64(value) for key, value in numbers.items()})

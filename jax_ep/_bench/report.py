@@ -91,7 +91,7 @@ def _show_notes(report: dict[str, Any], console: Console) -> None:
         overhead = max(report["device_bytes_taken"] - report["buffer_bytes"], 0)
         console.print(
             f"Each rank holds {report['buffer_bytes'] / 2**20:.1f} MiB of buffers; "
-            f"NVSHMEM and CUDA took {overhead / 2**20:.0f} MiB more."
+            f"opening them took {overhead / 2**20:.0f} MiB more."
         )
     if report["stragglers"] is not None:
         texts = [finding["text"] for finding in report["stragglers"]]

@@ -27,7 +27,10 @@ def launch(
         bool, typer.Option("-m", help="SCRIPT is a module, as in python -m.")
     ] = False,
     hosts: Annotated[
-        str | None, typer.Option(metavar="A,B:SLOTS", help="By default, a slot for each GPU.")
+        str | None,
+        typer.Option(
+            metavar="A,B:SLOTS", help="Slurm's ranges work too. By default, a slot for each GPU."
+        ),
     ] = None,
     hostfile: Annotated[
         Path | None, typer.Option(help="Hosts in Open MPI's form: node1 slots=8.")

@@ -10,7 +10,6 @@ import numpy as np
 from jax.sharding import Mesh
 from rich.console import Console
 
-from jax_ep import _windows
 from jax_ep._doctor import gpus, job, nics, report, software
 from jax_ep._doctor.findings import Finding, Level, as_notes, some
 from jax_ep._doctor.machine import Machine
@@ -19,6 +18,7 @@ from jax_ep._doctor.survey import Grid, Survey, Surveyor
 from jax_ep._group import Group
 from jax_ep._launch import Platform
 from jax_ep._rendezvous import Rendezvous
+from jax_ep._windows import nvshmem
 
 _TIMEOUT_SECONDS = 120
 # Latency mode's buffers grow with the ranks, so the large load takes throughput mode.
@@ -47,7 +47,7 @@ def examine(platform: Platform | None, console: Console, machine: Machine | None
 def check_host(
     machine: Machine, platform: Platform | None, *, on_gpu: bool, spans_hosts: bool
 ) -> list[Finding]:
-    kernels = list(software.check_kernels())
+    kernels = list(software.check_kernels(spans_hosts=spans_hosts))
     if platform is Platform.CPU:
         return [*as_notes(kernels), Finding(Level.NOTE, "GPUs", "Not checked: --platform is cpu.")]
     count = gpus.count(machine)
@@ -143,7 +143,7 @@ class _Examination:
             remedy = "To try it, run the doctor on two hosts, with a process for each GPU."
             yield Finding(Level.NOTE, "IBGDA", "Not in use: the job is one node.", remedy)
         else:
-            own = _windows.loaded_transport(self._machine.read("proc/self/maps"))
+            own = nvshmem.loaded_transport(self._machine.read("proc/self/maps"))
             yield job.check_ibgda(self._rendezvous.gather("name their transports", own))
 
     def _show(self, load: Load, survey: Survey) -> None:

@@ -11,6 +11,7 @@ import jaxlib
 
 from jax_ep import _native
 from jax_ep._doctor.findings import Finding, Level, some
+from jax_ep._windows import nvshmem
 
 OLDEST_JAX, FIRST_UNTESTED_JAX = "0.10.2", "0.13"  # As in pyproject.toml.
 
@@ -56,7 +57,7 @@ def cuda_major() -> int | None:
         return None
 
 
-def check_kernels() -> Iterator[Finding]:
+def check_kernels(*, spans_hosts: bool) -> Iterator[Finding]:
     try:
         native = _native.load()
     except RuntimeError as error:
@@ -64,12 +65,10 @@ def check_kernels() -> Iterator[Finding]:
         return
     yield Finding(Level.OK, "kernels", "Built with CUDA {}.{}".format(*native.cuda_version))
     try:
-        native.heap_check_version()
+        yield Finding(Level.OK, "NVSHMEM", nvshmem.check_version())
     except RuntimeError as error:
-        remedy = "If it is installed, look for another copy in LD_LIBRARY_PATH or LD_PRELOAD."
-        yield Finding(Level.ERROR, "NVSHMEM", f"{error}.", remedy)
-    else:
-        yield Finding(Level.OK, "NVSHMEM", _native.nvshmem_version())
+        remedy = "" if spans_hosts else "Groups within a host do without NVSHMEM."
+        yield Finding(Level.ERROR if spans_hosts else Level.WARNING, "NVSHMEM", str(error), remedy)
 
 
 def _numbers(version: str) -> list[int]:

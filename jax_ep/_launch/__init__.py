@@ -4,16 +4,20 @@ import contextlib
 import itertools
 import os
 import shutil
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from jax_ep._launch import placement
+from jax_ep._addresses import is_loopback
+from jax_ep._launch import certificate, placement
+from jax_ep._launch import coordinator as coordinators
 from jax_ep._launch.hosts import Host
+from jax_ep._launch.output import Output
 from jax_ep._launch.placement import Platform
 from jax_ep._launch.supervisor import Supervisor, signals_as_exceptions
-from jax_ep._launch.verdict import Verdict
+from jax_ep._launch.verdict import Failure, Verdict
 
 __all__ = ["Platform", "launch"]
+
+_LAST_WORDS_SECONDS = 1.0  # For our reader, after a signal or an error.
 
 
 def launch(
@@ -34,34 +38,77 @@ def launch(
     """
     hosts = hosts or [Host("localhost", num_processes)]
     _check(hosts, ssh, platform, share_gpu)
+    wish = None if coordinator is None else coordinators.parse_wish(coordinator)
     variables = placement.forwarded_variables(env)
-    with signals_as_exceptions(), contextlib.ExitStack() as stack:
-        sinks = [] if tag_first or not hosts[0].is_local else [os.dup(1), os.dup(2)]
-        for sink in sinks:
-            stack.callback(os.close, sink)
-        supervisor = Supervisor()
-        stack.callback(supervisor.end)
-        offers = supervisor.connect(hosts, ssh, os.getcwd(), variables, sinks)
+    with signals_as_exceptions(), _shared_output() as output:
+        with contextlib.ExitStack() as stack:
+            sinks = [] if tag_first or not hosts[0].is_local else [os.dup(1), os.dup(2)]
+            for sink in sinks:
+                stack.callback(os.close, sink)
+            supervisor = Supervisor(output)
+            stack.callback(supervisor.end)
+            offers = supervisor.connect(hosts, ssh, os.getcwd(), variables, sinks)
 
-        platform = placement.choose_platform(platform, offers, share_gpu)
-        gpu_each = platform is Platform.GPU and not share_gpu
-        counts = placement.count_ranks(offers, num_processes, gpu_each=gpu_each)
-        supervisor.keep(len(counts))
-        offers = offers[: len(counts)]
-        address = placement.coordinator_address(offers, coordinator)
-        defaults = placement.default_variables(platform, len(counts))
-        ranks = (
-            {"rank": rank, "defaults": defaults, "variables": own, "sinks": [] if rank else sinks}
-            for rank, own in enumerate(placement.rank_variables(platform, counts, address))
-        )
-        places = []
-        for link, offer, count in zip(supervisor.links, offers, counts, strict=True):
-            link.start(arguments, list(itertools.islice(ranks, count)), share_gpu)
-            places += [offer.where] * count
-        failure = supervisor.watch(Verdict(places))
+            chosen = placement.choose_platform(platform, offers, share_gpu)
+            if chosen is Platform.CPU and platform is None:
+                output.say("no NVIDIA GPU is visible, so the ranks run on the CPU.")
+            gpu_each = chosen is Platform.GPU and not share_gpu
+            counts = placement.count_ranks(offers, num_processes, gpu_each=gpu_each)
+            supervisor.keep(len(counts))
+            offers = offers[: len(counts)]
+            meeting = coordinators.choose(offers, wish, supervisor.survey)
+            files = _certificate(meeting, variables, output)
+            job = {"share_gpu": share_gpu, "coordinator": meeting.host, "files": files}
+            defaults = placement.default_variables(chosen)
+            each_rank = placement.rank_variables(chosen, counts, meeting.variables(variables))
+            ranks = (
+                {"rank": n, "defaults": defaults, "variables": own, "sinks": [] if n else sinks}
+                for n, own in enumerate(each_rank)
+            )
+            places = []
+            for link, offer, count in zip(supervisor.links, offers, counts, strict=True):
+                link.start(arguments, list(itertools.islice(ranks, count)), **job)
+                places += [offer.where] * count
+            failure = supervisor.watch(Verdict(places))
+        return _conclude(failure, output)
+
+
+@contextlib.contextmanager
+def _shared_output() -> Iterator[Output]:
+    with contextlib.closing(Output()) as output:
+        try:
+            yield output
+        finally:
+            output.drain(_LAST_WORDS_SECONDS)
+
+
+def _conclude(failure: Failure | None, output: Output) -> int:
+    """It waits for a slow reader, as any program would. No rank is left by now."""
+    if not failure:
+        output.drain()
+        failure = Failure(1, f"{output.error}, so some is lost.") if output.error else None
     if failure:
-        print(f"jax-ep: {failure.cause}", file=sys.stderr)
+        output.drain(_LAST_WORDS_SECONDS)  # To come last, where a terminal shows both streams.
+        output.say(failure.cause)
+        output.drain()
     return failure.status if failure else 0
+
+
+def _certificate(
+    meeting: coordinators.Coordinator, variables: dict[str, str], output: Output
+) -> dict[str, str]:
+    if not certificate.is_wanted(variables):
+        return {}
+    if certificate.can_be_made():
+        return certificate.make(meeting.host)
+    if not is_loopback(meeting.listens_on):
+        raise ValueError(
+            f"The coordinator at {meeting.host} needs a certificate, but there is no `openssl` on "
+            "PATH to make one. Install it, or name files of your own in JAX_MTLS_CERT_FILE, "
+            "JAX_MTLS_KEY_FILE and JAX_MTLS_CA_FILE."
+        )
+    output.say("there is no `openssl` on PATH, so any user of this host can reach the coordinator.")
+    return {}
 
 
 def _check(

@@ -15,17 +15,22 @@ from typing import IO, Any, NamedTuple
 
 from jax_ep._launch.agent.messages import decode, encode, pack, unpack
 from jax_ep._launch.hosts import Host
+from jax_ep._launch.output import Output
 
 # These follow the user's own options, and ssh keeps the first value that it gets.
 _SSH_OPTIONS = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15")
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from agent import keeper; keeper.main()"
+# The empty package keeps jax_ep's own `__init__`, and so JAX, from being imported.
+_BOOT = (
+    "import sys; package = sys.modules['jax_ep'] = type(sys)('jax_ep'); "
+    "package.__path__ = [sys.argv[1]]; sys.path.append(sys.argv[1] + '/_launch'); "
+    "from agent import keeper; keeper.main()"
+)
 _PARTING_SECONDS = 5.0  # Of silence, from an agent that was told to end.
-_printing = threading.Lock()
 
 
 class Event(NamedTuple):
     link: "Link"
-    kind: str  # "hello", "error" or "state" from the agent, or "closed".
+    kind: str  # "answer", "error" or "state" from the agent, or "closed".
     fields: dict[str, Any]
 
 
@@ -33,12 +38,17 @@ class Link:
     """When this closes, as it does if the launcher dies, the agent ends all that it started."""
 
     def __init__(
-        self, host: Host, ssh: Sequence[str], events: queue.Queue[Event], sinks: Sequence[int]
+        self,
+        host: Host,
+        ssh: Sequence[str],
+        events: queue.Queue[Event],
+        output: Output,
+        sinks: Sequence[int],
     ) -> None:
-        self.host, self._events = host, events
+        self.host, self._events, self._output = host, events, output
         self.ranks = ""  # In words, once they are started.
-        self._listening_since: float | None = None
-        command = [sys.executable, "-I", "-S", "-B", "-c", _BOOT, str(Path(__file__).parent)]
+        self._last_heard = time.monotonic()
+        command = [sys.executable, "-I", "-S", "-B", "-c", _BOOT, str(Path(__file__).parents[1])]
         if not host.is_local:
             command = [*ssh, *_SSH_OPTIONS, host.name, shlex.join(command)]
         pipe = subprocess.PIPE
@@ -61,15 +71,14 @@ class Link:
             self._process.stdin.write(encode(kind, **fields))
             self._process.stdin.flush()
 
-    def start(self, arguments: Sequence[str], ranks: list[dict[str, Any]], share_gpu: bool) -> None:
+    def start(self, arguments: Sequence[str], ranks: list[dict[str, Any]], **job: Any) -> None:
         first, last = ranks[0]["rank"], ranks[-1]["rank"]
         self.ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
-        self.send("start", arguments=list(map(pack, arguments)), ranks=ranks, share_gpu=share_gpu)
+        self.send("start", arguments=list(map(pack, arguments)), ranks=ranks, **job)
 
     def silence(self) -> float:
-        """Seconds since the last message. Time in which our own output blocks does not count."""
-        since = self._listening_since
-        return time.monotonic() - since if since else 0
+        """Seconds since the last message."""
+        return time.monotonic() - self._last_heard
 
     def dismiss(self) -> None:
         assert self._process.stdin
@@ -89,27 +98,21 @@ class Link:
         errors.join(1)
 
     def _read_messages(self, stream: IO[bytes]) -> None:
-        self._listening_since = time.monotonic()
         with stream:
             for noise, kind, fields in map(decode, stream):
-                self._listening_since = None
+                self._last_heard = time.monotonic()
                 if noise:
-                    _print(sys.stderr, self.host.name, noise)
+                    self._show(noise)
                 if kind in ("stdout", "stderr"):
-                    _print(getattr(sys, kind), fields["rank"], unpack(fields["line"]))
+                    self._output.write(fields["rank"], kind, unpack(fields["text"]))
                 elif kind and kind != "beat":
                     self._events.put(Event(self, kind, fields))
-                self._listening_since = time.monotonic()
         self._events.put(Event(self, "closed", {"status": self._process.wait()}))
 
     def _read_errors(self, stream: IO[bytes]) -> None:
         with stream:
             for line in stream:
-                _print(sys.stderr, self.host.name, line)
+                self._show(line)
 
-
-def _print(sink: Any, tag: int | str, line: bytes) -> None:
-    # If nobody reads our output any more, a rank must still not block on its own.
-    with _printing, contextlib.suppress(OSError):
-        sink.buffer.write(f"[{tag}] ".encode() + line.removesuffix(b"\n") + b"\n")
-        sink.buffer.flush()
+    def _show(self, line: bytes) -> None:
+        self._output.write(self.host.name, "stderr", line.removesuffix(b"\n") + b"\n")

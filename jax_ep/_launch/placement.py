@@ -1,10 +1,8 @@
 """Decides where the ranks run, and with which variables."""
 
 import enum
-import ipaddress
 import os
 import re
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,6 +28,8 @@ class Offer(NamedTuple):
     port: int = 0  # A free one.
     address: str = ""  # The two ends of the ssh connection.
     launcher_address: str = ""
+    network: str = ""  # The same for hosts that share their loopback interface.
+    cards: str = ""  # If not empty, the same only for hosts that share their GPUs.
 
     @property
     def where(self) -> str:
@@ -52,7 +52,6 @@ def choose_platform(platform: Platform | None, offers: list[Offer], share_gpu: b
         return platform
     lacking = [offer for offer in offers if offer.gpus == 0]
     if lacking == offers and platform is None and not share_gpu:
-        print("jax-ep: no NVIDIA GPU is visible, so the ranks run on the CPU.", file=sys.stderr)
         return Platform.CPU
     if lacking:
         raise ValueError(
@@ -84,40 +83,28 @@ def count_ranks(offers: list[Offer], total: int | None, *, gpu_each: bool) -> li
                 f"{count} processes need a GPU each, but {offer.gpus} can be seen{offer.where}. "
                 + (remedy if len(offers) == 1 else "Lower that host's slots.")
             )
+        twins = [each for each in offers[: len(counts)] if each.cards == offer.cards]
+        if gpu_each and offer.cards and twins:
+            raise ValueError(
+                f"{twins[0].host.name} and {offer.host.name} are one machine, so their ranks would "
+                "take the same GPUs. Name it once."
+            )
         counts.append(count)
     return counts
 
 
-def coordinator_address(offers: list[Offer], wish: str | None) -> str:
-    """Where every rank reaches rank 0. An ssh name may be an alias, or a loopback address there."""
-    first, *others = offers
-    if wish and re.search(r"(^[^:]*|\]):\d+$", wish):
-        return wish
-    if wish or not others:
-        name = wish or "127.0.0.1"
-    elif first.host.is_local or _is_loopback(first.address):
-        seen = (offer.launcher_address for offer in others if not offer.host.is_local)
-        name = next((each for each in seen if not _is_loopback(each)), "")
-    else:
-        name = first.address
-    name = (name or first.host.name.rpartition("@")[2]).strip("[]")
-    return f"[{name}]:{first.port}" if ":" in name else f"{name}:{first.port}"
-
-
-def default_variables(platform: Platform, num_hosts: int) -> dict[str, str]:
+def default_variables(platform: Platform) -> dict[str, str]:
     """For a rank that has no value of its own."""
     defaults = {"PYTHONUNBUFFERED": "1"}
     if platform is Platform.GPU:  # Or JAX would take the CPU if its CUDA plugin is missing.
         defaults["JAX_PLATFORMS"] = "cuda,cpu"
-    if num_hosts == 1:
-        defaults["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = "lo"
     return defaults
 
 
-def rank_variables(platform: Platform, counts: list[int], address: str) -> list[dict[str, str]]:
-    common = {"JAX_COORDINATOR_ADDRESS": address, _distributed.NUM_PROCESSES: str(sum(counts))}
-    if address.startswith("127."):
-        common["JAX_COORDINATOR_BIND_ADDRESS"] = address
+def rank_variables(
+    platform: Platform, counts: list[int], common: dict[str, str]
+) -> list[dict[str, str]]:
+    common = common | {_distributed.NUM_PROCESSES: str(sum(counts))}
     on_cpu = platform is Platform.CPU
     return [
         common
@@ -125,7 +112,3 @@ def rank_variables(platform: Platform, counts: list[int], address: str) -> list[
         | {_distributed.PROCESS_ID: str(rank)}
         for rank, place in enumerate(place for count in counts for place in range(count))
     ]
-
-
-def _is_loopback(address: str) -> bool:
-    return bool(address) and ipaddress.ip_address(address).is_loopback

@@ -12,6 +12,7 @@ from typing import Any
 from jax_ep._launch.agent.messages import BEAT_SECONDS, pack
 from jax_ep._launch.hosts import Host
 from jax_ep._launch.link import Event, Link
+from jax_ep._launch.output import Output
 from jax_ep._launch.placement import Offer
 from jax_ep._launch.verdict import Failure, Verdict
 
@@ -41,10 +42,12 @@ def signals_as_exceptions() -> Iterator[None]:
 
 
 class Supervisor:
-    def __init__(self) -> None:
+    def __init__(self, output: Output) -> None:
         self.links: list[Link] = []
         self._events: queue.Queue[Event] = queue.Queue()
         self._last_beat = 0.0
+        self._output = output
+        self._paused: list[str] = []
 
     def connect(
         self,
@@ -57,22 +60,14 @@ class Supervisor:
         """Starts an agent on each host. No rank starts unless all of them answer."""
         packed = {pack(name): pack(value) for name, value in variables.items()}
         for host in hosts:
-            self.links.append(Link(host, ssh, self._events, () if self.links else sinks))
-        for link in self.links:
-            link.send("settle", folder=pack(folder), variables=packed)
-        offers: dict[Link, Offer] = {}
-        deadline = time.monotonic() + _GREETING_SECONDS
-        while waiting := [link.host.name for link in self.links if link not in offers]:
-            if time.monotonic() > deadline:
-                raise RuntimeError(
-                    f"No answer came from {', '.join(waiting)} in {_GREETING_SECONDS:g} s. "
-                    "See that ssh logs in there, and that nvidia-smi returns."
-                )
-            if event := self._next_event(_GREETING_SECONDS):
-                if event.kind == "closed":
-                    raise RuntimeError(_why_no_agent(event.link.host, **event.fields))
-                offers[event.link] = Offer(event.link.host, **event.fields)
-        return [offers[link] for link in self.links]
+            own_sinks = () if self.links else sinks
+            self.links.append(Link(host, ssh, self._events, self._output, own_sinks))
+        answers = self._ask("settle", folder=pack(folder), variables=packed)
+        return [Offer(host, **answer) for host, answer in zip(hosts, answers, strict=True)]
+
+    def survey(self, name: str) -> list[dict[str, str]]:
+        """Each host's routes to `name`."""
+        return [answer["routes"] for answer in self._ask("survey", name=name)]
 
     def keep(self, count: int) -> None:
         """Lets the hosts after the first `count` go."""
@@ -83,6 +78,9 @@ class Supervisor:
         """Returns once all ranks have exited, or soon after the first failure."""
         failure, deadline = None, math.inf
         while not verdict.all_exited and time.monotonic() < deadline:
+            if self._output.error:
+                return failure or Failure(1, f"{self._output.error}, so the job was ended.")
+            self._pace_ranks()
             patience = verdict.timeout + _NETWORK_SECONDS
             event = self._next_event(patience)
             if event and event.kind == "closed":
@@ -99,6 +97,30 @@ class Supervisor:
 
     def end(self) -> None:
         _end(self.links)
+
+    def _ask(self, kind: str, **fields: Any) -> list[dict[str, Any]]:
+        for link in self.links:
+            link.send(kind, **fields)
+        answers: dict[Link, dict[str, Any]] = {}
+        deadline = time.monotonic() + _GREETING_SECONDS
+        while waiting := [link.host.name for link in self.links if link not in answers]:
+            if time.monotonic() > deadline:
+                raise RuntimeError(
+                    f"No answer came from {', '.join(waiting)} in {_GREETING_SECONDS:g} s. "
+                    "See that ssh logs in there, and that nvidia-smi and look-ups of names return."
+                )
+            if event := self._next_event(_GREETING_SECONDS):
+                if event.kind == "closed":
+                    raise RuntimeError(_why_no_agent(event.link.host, **event.fields))
+                answers[event.link] = event.fields
+        return [answers[link] for link in self.links]
+
+    def _pace_ranks(self) -> None:
+        """Text that our reader has no time for waits in the ranks' pipes, behind no other news."""
+        if (streams := self._output.congested) != self._paused:
+            self._paused = streams
+            for link in self.links:
+                link.send("pause", streams=streams)
 
     def _remote(self) -> list[Link]:
         return [link for link in self.links if not link.host.is_local]

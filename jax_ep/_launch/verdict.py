@@ -19,7 +19,7 @@ class Failure(NamedTuple):
 @dataclasses.dataclass
 class _Rank:
     name: str
-    timeout: float | None = None  # Of its group, if it has one that spans processes.
+    timeout: float | None = None  # Of its newest open group that spans processes.
     joining: bool | None = None  # None until it calls `initialize`.
     stopped_at: float | None = None
     ended_at: float | None = None  # Its program, with status 0. The process may live on.

@@ -10,7 +10,7 @@ from jax_ep._overlap.hlo import Instruction, Module
 from jax_ep._overlap.report import OverlapReport, Transfer
 from jax_ep._scheduling import NOTES
 
-_TARGET = re.compile(r"jax_ep_(\w+?)(_send|_receive|)")
+_TARGET = re.compile(r"jax_ep_(\w+?)(_send|_receive|)(?:_gated)?")
 _GEMM_TARGET = re.compile(r"__cublas\$.*(gemm|matmul).*", re.IGNORECASE)
 _GEMMS = ("dot", "ragged-dot", "scaled-dot")
 _CONTROL_FLOW = ("while", "conditional", "call")

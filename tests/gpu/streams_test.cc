@@ -53,7 +53,7 @@ void a_replayed_graph_names_the_fault(bool closed) {
   world.draw_inputs();
   for (int rank : {0, 1}) check(cudaGraphLaunch(graphs[rank], world[rank].stream), "replay");
   world.expect_right_results();
-  if (closed) close_endpoint(world[0].link.group, 0);
+  if (closed) close_endpoint(world[0].endpoint.link.group, 0);
   check(cudaGraphLaunch(graphs[0], world[0].stream), "replay");
   synchronize(0);
   const std::string fault = world.fault(0);

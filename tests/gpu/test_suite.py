@@ -2,12 +2,13 @@
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 from commands import TESTS, launch, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
-STREAMS_TEST = os.environ.get("JAX_EP_STREAMS_TEST", TESTS.parent / "build/gpu/streams_test")
+NATIVE = Path(os.environ.get("JAX_EP_NATIVE_TESTS", TESTS.parent / "build/gpu"))
 
 
 @pytest.mark.parametrize("processes", [1, 2, 3, 6, 8])
@@ -24,11 +25,21 @@ def test_conformance(processes, part):
 
 
 def test_several_ranks_in_one_process():
-    assert "different_calls_are_a_mismatch" in run([STREAMS_TEST])
+    assert "different_calls_are_a_mismatch" in run([NATIVE / "streams_test"])
+
+
+def test_ranks_as_threads_of_one_process():
+    assert "a_thread_that_never_comes_is_named" in run([NATIVE / "threads_test"])
 
 
 def test_memcheck_is_clean():
     output = run(
-        ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", STREAMS_TEST, "small"]
+        [
+            "compute-sanitizer",
+            "--tool=memcheck",
+            "--error-exitcode=1",
+            NATIVE / "streams_test",
+            "small",
+        ]
     )
     assert "ERROR SUMMARY: 0 errors" in output

@@ -18,6 +18,9 @@ namespace jax_ep::test {
 constexpr int kTopK = 3;
 constexpr int kLocalExperts = 2;
 constexpr int kChannels = 2;
+constexpr Operation kOperations[] = {Operation::kPlan, Operation::kDispatch,
+                                     Operation::kDispatchWeights, Operation::kCombine,
+                                     Operation::kCollectWeights};
 
 struct Case {
   int ranks;
@@ -28,6 +31,7 @@ struct Case {
   bool bulk_copies = true;
   Sabotage sabotage = Sabotage::kNone;
   double timeout = 20;
+  bool gated = false;  // Each rank then needs a thread.
 
   int rows() const { return ranks * tokens * kTopK; }
 };
@@ -76,11 +80,16 @@ struct Rank {
   Array<float> x{size_t(test.tokens) * test.hidden}, y{size_t(test.tokens) * test.hidden};
   Array<float> rows{size_t(test.rows()) * test.hidden};
   Array<float> weights{assignments}, row_weights{size_t(test.rows())}, returned{assignments};
-  Link link;
+  Endpoint endpoint;
   cudaStream_t stream;
 
   // `pair` tells apart the calls whose halves are in flight together.
   void enqueue(Operation operation, Half half, int pair = 0) const {
+    const auto run = [&](const Link& link) { return enqueue(link, operation, half, pair); };
+    check(endpoint.launch(stream, run), "launch");
+  }
+
+  cudaError_t enqueue(const Link& link, Operation operation, Half half, int pair = 0) const {
     const Site site{stream,
                     link,
                     half,
@@ -89,7 +98,7 @@ struct Rank {
                     routes.bytes(),
                     received.bytes(),
                     receipts.data() + pair};
-    const auto launch = [&](const auto& call) { check(jax_ep::enqueue(site, call), "launch"); };
+    const auto launch = [&](const auto& call) { return jax_ep::enqueue(site, call); };
     const int64_t bytes = sizeof(float) * test.hidden;
     switch (operation) {
       case Operation::kPlan:
@@ -105,6 +114,7 @@ struct Rank {
       case Operation::kCollectWeights:
         return launch(WeightsCall{row_weights.data(), returned.data(), true});
     }
+    return cudaErrorInvalidValue;
   }
 };
 
@@ -129,18 +139,29 @@ class World {
       EXPECT(enable_peer_access(0, 0));
       windows_.push_back(allocate_window(0, window_layout(shape).bytes));
     }
+    const auto gate = test.gated ? std::make_shared<LaunchGate>(0, test.ranks) : nullptr;
     // Endpoints are found by group and device. These share a device, so each has an id of its own.
     static uint64_t last_id = 0;
     for (int rank = 0; rank < test.ranks; ++rank) {
       Rank& own = *ranks_.emplace_back(new Rank{test, shape});
-      own.link = open_endpoint(
-          {++last_id, 0, rank, shape, windows_, {}, test.timeout, test.bulk_copies, 0, network});
+      own.endpoint = open_endpoint({++last_id,
+                                    0,
+                                    rank,
+                                    shape,
+                                    windows_,
+                                    {},
+                                    test.timeout,
+                                    test.bulk_copies,
+                                    0,
+                                    network,
+                                    false,
+                                    gate});
       check(cudaStreamCreateWithFlags(&own.stream, cudaStreamNonBlocking), "make a stream");
     }
   }
 
   ~World() {
-    for (const auto& rank : ranks_) close_endpoint(rank->link.group, 0);
+    for (const auto& rank : ranks_) close_endpoint(rank->endpoint.link.group, 0);
     for (const auto& rank : ranks_) cudaStreamDestroy(rank->stream);
     for (std::byte* window : windows_) free_window(0, window);
   }
@@ -162,9 +183,7 @@ class World {
   }
 
   void enqueue_all() {
-    using enum Operation;
-    for (const Operation operation :
-         {kPlan, kDispatch, kDispatchWeights, kCombine, kCollectWeights}) {
+    for (const Operation operation : kOperations) {
       if (test_.latency) enqueue(operation, Half::kSend);
       enqueue(operation, test_.latency ? Half::kReceive : Half::kWhole);
     }
@@ -191,7 +210,7 @@ class World {
     EXPECT(wrong.empty());
   }
 
-  std::string fault(int rank) { return describe(*ranks_[rank]->link.fault); }
+  std::string fault(int rank) { return describe(*ranks_[rank]->endpoint.link.fault); }
 
  private:
   template <typename T>

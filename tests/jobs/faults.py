@@ -64,7 +64,7 @@ def main():
     jax_ep.initialize()
 
     ranks = Ranks(jax.device_count())  # Before the group, whose timeout is then the last one set.
-    strike_after_meeting("find NVSHMEM" if on_gpu() else "make a group")
+    strike_after_meeting("count their GPUs" if on_gpu() else "make a group")
     ranks.meet("start")
     strikes("before-group")
     options = {"num_experts": SIZE, "top_k": 1, "hidden": 8, "max_tokens": 4, "timeout": TIMEOUT}

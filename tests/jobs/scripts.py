@@ -133,19 +133,6 @@ def run_out_of_memory(ranks):
     _check_layer(ranks, ranks.group(**SMALL))
 
 
-def fall_back(ranks):
-    try:
-        ranks.group(backend="cuda", **SMALL)
-    except RuntimeError as error:
-        print(f"raised: {error}")
-    _check_layer(ranks, ranks.group(backend="auto", **SMALL))
-
-
-def pose_as_hosts(ranks):
-    socket.gethostname = lambda: f"host{jax.process_index()}"
-    ranks.group(**SMALL)
-
-
 def _check_layer(ranks, group, tokens=8, hidden=8):
     inputs = ranks.layer_inputs(group, tokens, 2, hidden)
     ranks.assert_equal(ranks.run(functools.partial(layer, group), *inputs), DenseLayer(*inputs).y)

@@ -15,7 +15,7 @@ TRAIN = [TESTS / "jobs/scripts.py", "train"]
 HOSTS = ["--hosts", ",".join(NAMES)]
 DESCRIBE = """
 import json, os, socket, sys
-names = "XLA_ODD", "ASKED", "GIVEN", "SECRET", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"
+names = "XLA_ODD", "ASKED", "GIVEN", "SECRET"
 print(json.dumps([socket.gethostname(), os.getcwd(), sys.argv[1:], *map(os.getenv, names)]))
 print(os.environ["JAX_COORDINATOR_ADDRESS"], file=sys.stderr)
 """
@@ -94,8 +94,7 @@ def test_every_host_gets_the_arguments_the_folder_and_the_variables_that_matter(
             variables["XLA_ODD"],
             "1",
             "a=b",
-            secret,
-            None,
+            secret
         ]
         assert f"[{rank}] {json.dumps(wanted)}\n" in output
         assert f"[{rank}] 192.0.2.3:" in output

@@ -1,4 +1,4 @@
-"""`jax-ep launch` and `jax_ep.initialize`."""
+"""`jax-ep launch`, on one host."""
 
 import json
 import signal
@@ -6,12 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 from commands import JAX_EP, launch, run, start
 from typer.testing import CliRunner
 
-import jax_ep
 from jax_ep import _launch
 from jax_ep._cli import app
 
@@ -122,50 +120,6 @@ def test_bad_launches_say_why(arguments, message):
     command = ["launch", *arguments.split()]
     result = CliRunner().invoke(app, command, env={"CUDA_VISIBLE_DEVICES": ""})
     assert (result.exit_code, message in result.output) == (2, True), result.output
-
-
-@pytest.mark.parametrize(
-    ("variables", "method"),
-    [
-        ({}, None),
-        ({"SLURM_NTASKS": "8"}, None),
-        ({"SLURM_NTASKS": "1", "SLURM_STEP_NODELIST": "a"}, None),
-        ({"SLURM_NTASKS": "8", "SLURM_STEP_NODELIST": "a"}, "slurm"),
-        ({"OMPI_COMM_WORLD_SIZE": "2", "SLURM_NTASKS": "8", "SLURM_STEP_NODELIST": "a"}, "ompi"),
-        ({"KUBERNETES_SERVICE_HOST": "a"}, None),
-        ({"KUBERNETES_SERVICE_HOST": "a", "JOB_COMPLETION_INDEX": "0"}, "k8s"),
-    ],
-)
-def test_initialize_joins_only_a_job_of_several(monkeypatch, variables, method):
-    methods = []
-    monkeypatch.setattr("atexit.register", lambda _: None)
-    monkeypatch.setattr("os.environ", variables)
-    monkeypatch.setattr(
-        jax.distributed,
-        "initialize",
-        lambda cluster_detection_method: methods.append(cluster_detection_method),
-    )
-    jax_ep.initialize()
-    assert methods == ([method] if method else [])
-
-
-def test_initialize_finds_rank_0_under_open_mpi_5_or_says_how(monkeypatch):
-    env = {"PRTE_LAUNCHED": "1", "PMIX_NAMESPACE": "prterun-gpu-a-4097@1"}
-    env |= {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
-    calls = []
-    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
-    monkeypatch.setitem(sys.modules, "mpi4py", None)
-    monkeypatch.setattr("atexit.register", lambda _: None)
-    monkeypatch.setattr("os.environ", env)
-    env |= {"OMPI_COMM_WORLD_RANK": "3", "PMIX_HOSTNAME": "gpu-b"}
-    jax_ep.initialize()
-    env["OMPI_COMM_WORLD_RANK"] = "0"
-    with pytest.raises(RuntimeError, match="Start mpirun on rank 0's host"):
-        jax_ep.initialize()
-    env["JAX_COORDINATOR_ADDRESS"] = "gpu-b:1234"
-    jax_ep.initialize()
-    found = [(c["coordinator_address"], c["process_id"], c["local_device_ids"]) for c in calls]
-    assert found == [("gpu-a:65534", 3, [1]), ("gpu-b:1234", 0, [1])]
 
 
 def test_importing_the_library_loads_nothing_optional():

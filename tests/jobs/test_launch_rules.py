@@ -4,17 +4,11 @@ import re
 
 import pytest
 
+from jax_ep._launch import coordinator
 from jax_ep._launch.agent.messages import decode, encode
 from jax_ep._launch.hosts import Host, parse_hosts, read_hostfile
-from jax_ep._launch.placement import (
-    Offer,
-    Platform,
-    choose_platform,
-    coordinator_address,
-    count_ranks,
-    default_variables,
-    rank_variables,
-)
+from jax_ep._launch.output import Lines
+from jax_ep._launch.placement import Offer, Platform, choose_platform, count_ranks, rank_variables
 from jax_ep._launch.verdict import Verdict
 
 
@@ -49,7 +43,10 @@ def test_host_files_as_people_save_them(tmp_path, data):
         (b"a 8", "line 1 ('a 8'): '8' is neither"),
         (b"a b", "'b' is neither"),
         (b"a,b", "'a,b' is not a host's name"),
-        (b"node[1-4]", "'node[1-4]' is not a host's name"),
+        (b"node[4-1]", "'[4-1]' is not a list of rising ranges"),
+        (b"node[1-4", "'node[1-4' is not a host's name"),
+        (b"node[1-999999999999]", "more than 10000 hosts are named"),
+        (b"a:2222", "2222 in 'a:2222' looks like a port"),
         (b"-v", "'-v' is not a host's name"),
         (b"a:2 slots=2", "`slots` is given twice"),
         (b"a slots=4 max_slots=2", "`slots` is 4, but `max_slots` is 2"),
@@ -63,10 +60,35 @@ def test_bad_host_files_give_the_line(tmp_path, data, message):
         read(tmp_path, data)
 
 
-def test_a_list_of_hosts():
-    assert parse_hosts("a:2, b,fd00::1,a,") == [Host("a", 3), Host("b"), Host("fd00::1")]
-    with pytest.raises(ValueError, match="--hosts 'a b': 'a b' is not a host's name"):
-        parse_hosts("a b")
+@pytest.mark.parametrize(
+    ("text", "hosts"),
+    [
+        ("a:2, b,fd00::1,a,", [("a", 3), ("b",), ("fd00::1",)]),
+        ("node1,Node1,NODE1.", [("node1", 3)]),
+        ("me@a,Me@a", [("me@a",), ("Me@a",)]),
+        ("node[08-10,12]", [("node08",), ("node09",), ("node10",), ("node12",)]),
+        ("me@n[9-10]-ib:4,b", [("me@n9-ib", 4), ("me@n10-ib", 4), ("b",)]),
+        ("r[1-2]n[1,3]", [("r1n1",), ("r1n3",), ("r2n1",), ("r2n3",)]),
+        ("[fd00::1]:8", [("fd00::1", 8)]),
+    ],
+)
+def test_a_list_of_hosts(text, hosts):
+    assert parse_hosts(text) == [Host(*host) for host in hosts]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a b", "--hosts 'a b': 'a b' is not a host's name"),
+        ("node1:2222", 'Give a port with --ssh "ssh -p 2222"'),
+        ("me@node1:22", "22 in 'me@node1:22' looks like a port"),
+        ("[fd00::1]:2222", "looks like a port"),
+        ("n[1-99999]x[1-99999]", "more than 10000 hosts are named"),
+    ],
+)
+def test_bad_lists_of_hosts_say_why(text, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        parse_hosts(text)
 
 
 def offers(hosts, gpus=8):
@@ -94,29 +116,80 @@ def test_a_host_with_too_few_gpus_is_named():
         choose_platform(None, offers("a") + offers("b", gpus=0), share_gpu=False)
 
 
-def test_each_rank_takes_the_next_gpu_of_its_host_and_only_one_host_uses_loopback():
-    ranks = rank_variables(Platform.GPU, [2, 1], "a:7")
+def test_two_names_of_one_machine_cannot_take_the_same_gpus():
+    twins = [offer._replace(cards="GPU-1") for offer in offers("a,me@a.org")]
+    with pytest.raises(ValueError, match=r"a and me@a\.org are one machine"):
+        count_ranks(twins, None, gpu_each=True)
+
+
+def test_each_rank_takes_the_next_gpu_of_its_host():
+    ranks = rank_variables(Platform.GPU, [2, 1], {})
     assert [each["JAX_LOCAL_DEVICE_IDS"] for each in ranks] == ["0", "1", "0"]
-    assert "JAX_COORDINATOR_BIND_ADDRESS" not in ranks[0]
-    assert ["lo" in default_variables(Platform.GPU, n).values() for n in (1, 2)] == [True, False]
+
+
+def meet(first_address, wish):
+    """The variables of a job on hosts a and b. As on Debian, a takes its own name for loopback."""
+    own = [("192.0.2.1", "198.51.100.1", "fd00::1"), ("192.0.2.2", "198.51.100.2", "fd00::2")]
+    names = {"a": "192.0.2.1", "b": "192.0.2.2", "fast": "198.51.100.1", "localhost": "127.0.0.1"}
+
+    def routes(name, addresses, table):
+        address = table.get(name, name)
+        ends = [end for end in (*addresses, "127.0.0.1") if end[:4] == address[:4]]
+        return {address: ends[0]} if ends else {}
+
+    def survey(name):
+        return [routes(name, own[0], names | {"a": "127.0.1.1"}), routes(name, own[1], names)]
+
+    both = [
+        Offer(Host("me@a"), 0, 7, first_address, network="a"),
+        Offer(Host("b"), 0, 8, "192.0.2.2", "192.0.2.1", network="b"),
+    ]
+    return coordinator.choose(both, wish and coordinator.parse_wish(wish), survey).variables({})
 
 
 @pytest.mark.parametrize(
-    ("first", "wish", "address"),
+    ("first", "wish", "address", "listens"),
     [
-        ("192.0.2.1", None, "192.0.2.1:7"),
-        ("127.0.1.1", None, "192.0.2.9:7"),
-        ("fd00::1", None, "[fd00::1]:7"),
-        ("", None, "a:7"),
-        ("192.0.2.1", "fast", "fast:7"),
-        ("192.0.2.1", "fast:99", "fast:99"),
-        ("192.0.2.1", "fd00::1", "[fd00::1]:7"),
+        ("192.0.2.1", None, "192.0.2.1:7", "192.0.2.1:7"),
+        ("127.0.1.1", None, "192.0.2.1:7", "192.0.2.1:7"),
+        ("fd00::1", None, "[fd00::1]:7", "[fd00::1]:7"),
+        ("", None, "192.0.2.1:7", "192.0.2.1:7"),
+        ("192.0.2.1", "fast", "fast:7", "198.51.100.1:7"),
+        ("192.0.2.1", "fast:99", "fast:99", "198.51.100.1:99"),
+        ("192.0.2.1", "fd00::1", "[fd00::1]:7", "[fd00::1]:7"),
     ],
 )
-def test_the_coordinator_is_where_the_other_hosts_reach_it(first, wish, address):
-    both = [Offer(Host("me@a"), 0, 7, first), Offer(Host("b"), 0, 8, "192.0.2.2", "192.0.2.9")]
-    assert coordinator_address(both, wish) == address
-    assert coordinator_address(both[:1], None) == "127.0.0.1:7"
+def test_the_coordinator_listens_only_where_the_other_hosts_reach_it(first, wish, address, listens):
+    wanted = {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": listens}
+    assert meet(first, wish) == wanted
+
+
+@pytest.mark.parametrize(
+    ("wish", "message"),
+    [
+        ("localhost", "b takes that for itself"),
+        ("b", "that is b, but rank 0 runs on me@a"),
+        ("nowhere", "b finds no address or route for it"),
+        ("a:70000", "with a port from 1 to 65535"),
+    ],
+)
+def test_a_coordinator_that_the_ranks_could_not_reach_is_refused(wish, message):
+    with pytest.raises(ValueError, match=message):
+        meet("192.0.2.1", wish)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "shown"),
+    [
+        ([(0, b"1%\r"), (0, b"2%\r"), (0, b"\n")], b"[0] 1%\r[0] 2%\r\n"),
+        ([(0, b"a"), (0, b"b\r\n")], b"[0] ab\r\n"),
+        ([(0, b"1%\r"), (1, b"a\n"), (0, b"2%\r")], b"[0] 1%\r\n[1] a\n[0] 2%\r"),
+        ([(0, b"a"), (1, b"b\n"), (0, b"\n"), (0, b"\n")], b"[0] a\n[1] b\n[0] \n"),
+    ],
+)
+def test_every_line_has_one_rank_and_its_tag(pieces, shown):
+    lines = Lines()
+    assert b"".join(lines.merge((rank, "stdout"), text) for rank, text in pieces) == shown
 
 
 def test_a_login_scripts_text_does_not_spoil_a_message():

@@ -1,10 +1,9 @@
 """Groups that span processes."""
 
 import re
-from pathlib import Path
 
 import pytest
-from commands import TESTS, launch, run
+from commands import TESTS, launch
 
 SCRIPTS = TESTS / "jobs/scripts.py"
 
@@ -73,24 +72,3 @@ def test_calls_in_different_orders_are_a_named_mismatch():
 def test_eight_sms_are_enough():
     output = launch("gpu", 2, SCRIPTS, "run_a_layer", CUDA_MPS_ACTIVE_THREAD_PERCENTAGE="6.25")
     assert output.count("exact") == 2
-
-
-@pytest.mark.gpu
-def test_an_older_nvshmem_is_named_in_every_process_and_auto_goes_on_without_it(tmp_path):
-    function = "void nvshmemx_vendor_get_version_info(int* a, int* b, int* c)"
-    (tmp_path / "old.c").write_text(function + "{ *a = 3; *b = *c = 1; }")
-    run(["cc", "-shared", "-fPIC", tmp_path / "old.c", "-o", tmp_path / "old.so"])
-    output = launch("gpu", 2, "-x", f"LD_PRELOAD={tmp_path}/old.so", SCRIPTS, "fall_back")
-    assert output.count("raised: NVSHMEM 3.1 is loaded, but jax_ep was built on 3.") == 2
-    assert output.count("slower xla back end on GPUs. NVSHMEM 3.1 is loaded") == 2
-    assert output.count("] exact") == 2
-
-
-@pytest.mark.gpu
-def test_two_hosts_with_no_nic_are_told_so():
-    no_path = {"NVSHMEM_DISABLE_P2P": "1", "NVSHMEM_REMOTE_TRANSPORT": "none"}
-    no_path["NVSHMEM_IB_ENABLE_IBGDA"] = "0"
-    output = launch("gpu", 2, SCRIPTS, "pose_as_hosts", status=1, timeout=60, **no_path)
-    assert "NVSHMEM could not start" in output
-    has_nic = any(Path("/sys/class/infiniband").glob("*"))
-    assert ("The job spans 2 hosts, but this one has no RDMA NIC" in output) != has_nic

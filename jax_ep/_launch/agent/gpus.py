@@ -1,18 +1,23 @@
-"""Counts a host's GPUs."""
+"""Describes a host's GPUs."""
 
 import os
+import re
 import shutil
 import subprocess
 
 
-def count_gpus() -> int:
-    """The GPUs that a child process would see. This process makes no CUDA context to find out."""
+def describe_gpus() -> tuple[int, str]:
+    """How many a child process would see, and any text that tells them from other hosts' GPUs.
+
+    This process makes no CUDA context to find out.
+    """
     if not shutil.which("nvidia-smi"):
-        return 0
+        return 0, ""
     listing = subprocess.run(
         ["nvidia-smi", "-L"], stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
-    )
-    present = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return present
-    return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+    ).stdout
+    count = sum(line.startswith("GPU ") for line in listing.splitlines())
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        count = min(count, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+    first = re.search(r"UUID: (GPU-[\w-]+)", listing)
+    return count, f"{first[1]} {visible}" if first else ""

@@ -10,27 +10,32 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any
 
-from .gpus import count_gpus
+from jax_ep import _addresses
+
+from .gpus import describe_gpus
 from .messages import BEAT_SECONDS, decode, encode, pack, unpack
 from .mps import shared_gpu
+from .private import private_files
 from .ranks import POLL_SECONDS, Ranks
+from .relay import pieces
 
 _FLUSH_SECONDS = 60.0
-_LONGEST_LINE = 2**20
 
 
 class Keeper:
     """The main thread never writes to the launcher, so a dead network cannot block it."""
 
     def __init__(self) -> None:
-        self._orders: queue.Queue[dict[str, Any]] = queue.Queue()
+        self._orders: queue.Queue[tuple[str, dict[str, Any]]] = queue.Queue()
         self._reports: queue.Queue[bytes | None] = queue.Queue()
         self._writing = threading.Lock()
         self._relays: list[threading.Thread] = []
         self._expiry = math.inf  # When we give a silent launcher up.
         self._dismissed = False
+        self._paused: list[str] = []  # The streams that the launcher's reader lags behind.
 
     def run(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -39,20 +44,35 @@ class Keeper:
         _in_thread(self._listen)
         reporter = _in_thread(self._report)
         try:
-            if setting := self._next_order():
-                _settle(**setting)
-                self._reports.put(encode("hello", **_describe_host()))
-            if job := self._next_order():
-                self._keep(**job)
+            while order := self._next_order():
+                match order:
+                    case "settle", setting:
+                        _settle(**setting)
+                        self._reports.put(encode("answer", **_describe_host()))
+                    case "survey", {"name": name}:
+                        self._reports.put(encode("answer", routes=_addresses.routes(name)))
+                    case "start", job:
+                        self._keep(**job)
         except (ValueError, OSError) as error:
             self._reports.put(encode("error", text=str(error)))
+        self._dismiss()
         self._reports.put(None)
         deadline = time.monotonic() + _FLUSH_SECONDS
         for thread in (*self._relays, reporter):
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _keep(self, arguments: list[str], ranks: list[dict[str, Any]], share_gpu: bool) -> None:
+    def _keep(
+        self,
+        arguments: list[str],
+        ranks: list[dict[str, Any]],
+        share_gpu: bool,
+        coordinator: str,
+        files: dict[str, str],
+    ) -> None:
+        """Each of `files` is a variable, with the text of the file that it is to name."""
+        _addresses.bypass_proxy(coordinator)
         with contextlib.ExitStack() as stack:
+            paths = stack.enter_context(private_files(files))
             # The daemon starts first, so that it is no orphan of ours and is asked to quit.
             shares = stack.enter_context(shared_gpu(len(ranks))) if share_gpu else [{}] * len(ranks)
             processes = Ranks()
@@ -60,7 +80,7 @@ class Keeper:
             command = [unpack(each) for each in arguments]
             streams = {}
             for each, share in zip(ranks, shares, strict=True):
-                env = each["defaults"] | dict(os.environ) | each["variables"] | share
+                env = each["defaults"] | paths | dict(os.environ) | each["variables"] | share
                 streams[each["rank"]] = processes.start(each["rank"], command, env, each["sinks"])
             for rank, named in streams.items():
                 self._relays += [_in_thread(self._relay, rank, *item) for item in named.items()]
@@ -69,7 +89,7 @@ class Keeper:
                     self._reports.put(encode("state", rank=rank, state=state))
                 time.sleep(POLL_SECONDS)
 
-    def _next_order(self) -> dict[str, Any] | None:
+    def _next_order(self) -> tuple[str, dict[str, Any]] | None:
         while self._is_wanted():
             with contextlib.suppress(queue.Empty):
                 return self._orders.get(timeout=POLL_SECONDS)
@@ -87,8 +107,10 @@ class Keeper:
             for _, kind, fields in map(decode, orders):
                 if kind == "beat":
                     self._expiry = time.monotonic() + fields["patience"]
+                elif kind == "pause":
+                    self._paused = fields["streams"]
                 elif kind:
-                    self._orders.put(fields)
+                    self._orders.put((kind, fields))
         self._dismiss()
 
     def _report(self) -> None:
@@ -102,12 +124,15 @@ class Keeper:
             self._write(report)
 
     def _relay(self, rank: int, name: str, stream: IO[bytes]) -> None:
-        while line := stream.readline(_LONGEST_LINE):
-            if name != "notes":
-                self._write(encode(name, rank=rank, line=pack(line)))
-                continue
-            with contextlib.suppress(ValueError):  # Cut short by the rank's death.
-                self._write(encode("state", rank=rank, state=json.loads(line)))
+        if name == "notes":
+            for line in stream:
+                with contextlib.suppress(ValueError):  # Cut short by the rank's death.
+                    self._write(encode("state", rank=rank, state=json.loads(line)))
+            return
+        for piece in pieces(stream.fileno()):
+            self._write(encode(name, rank=rank, text=pack(piece)))
+            while name in self._paused and not self._dismissed:
+                time.sleep(POLL_SECONDS)
 
     def _write(self, message: bytes) -> None:
         with self._writing, contextlib.suppress(OSError):
@@ -127,11 +152,25 @@ def _settle(folder: str, variables: dict[str, str]) -> None:
 
 
 def _describe_host() -> dict[str, Any]:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        port = probe.getsockname()[1]
+    gpus, cards = describe_gpus()
     client, _, server, _ = (os.environ.get("SSH_CONNECTION", "").split() + [""] * 4)[:4]
-    return {"gpus": count_gpus(), "port": port, "address": server, "launcher_address": client}
+    return {
+        "gpus": gpus,
+        "port": _addresses.free_port(),
+        "address": server,
+        "launcher_address": client,
+        "network": _network(),
+        "cards": cards,
+    }
+
+
+def _network() -> str:
+    """The same text wherever 127.0.0.1 means the same."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return socket.gethostname()
 
 
 def _in_thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:

@@ -1,0 +1,119 @@
+// Ranks as threads of one process, as XLA runs them, while the driver is kept waiting.
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <thread>
+#include <utility>
+
+#include "tests/gpu/world.h"
+
+namespace jax_ep::test {
+namespace {
+
+using namespace std::chrono_literals;
+using enum Operation;
+
+constexpr int kRanks = 4;
+constexpr int kLateRank = 2;
+
+// Freeing waits for the GPU's kernels with a lock held, as loading a module and instantiating a
+// graph may.
+void block_in_driver() {
+  std::this_thread::sleep_for(5ms);  // Until the other ranks have launched, if they may.
+  free_window(0, allocate_window(0, 1 << 24));
+}
+
+// Runs a layer with a thread for each rank. `launch` makes one call of one rank.
+void run_threads(World& world, bool latency,
+                 const std::function<void(int rank, Operation, Half)>& launch) {
+  world.draw_inputs();
+  std::vector<std::jthread> threads;
+  for (int rank = 0; rank < kRanks; ++rank) {
+    threads.emplace_back([&, rank] {
+      for (const Operation operation : kOperations) {
+        if (latency) launch(rank, operation, Half::kSend);
+        launch(rank, operation, latency ? Half::kReceive : Half::kWhole);
+      }
+    });
+  }
+}
+
+Case gated_case(bool latency, bool gated = true) {
+  return {.ranks = kRanks,
+          .tokens = 20,
+          .hidden = 3000,  // Two pieces, so that a call has several launches.
+          .latency = latency,
+          .timeout = gated ? 20 : 0.5,
+          .gated = gated};
+}
+
+void a_rank_may_block_in_the_driver_between_calls(bool latency, bool gated) {
+  World world(gated_case(latency, gated));
+  run_threads(world, latency, [&](int rank, Operation operation, Half half) {
+    if (rank == kLateRank) block_in_driver();
+    world[rank].enqueue(operation, half);
+  });
+  // Without the gate, only the kernels' deadline ends it.
+  EXPECT(gated ? world.verdict().empty() : world.verdict().find("waited") != std::string::npos);
+}
+
+// As if a thread outside the group had taken the driver's lock between two ranks' launches.
+void a_launch_may_wait_for_the_kernels_of_the_other_ranks(bool latency) {
+  World world(gated_case(latency));
+  int calls = 0, attempts = 0;
+  run_threads(world, latency, [&](int rank, Operation operation, Half half) {
+    const Rank& own = world[rank];
+    bool blocks = rank == kLateRank;
+    if (blocks) ++calls;
+    const auto enqueue = [&](const Link& link) {
+      if (rank == kLateRank) ++attempts;
+      if (std::exchange(blocks, false)) block_in_driver();
+      return own.enqueue(link, operation, half);
+    };
+    check(own.endpoint.launch(own.stream, enqueue), "launch");
+  });
+  world.expect_right_results();
+  EXPECT(attempts >= 2 * calls);
+}
+
+void another_thread_may_use_the_driver_all_the_time(bool latency) {
+  World world(gated_case(latency));
+  const std::jthread other([](std::stop_token stop) {
+    while (!stop.stop_requested()) block_in_driver();
+  });
+  for (int round = 0; round < 50; ++round) {
+    run_threads(world, latency, [&](int rank, Operation operation, Half half) {
+      world[rank].enqueue(operation, half);
+    });
+    world.expect_right_results();
+  }
+}
+
+void a_thread_that_never_comes_is_named() {
+  World world({.ranks = 2, .tokens = 20, .hidden = 64, .timeout = 0.2, .gated = true});
+  const auto error_of = [&](int rank) -> std::string {
+    try {
+      world[rank].enqueue(kPlan, Half::kWhole);
+    } catch (const std::runtime_error& error) {
+      return error.what();
+    }
+    return "";
+  };
+  EXPECT(error_of(0).starts_with("rank 0 waited 0.2 s for rank 1 to begin the call"));
+  EXPECT(error_of(1).starts_with("another rank of this group has given up"));
+}
+
+}  // namespace
+}  // namespace jax_ep::test
+
+int main() {
+  using namespace jax_ep::test;
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", true);  // A hardware queue for each rank.
+  for (const bool latency : {false, true}) {
+    for (const bool gated : {false, true})
+      RUN(a_rank_may_block_in_the_driver_between_calls(latency, gated));
+    RUN(a_launch_may_wait_for_the_kernels_of_the_other_ranks(latency));
+    RUN(another_thread_may_use_the_driver_all_the_time(latency));
+  }
+  RUN(a_thread_that_never_comes_is_named());
+}
