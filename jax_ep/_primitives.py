@@ -1,6 +1,7 @@
 """The operations as JAX primitives, with their types and lowering. _transforms.py has the rest.
 
 Except in `plan`, the operands are the plan's routes followed by the data. None has an effect.
+No operand is empty: XLA can crash on a `shard_map` that so much as reads an empty argument.
 """
 
 import dataclasses
@@ -18,7 +19,8 @@ from jax.interpreters import mlir
 from jax_ep import _fp8
 from jax_ep._backends import Backend, Routes
 from jax_ep._config import Sizes, describe_mesh
-from jax_ep._jax_compat import aval_like, lowering_mesh, vary_together
+from jax_ep._jax_compat import aval_like, lowering_mesh, vary_together, varying_axes
+from jax_ep._stages import map_own_stages
 from jax_ep._topology import copies
 
 
@@ -28,6 +30,7 @@ class Call:
 
     backend: Backend
     sizes: Sizes
+    stage_dims: int = 0  # Leading axes of every operand and result, from `vmap` on explicit axes.
 
     def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The routes and the data."""
@@ -50,12 +53,19 @@ def plan(call: Call, expert_ids: jax.Array) -> list[jax.Array]:
 def dispatch(
     call: Call, routes: Routes, arrays: Sequence[Any], zero_tail: bool, wire: str | None = None
 ) -> list[jax.Array]:
-    return call.bind(dispatch_p, *routes, *arrays, zero_tail=zero_tail, wire=wire) if arrays else []
+    sent, options = [x for x in arrays if x.size], {"zero_tail": zero_tail, "wire": wire}
+    rows = iter(call.bind(dispatch_p, *routes, *sent, **options) if sent else ())
+    return [
+        next(rows) if x.size else _empty((call.sizes.num_rows, *x.shape[1:]), x.dtype, *routes, x)
+        for x in arrays
+    ]
 
 
 def dispatch_fp8(
     call: Call, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
 ) -> list[jax.Array]:
+    if x.size == 0:
+        return [_empty(*result, *routes, x) for result in _fp8_results(call, [x])]
     return call.bind(dispatch_fp8_p, *routes, x, zero_tail=zero_tail, power_of_two=power_of_two)
 
 
@@ -64,11 +74,15 @@ def combine(call: Call, routes: Routes, *data: jax.Array) -> jax.Array:
 
     With both terms of a derivative in one primitive, its transpose dispatches the cotangent once.
     """
+    if (rows := data[0]).size == 0:
+        return _empty((call.sizes.num_tokens, *rows.shape[1:]), rows.dtype, *routes, *data)
     return call.bind(combine_p, *routes, *data)[0]
 
 
 def combine_weighted(call: Call, routes: Routes, rows: jax.Array, weights: jax.Array) -> jax.Array:
     """From weights [T, K]. The back end gets them both as they are and dispatched, and picks."""
+    if rows.size == 0:
+        return combine(call, routes, rows, weights)
     by_row = dispatch_weights(call, routes, weights)
     return call.bind(combine_weighted_p, *routes, rows, by_row, weights)[0]
 
@@ -81,6 +95,12 @@ def collect_weights(call: Call, routes: Routes, values: jax.Array) -> jax.Array:
     return call.bind(collect_weights_p, *routes, values)[0]
 
 
+def _empty(shape: tuple[int, ...], dtype: Any, *operands: jax.Array) -> jax.Array:
+    """A result with no elements, which varies as the operands do but reads none of them."""
+    axes = frozenset().union(*map(varying_axes, operands))
+    return vary_together([jnp.zeros(shape, dtype)], axes)[0]
+
+
 # Lowering, and with it the types of the results.
 
 
@@ -90,11 +110,18 @@ def _primitive(name: str, run: Callable[..., Any], results: Callable[..., Any]) 
 
     @primitive.def_abstract_eval
     def _(*avals: Any, call: Call, **options: Any) -> list[Any]:
-        return [aval_like(avals[0], shape, dtype) for shape, dtype in results(call, avals)]
+        one = [jax.ShapeDtypeStruct(x.shape[call.stage_dims :], x.dtype) for x in avals]
+        return [aval_like(avals[0], *result, call.stage_dims) for result in results(call, one)]
+
+    def run_stages(call: Call, *operands: jax.Array, **options: Any) -> Any:
+        inner = dataclasses.replace(call, stage_dims=call.stage_dims - 1)
+        one = functools.partial(inner.bind, primitive, **options)
+        return map_own_stages(one, operands, [True] * len(operands))
 
     def lower(context: Any, *operands: Any, call: Call, **options: Any) -> Any:
         _check_devices(context, call)
-        return mlir.lower_fun(functools.partial(run, call, **options))(context, *operands)
+        body = functools.partial(run_stages if call.stage_dims else run, call, **options)
+        return mlir.lower_fun(body)(context, *operands)
 
     mlir.register_lowering(primitive, lower)
     return primitive
@@ -125,21 +152,15 @@ def _run_dispatch(
     if wire == "fp8":
         quantized = (_run_dispatch_fp8(call, *routes, x, zero_tail=zero_tail) for x in arrays)
         return [_fp8.dequantize(q, s, x.dtype) for (q, s), x in zip(quantized, arrays, strict=True)]
-    sent = [_to_bytes(x) for x in arrays if x.size]  # XLA can crash on empty operands.
-    rows = iter(call.backend.dispatch(call.sizes, routes, sent, zero_tail) if sent else ())
-    return [
-        _from_bytes(next(rows), x.dtype) if x.size else _empty(call.sizes.num_rows, x)
-        for x in arrays
-    ]
+    rows = call.backend.dispatch(call.sizes, routes, [_to_bytes(x) for x in arrays], zero_tail)
+    return [_from_bytes(each, x.dtype) for each, x in zip(rows, arrays, strict=True)]
 
 
 def _run_dispatch_fp8(
     call: Call, *operands: jax.Array, zero_tail: bool, power_of_two: bool = False
 ) -> list[jax.Array]:
     *routes, x = operands
-    (values_shape, _), (scales_shape, _) = _fp8_results(call, operands)
-    if x.size == 0:
-        return [jnp.zeros(values_shape, _fp8.DTYPE), jnp.ones(scales_shape, jnp.float32)]
+    _, (scales_shape, _) = _fp8_results(call, operands)
     # A back end takes one long row, so inner rows must end where blocks do.
     wide = _fp8.pad_to_blocks(x) if x.ndim > 2 else x
     values, scales = call.backend.dispatch_fp8(
@@ -151,10 +172,6 @@ def _run_dispatch_fp8(
 def _fp8_results(call: Call, avals: Sequence[Any]) -> list[Any]:
     leading, width = (call.sizes.num_rows, *avals[-1].shape[1:-1]), avals[-1].shape[-1]
     return [((*leading, width), _fp8.DTYPE), ((*leading, _fp8.num_blocks(width)), jnp.float32)]
-
-
-def _empty(length: int, like: jax.Array) -> jax.Array:
-    return like.reshape(length, *like.shape[1:])
 
 
 def _to_bytes(x: jax.Array) -> jax.Array:
@@ -176,8 +193,6 @@ def terms_of(data: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 def _run_combine(call: Call, *operands: jax.Array) -> list[jax.Array]:
     routes, data = call.split(operands)
-    if data[0].size == 0:
-        return [_empty(call.sizes.num_tokens, data[0])]
     terms = [data] if len(data) == 3 else terms_of(data)  # Three are those of `combine_weighted`.
     sums = (call.backend.combine(call.sizes, routes, *term) for term in terms)
     return [functools.reduce(operator.add, sums)]

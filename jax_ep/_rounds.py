@@ -20,8 +20,9 @@ from jax_ep import _api
 from jax_ep._checks import as_expert_ids, positive_int
 from jax_ep._config import make_sizes
 from jax_ep._group import Group, backend_for_call
-from jax_ep._jax_compat import vary_together, varying_axes
+from jax_ep._jax_compat import StageAxes, stage_axes, vary_together, varying_axes
 from jax_ep._plan import Plan
+from jax_ep._stages import loop_in_step, one_by_one
 
 _FEW_ROUNDS = 8  # Up to here, a large sum over rounds stays in its own dtype.
 
@@ -57,17 +58,21 @@ def apply_experts(
 
     Args:
         fn: `fn(params, rows, group_sizes) -> rows`, on `capacity` rows laid out as by `dispatch`.
-            Each result must depend on its own row only. Any group may be empty.
+            Each result must depend on its own row only. Any group may be empty. Padding rows
+            are zeros: unless `fn` and its derivative are finite there, its parameters' gradient
+            can be NaN.
         params: This rank's experts, as any pytree.
         x: As in `dispatch`.
         expert_ids: As in `plan`.
         weights: As in `combine`.
         group: The ranks that take part.
-        capacity: The rows of one round. It sets memory and speed, not the result.
+        capacity: The rows of one round. It sets memory and speed. With more than one round, it
+            also sets the order of a token's sum, and so can change the result's last bit.
         alignment: As in `plan`.
 
     Returns:
-        [T, ...] in the dtype that `fn` returns.
+        [T, ...] in the dtype that `fn` returns. A token with an id that is neither an expert nor
+        -1 gives NaN.
     """
     if not callable(fn):
         raise TypeError(
@@ -78,11 +83,16 @@ def apply_experts(
     capacity = positive_int("capacity", capacity)
     whole = _api.plan(expert_ids, group, capacity=capacity, alignment=alignment)
     run, inputs = _trace_round(fn, params, x, weights, whole)
-    if capacity >= _worst_case(whole):
-        return run(whole, inputs)
     ids = as_expert_ids(expert_ids, config.top_k, config.num_experts)
-    # Outside `jit`, `shard_map` cannot run a `custom_vjp` that has symbolic zeros.
-    return jax.jit(functools.partial(_all_rounds, run), inline=True)(_schedule(ids, whole), inputs)
+    if capacity >= _worst_case(whole):
+        y = run(whole, inputs)
+    else:
+        schedule = jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), _schedule(ids, whole))
+        # Outside `jit`, `shard_map` cannot run a `custom_vjp` that has symbolic zeros.
+        rounds = jax.jit(functools.partial(_all_rounds, run, stage_axes()), inline=True)
+        y = rounds(schedule, inputs)
+    is_lost = ((ids < -1) | (ids >= config.num_experts)).any(1)
+    return jnp.where(jnp.expand_dims(is_lost, range(1, y.ndim)), jnp.nan, y)
 
 
 def _trace_round(
@@ -122,6 +132,7 @@ def _check_rows(rows: Any, capacity: int) -> None:
 # Which assignment goes in which round.
 
 
+@one_by_one
 def _schedule(ids: jax.Array, whole: Plan) -> _Schedule:
     """`whole` is the plan for all of `ids`, which serves as it is if no rank's rows overflow."""
     group, sizes = whole._group, whole._sizes
@@ -137,8 +148,7 @@ def _schedule(ids: jax.Array, whole: Plan) -> _Schedule:
         sliced = single._replace(round_of=round_of)
         return sliced._replace(first=sliced.plan(0))
 
-    schedule = lax.cond(num_rounds > 1, in_slices, lambda: single)
-    return jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), schedule)
+    return lax.cond(num_rounds > 1, in_slices, lambda: single)
 
 
 def _most_on_any_rank(rounds: jax.Array, group: Group) -> jax.Array:
@@ -171,30 +181,33 @@ def _tell_every_rank(value: jax.Array, group: Group) -> jax.Array:
 # The sum over rounds, and its gradient.
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _all_rounds(run: Round, schedule: _Schedule, inputs: list[Any]) -> jax.Array:
-    return _add_later_rounds(run(schedule.first, inputs), lambda p: run(p, inputs), schedule)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _all_rounds(run: Round, stages: StageAxes, schedule: _Schedule, inputs: list[Any]) -> jax.Array:
+    return _add_later_rounds(run(schedule.first, inputs), run, schedule, inputs)
 
 
-def _forward(run: Round, schedule: Any, marked: list[Any]) -> Any:
+def _forward(run: Round, stages: StageAxes, schedule: Any, marked: list[Any]) -> Any:
     """The inputs that are differentiated are `moving`, and the others `fixed`, by their places."""
     schedule = jax.custom_derivatives.custom_vjp_primal_tree_values(schedule)
     moving = {i: each.value for i, each in enumerate(marked) if each.perturbed}
     fixed = {i: each.value for i, each in enumerate(marked) if not each.perturbed}
-    y, pull_back = _vjp(run, schedule.first, moving, fixed)
-    y = _add_later_rounds(y, lambda plan: run(plan, _merge(moving, fixed)), schedule)
+    with stages.restored():
+        y, pull_back = _vjp(run, schedule.first, moving, fixed)
+        y = _add_later_rounds(y, run, schedule, _merge(moving, fixed))
     return y, (pull_back, schedule, moving, fixed)
 
 
-def _backward(run: Round, saved: Any, cotangent: Any) -> Any:
+def _backward(run: Round, stages: StageAxes, saved: Any, cotangent: Any) -> Any:
+    def again(plan: Plan, operands: Any) -> Any:
+        moving, fixed, cotangent = operands
+        return _vjp(run, plan, moving, fixed)[1](cotangent)
+
     pull_back, schedule, moving, fixed = saved
     gradients = {}
     if not isinstance(cotangent, SymbolicZero):
-        (gradients,) = _add_later_rounds(
-            pull_back(cotangent),
-            lambda plan: _vjp(run, plan, moving, fixed)[1](cotangent),
-            schedule,
-        )
+        operands = moving, fixed, cotangent
+        with stages.restored():
+            (gradients,) = _add_later_rounds(pull_back(cotangent), again, schedule, operands)
     return None, [gradients.get(i) for i in range(len(moving) + len(fixed))]
 
 
@@ -210,19 +223,24 @@ def _merge(moving: dict[int, Any], fixed: dict[int, Any]) -> list[Any]:
     return [inputs[i] for i in range(len(inputs))]
 
 
-def _add_later_rounds(first: Any, part: Callable[[Plan], Any], schedule: _Schedule) -> Any:
-    """Adds `part` of each later round to the tree `first`."""
+def _add_later_rounds(
+    first: Any, part: Callable[[Plan, Any], Any], schedule: _Schedule, operands: Any
+) -> Any:
+    """Adds `part(plan, operands)` of each later round to the tree `first`."""
 
-    def add(number: jax.Array, total: Any) -> Any:
-        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, part(schedule.plan(number)))
+    def add(number: jax.Array, total: Any, given: tuple[_Schedule, Any]) -> Any:
+        schedule, operands = given
+        term = part(schedule.plan(number), operands)
+        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, term)
 
-    def add_all(_: jax.Array, first: Any) -> Any:
+    def add_all(_: jax.Array, first: Any, given: tuple[_Schedule, Any]) -> Any:
+        schedule, _operands = given
         start = jax.tree.map(lambda x: _widen(x, schedule.first), first)
-        total = lax.fori_loop(1, schedule.num_rounds, add, start)
+        total = loop_in_step(schedule.num_rounds, add, start, given)
         return jax.tree.map(lambda a, b: a.astype(b.dtype), total, first)
 
     # A loop of at most one trip leaves `first` where it lies, which a `cond` may copy.
-    return lax.fori_loop(1, jnp.minimum(schedule.num_rounds, 2), add_all, first)
+    return loop_in_step(jnp.minimum(schedule.num_rounds, 2), add_all, first, (schedule, operands))
 
 
 def _widen(x: jax.Array, plan: Plan) -> jax.Array:

@@ -3,6 +3,7 @@
 `dispatch` and `combine` transpose into each other, as do `dispatch_weights` and `collect_weights`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
+from jax.sharding import PartitionSpec
 
 from jax_ep._checks import SUMMABLE
+from jax_ep._jax_compat import varying_axes
 from jax_ep._primitives import (
     Call,
     collect_weights_p,
@@ -27,18 +30,29 @@ from jax_ep._primitives import (
     plan_p,
     terms_of,
 )
+from jax_ep._stages import explicit_stages, map_own_stages
 
 # Batching. Under one plan, a batch is only a wider row.
 
 
 def _batch_one_by_one(
-    primitive: Primitive, operands: Sequence[Any], axes: Sequence[int | None], **params: Any
+    primitive: Primitive, operands: Sequence[Any], axes: Sequence[Any], *, call: Call, **options: Any
 ) -> tuple[list[jax.Array], list[int]]:
-    mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
-    results = lax.map(
-        lambda one: primitive.bind(*(one.get(i, x) for i, x in enumerate(operands)), **params),
-        mapped,
-    )
+    is_batched = [axis is not None for axis in axes]
+    operands = [jnp.moveaxis(x, a, 0) if a else x for x, a in zip(operands, axes, strict=True)]
+    batch = operands[is_batched.index(True)]
+    if (stages := explicit_stages(batch)) is None:
+        one = functools.partial(call.bind, primitive, **options)
+        results = map_own_stages(one, operands, is_batched)
+    else:  # The call keeps the stages' axis, and loops over it when it is lowered.
+
+        def for_each_stage(x: jax.Array) -> jax.Array:
+            spec = PartitionSpec(stages, *jax.typeof(x).sharding.spec)
+            return lax.broadcast(x, batch.shape[:1], out_sharding=spec)
+
+        stacks = (x if b else for_each_stage(x) for x, b in zip(operands, is_batched, strict=True))
+        call = dataclasses.replace(call, stage_dims=call.stage_dims + 1)
+        results = call.bind(primitive, *stacks, **options)
     return results, [0] * len(results)
 
 
@@ -46,20 +60,31 @@ def _batch_dispatch(
     operands: Sequence[Any], axes: Sequence[Any], *, call: Call, **options: Any
 ) -> Any:
     (routes, arrays), (route_axes, array_axes) = call.split(operands), call.split(axes)
-    if any(axis is not None for axis in route_axes):
+    if _has_stages(operands) or call.stage_dims or any(a is not None for a in route_axes):
         return _batch_one_by_one(dispatch_p, operands, axes, call=call, **options)
     wide = [
         x if a is None else jnp.moveaxis(x, a, 1) for x, a in zip(arrays, array_axes, strict=True)
     ]
-    return dispatch(call, routes, wide, **options), [None if a is None else 1 for a in array_axes]
+    # One call's results all vary alike, but only a batch may vary over `spmd_axis_name`.
+    apart = len({varying_axes(x) for x in wide}) > 1
+    calls = [[x] for x in wide] if apart else [wide]
+    rows = [each for sent in calls for each in dispatch(call, routes, sent, **options)]
+    return rows, [None if a is None else 1 for a in array_axes]
 
 
 def _batch_combine(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> Any:
     (routes, data), (route_axes, data_axes) = call.split(operands), call.split(axes)
-    if None in data_axes[::2] or any(a is not None for a in (*route_axes, *data_axes[1::2])):
+    others = (*route_axes, *data_axes[1::2])
+    only_rows = None not in data_axes[::2] and all(axis is None for axis in others)
+    if _has_stages(operands) or call.stage_dims or not only_rows:
         return _batch_one_by_one(combine_p, operands, axes, call=call)
     wide = [x if a is None else jnp.moveaxis(x, a, 1) for x, a in zip(data, data_axes, strict=True)]
     return [combine(call, routes, *wide)], [1]
+
+
+def _has_stages(operands: Sequence[Any]) -> bool:
+    """Nothing else can still be sharded inside `shard_map`: the calls refuse it."""
+    return any(any(jax.typeof(x).sharding.spec) for x in operands)
 
 
 for _each in (plan_p, dispatch_fp8_p, dispatch_weights_p, collect_weights_p):
@@ -139,7 +164,7 @@ def _combine_transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]
         return [*[None] * len(routes), spread]
 
     # A weight's gradient is a dot product taken where its row lies, so no [T, K, H] array exists.
-    wide, columns = spread.astype(jnp.float32), tuple(range(1, spread.ndim))
+    wide, columns = spread.astype(jnp.float32), tuple(range(call.stage_dims + 1, spread.ndim))
     results: list[Any] = [None] * len(routes)
     for rows, weights in terms_of(data):
         if ad.is_undefined_primal(rows):

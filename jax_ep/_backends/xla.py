@@ -17,6 +17,7 @@ from jax_ep import _fp8
 from jax_ep._backends import Routes
 from jax_ep._checks import round_up
 from jax_ep._config import Config, Sizes
+from jax_ep._ordinals import number_alike, sums_before
 
 
 class _Routes(NamedTuple):
@@ -38,15 +39,15 @@ class XlaBackend:
     def plan(self, sizes: Sizes, expert_ids: jax.Array) -> Sequence[jax.Array]:
         ranks, local = self.config.num_ranks, self.config.num_local_experts
         experts = jnp.where((expert_ids >= 0) & (expert_ids < ranks * local), expert_ids, -1)
-        ordinals, histogram = _number_alike(experts, ranks * local)
+        ordinals, histogram = number_alike(experts, ranks * local)
 
         offers = self._exchange(histogram.reshape(ranks, local))  # [source, local expert]
         demand = offers.sum(0, dtype=jnp.int32)
         counts = jnp.minimum(demand, _row_limit(demand, sizes))
         group_sizes = round_up(counts, sizes.alignment)
         room = jnp.full_like(counts, sizes.capacity) if sizes.batched else group_sizes
-        starts = _sums_before(offers)
-        quotas = jnp.stack([_sums_before(room) + starts, counts - starts], axis=-1)
+        starts = sums_before(offers)
+        quotas = jnp.stack([sums_before(room) + starts, counts - starts], axis=-1)
 
         quota = _pick(self._exchange(quotas).reshape(-1, 2), experts)
         first_row, kept = quota[..., 0], quota[..., 1]
@@ -127,19 +128,6 @@ def _as_bits(move: Any, x: jax.Array) -> jax.Array:
 
 def _add_in_order(terms: Any) -> jax.Array:
     return functools.reduce(operator.add, terms)
-
-
-def _sums_before(x: jax.Array) -> jax.Array:
-    return lax.cumsum(x) - x
-
-
-def _number_alike(experts: jax.Array, num_experts: int) -> tuple[jax.Array, jax.Array]:
-    """How many earlier assignments chose the same expert, and how many chose each in all."""
-    bins = experts.ravel() + 1
-    histogram = jnp.zeros(num_experts + 1, jnp.int32).at[bins].add(1)
-    positions = jnp.arange(bins.size, dtype=jnp.int32)
-    places = jnp.zeros_like(bins).at[jnp.argsort(bins)].set(positions, unique_indices=True)
-    return (places - _sums_before(histogram)[bins]).reshape(experts.shape), histogram[1:]
 
 
 def _row_limit(demand: jax.Array, sizes: Sizes) -> jax.Array | int:

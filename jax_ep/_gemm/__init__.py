@@ -4,15 +4,18 @@ On NVIDIA GPUs `lax.ragged_dot` compiles to a dense product of every row with ev
 it is Pallas kernels, or loops if jax cannot compile those. On other devices it is `lax.ragged_dot`.
 """
 
+import functools
 import importlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 from jax_ep._checks import SUMMABLE
 from jax_ep._jax_compat import HAS_PALLAS_TRITON, vary_together
+from jax_ep._stages import one_by_one
 
 products = importlib.import_module(".pallas" if HAS_PALLAS_TRITON else ".loops", __name__)
 _ROW_BY_ROW = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
@@ -35,24 +38,38 @@ def grouped_gemm(rows: jax.Array, kernels: jax.Array, group_sizes: jax.Array) ->
 
 @jax.custom_vjp
 def _gemm(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
-    on_gpu = products.multiply
-    return lax.platform_dependent(rows, kernels, sizes, cuda=on_gpu, default=lax.ragged_dot)
+    return _product(rows, kernels, sizes)
 
 
-def _backward(saved: Any, cotangent: jax.Array) -> Any:
-    def on_gpu(rows: Any, kernels: Any, sizes: Any, cotangent: Any) -> Any:
+_gemm.defvjp(
+    lambda *operands: (_gemm(*operands), operands),
+    lambda saved, cotangent: (*_gradients(*saved, cotangent), None),
+)
+
+
+@one_by_one
+def _product(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
+    elsewhere = functools.partial(lax.ragged_dot, out_sharding=_whole())
+    return lax.platform_dependent(rows, kernels, sizes, cuda=products.multiply, default=elsewhere)
+
+
+@one_by_one
+def _gradients(rows: jax.Array, kernels: jax.Array, sizes: jax.Array, cotangent: jax.Array) -> Any:
+    def on_gpu() -> Any:
         return (
             products.multiply(cotangent, kernels, sizes, transposed=True),
             products.sum_outer_products(rows, cotangent, sizes),
         )
 
-    def elsewhere(rows: Any, kernels: Any, sizes: Any, cotangent: Any) -> Any:
+    def elsewhere() -> Any:
         return (
-            lax.ragged_dot(cotangent, kernels.mT, sizes),
-            lax.ragged_dot_general(rows, cotangent, sizes, _ROW_BY_ROW),
+            lax.ragged_dot(cotangent, kernels.mT, sizes, out_sharding=_whole()),
+            lax.ragged_dot_general(rows, cotangent, sizes, _ROW_BY_ROW, out_sharding=_whole()),
         )
 
-    return *lax.platform_dependent(*saved, cotangent, cuda=on_gpu, default=elsewhere), None
+    return lax.platform_dependent(cuda=on_gpu, default=elsewhere)
 
 
-_gemm.defvjp(lambda *operands: (_gemm(*operands), operands), _backward)
+def _whole() -> P | None:
+    """`ragged_dot` infers no sharding, and wants one while any mesh axis is explicit."""
+    return P() if jax.sharding.get_abstract_mesh().explicit_axes else None

@@ -1,5 +1,7 @@
 """Maps experts to slots."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_ep._checks import as_expert_ids
+from jax_ep._config import Config
 from jax_ep._group import Group, backend_for_call
+from jax_ep._ordinals import number_alike
+from jax_ep._stages import one_by_one
 from jax_ep.balance._slots import Slots, checked_placement
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2^32 over the golden ratio.
@@ -16,8 +21,8 @@ _GOLDEN = np.uint32(0x9E3779B9)  # 2^32 over the golden ratio.
 def route(expert_ids: ArrayLike, placement: ArrayLike, group: Group) -> jax.Array:
     """Turns the router's ids into those of slots, for `plan` or `apply_experts`.
 
-    It runs inside `shard_map`, and sends nothing. An expert's replicas share its tokens about
-    equally. Which one a token takes depends only on the token's rank and position.
+    It runs inside `shard_map`, and sends nothing. An expert's replicas share a rank's
+    assignments to it equally, to within one, in an order that follows no pattern of the batch.
 
     Args:
         expert_ids: Integers [T, K]. -1 stays -1. Any other that has no slot becomes R * S, which
@@ -35,11 +40,30 @@ def route(expert_ids: ArrayLike, placement: ArrayLike, group: Group) -> jax.Arra
             f"`placement` has {placement.size} slots, but the group was made with "
             f"`num_experts={config.num_experts}`. Make it with `num_experts={placement.size}`."
         )
-    ids, slots = as_expert_ids(expert_ids, config.top_k, placement.size), Slots(placement)
+    ids = as_expert_ids(expert_ids, config.top_k, placement.size)
+    return one_by_one(functools.partial(_deal, config))(ids, placement)
 
-    # Multiples of the golden ratio fall evenly in [0, 1) at any stride. Taking turns would send all
-    # of an expert's tokens to one replica, if it were chosen by every other token.
-    tokens = lax.axis_index(config.axis_name) * len(ids) + jnp.arange(len(ids), dtype=jnp.int32)
-    fraction = (tokens.astype(jnp.uint32) * _GOLDEN >> 16)[:, None]  # Of 2^16.
-    replica = (fraction * slots.count(ids).astype(jnp.uint32) >> 16).astype(jnp.int32)
-    return jnp.where(ids == -1, -1, slots.find(ids, replica))
+
+def _deal(config: Config, ids: jax.Array, placement: jax.Array) -> jax.Array:
+    """Of an expert's assignments, each run of as many as it has replicas gives one to each.
+
+    A hash picks the replica that a run starts at. With a fixed start, or one that moves by a fixed
+    step, the tokens at one position of each sequence meet on one replica at some length.
+    """
+    slots = Slots(placement)
+    count = slots.count(ids)
+    ordinal, _ = number_alike(jnp.where(count > 0, ids, -1), placement.size)
+    replicas, rank = jnp.maximum(count, 1), lax.axis_index(config.axis_name)
+    # Ranks take turns too, for batches that have fewer assignments than an expert has replicas.
+    start = _hash(ids, rank // replicas, ordinal // replicas) + rank
+    return jnp.where(ids == -1, -1, slots.find(ids, (start + ordinal) % replicas))
+
+
+def _hash(*numbers: jax.Array) -> jax.Array:
+    """int32 in [0, 2^24)."""
+    bits = jnp.uint32(0)
+    for number in numbers:
+        bits += number.astype(jnp.uint32) + _GOLDEN
+        for _ in range(2):  # A product carries low bits up, and a shift brings high bits down.
+            bits = (bits ^ bits >> 16) * _GOLDEN
+    return (bits >> 8).astype(jnp.int32)

@@ -5,6 +5,7 @@ copy or sum between slots is local. So the collectives have one shape for all pl
 rank needs only a few times the memory of its own slots.
 """
 
+import functools
 import math
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from jax_ep._checks import as_array, is_key
 from jax_ep._config import Config
 from jax_ep._group import Group, backend_for_call
 from jax_ep._jax_compat import vary_together
+from jax_ep._stages import one_by_one
 from jax_ep.balance._slots import Slots, checked_placement
 
 Tree = TypeVar("Tree")
@@ -67,10 +69,11 @@ def sum_replicas(grads: Tree, placement: ArrayLike, group: Group) -> Tree:
             f"`grads` holds an array of {wrong[0]}, but must hold only floating-point gradients. "
             "Leave that one out."
         )
-    return jax.tree.unflatten(structure, _sum_replicas(leaves, placement, config))
+    sums = one_by_one(functools.partial(_sum_replicas, config))(leaves, placement)
+    return jax.tree.unflatten(structure, sums)
 
 
-def _sum_replicas(grads: Arrays, placement: jax.Array, config: Config) -> Arrays:
+def _sum_replicas(config: Config, grads: Arrays, placement: jax.Array) -> Arrays:
     # In round n, each rank takes its nth slot whose expert has another. One that has run out
     # takes some other slot, which adds to no total and is left as it was.
     is_shared = Slots(placement).count(placement) > 1
