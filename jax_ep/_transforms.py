@@ -36,7 +36,12 @@ from jax_ep._stages import explicit_stages, map_own_stages
 
 
 def _batch_one_by_one(
-    primitive: Primitive, operands: Sequence[Any], axes: Sequence[Any], *, call: Call, **options: Any
+    primitive: Primitive,
+    operands: Sequence[Any],
+    axes: Sequence[Any],
+    *,
+    call: Call,
+    **options: Any,
 ) -> tuple[list[jax.Array], list[int]]:
     is_batched = [axis is not None for axis in axes]
     operands = [jnp.moveaxis(x, a, 0) if a else x for x, a in zip(operands, axes, strict=True)]

@@ -32,7 +32,7 @@ class Benchmark:
         self._sharing, self._own_sms = gpus.share(self._rendezvous)
 
     def run(self, case: Case, *, baselines: bool = True, diagnose: bool = True) -> dict[str, Any]:
-        routing.check(case.routing, case.experts, case.top_k)
+        routing.check(case.routing, case.tokens, case.hidden, case.experts, case.top_k)
         self._case = case
         self._announce("making the group")
         free_before = gpus.look(self._rendezvous)[1]

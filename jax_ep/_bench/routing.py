@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 RECORDED_EXPERTS = 32
 RECORDED_TOP_K = 8
+LIMITS = {"--tokens": 2**18, "--hidden": 2**18, "--experts": 2**15, "--top-k": 255}
 _GROUPS, _GROUPS_PER_TOKEN = 8, 4  # DeepSeek-V3's gate.
 
 
@@ -25,7 +26,14 @@ def recorded() -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         return trace["expert_ids"].astype(np.int32), trace["weights"].astype(np.float32)
 
 
-def check(routing: Routing, experts: int, top_k: int) -> None:
+def check(routing: Routing, tokens: int, hidden: int, experts: int, top_k: int) -> None:
+    given = {"--tokens": tokens, "--hidden": hidden, "--experts": experts, "--top-k": top_k}
+    for option, value in given.items():
+        if value > LIMITS[option]:
+            raise ValueError(
+                f"{option} is {value}, but may be at most {LIMITS[option]}. Give the size for one "
+                "rank in one call of one layer."
+            )
     if top_k > experts:
         raise ValueError(f"--top-k is {top_k}, but there are only {experts} experts. Lower it.")
     if routing is Routing.RECORDED and (experts, top_k) != (RECORDED_EXPERTS, RECORDED_TOP_K):

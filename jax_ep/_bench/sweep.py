@@ -39,7 +39,7 @@ def cases(base: Case, sweeps: list[str]) -> dict[str, Case]:
             )
         for value in map(str.strip, values.split(",")):
             case = dataclasses.replace(base, **_changes(base, name, value))
-            routing.check(case.routing, case.experts, case.top_k)
+            routing.check(case.routing, case.tokens, case.hidden, case.experts, case.top_k)
             found[f"{name}={value}"] = case
     return found
 

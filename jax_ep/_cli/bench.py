@@ -80,7 +80,7 @@ def bench(
     """Check dispatch and combine, then time them beside the memory floor and plain JAX."""
     with errors_as_messages():
         experts = experts or (routing.RECORDED_EXPERTS if kind is Routing.RECORDED else 256)
-        routing.check(kind, experts, top_k)
+        routing.check(kind, tokens, hidden, experts, top_k)
         check_writable("--json", json_path)
         check_writable("--plot", plot_path)
         if plot_path:

@@ -45,7 +45,12 @@ def _count_once_a_token(places: NDArray[np.int32], size: int) -> Matrix:
 def sample(case: Case, kind: Routing) -> Iterator[NDArray[np.int32]]:
     """Each rank's expert ids. A large cluster's ranks draw theirs from one pool of tokens."""
     size = max(_MOST_SCORES // case.experts, 1)
-    if case.ranks * case.tokens <= size or kind is Routing.RECORDED:
+    if kind is Routing.RECORDED:  # One layer, repeated to fill the ranks.
+        layer = routing.recorded()[0][0]
+        for rank in range(case.ranks):
+            yield layer[(rank * case.tokens + np.arange(case.tokens)) % len(layer)]
+        return
+    if case.ranks * case.tokens <= size:
         yield from routing.sample(kind, (case.ranks, case.tokens, case.top_k), case.experts, 0)
         return
     pool = routing.sample(kind, (1, size, case.top_k), case.experts, 0)[0]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
@@ -18,6 +18,7 @@ from jax_ep._checks import SUMMABLE, is_positive_number, positive_int, round_up
 from jax_ep._config import Config
 from jax_ep._group import Group, config_of
 from jax_ep._rounds import apply_experts
+from jax_ep.nnx._params import make_param
 from jax_ep.nnx._routers import Router, SoftmaxRouter
 
 _SOFTMAX = SoftmaxRouter()
@@ -88,16 +89,15 @@ class MoE(nnx.Module):
         self.group, self.router, self.capacity_factor = group, router, capacity_factor
         self.activation, self.grouped_gemm, self.dtype = activation, grouped_gemm, dtype
 
-        def param(*shape: int, spec: P) -> nnx.Param:
-            sharding = NamedSharding(config.mesh, spec)
-            return nnx.Param(_initializer(shape, jnp.dtype(param_dtype), sharding)(rngs.params()))
+        def param(*shape: int, axes: tuple[Hashable, ...] = ()) -> nnx.Param:
+            return make_param(rngs.params(), shape, param_dtype, config.mesh, axes)
 
-        self.router_kernel = param(hidden, experts, spec=P())
+        self.router_kernel = param(hidden, experts)
         self.router_bias = RouterBias(jnp.zeros_like(self.router_kernel[0], jnp.float32))
-        self.gate_up = param(experts, hidden, 2 * width, spec=P(config.axis_name))
-        self.down = param(experts, width, hidden, spec=P(config.axis_name))
-        self.shared_gate_up = param(hidden, 2 * shared, spec=P()) if shared else None
-        self.shared_down = param(shared, hidden, spec=P()) if shared else None
+        self.gate_up = param(experts, hidden, 2 * width, axes=config.axis_name)
+        self.down = param(experts, width, hidden, axes=config.axis_name)
+        self.shared_gate_up = param(hidden, 2 * shared) if shared else None
+        self.shared_down = param(shared, hidden) if shared else None
 
     def __call__(
         self, x: jax.Array, *, mask: jax.Array | None = None, group: Group | None = None
@@ -133,7 +133,9 @@ class MoE(nnx.Module):
                 f"`loads` has shape {jnp.shape(loads)}, but must have that of `router_bias`, "
                 f"{self.router_bias.shape}. Pass `Stats.loads`, summed over any micro-batches."
             )
-        self.router_bias[...] += rate * jnp.sign(jnp.mean(loads, -1, keepdims=True) - loads)
+        step = rate * jnp.sign(jnp.mean(loads, -1, keepdims=True) - loads)
+        # A bias that was cast to half precision would round every step away.
+        self.router_bias.set_value(jnp.asarray(self.router_bias[...] + step.astype(jnp.float32)))
 
     def _on_rank(
         self, group: Group, x: jax.Array, mask: jax.Array, experts: Any, replicated: Any
@@ -159,13 +161,6 @@ class MoE(nnx.Module):
         return dot(self.activation(gate) * up, down)
 
 
-@functools.cache
-def _initializer(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> Any:
-    """No device ever holds more than its own experts."""
-    draw = jax.nn.initializers.lecun_normal(batch_axis=tuple(range(len(shape) - 2)))
-    return jax.jit(lambda key: draw(key, shape, dtype), out_shardings=sharding)
-
-
 def _stats(
     ids: jax.Array, probabilities: jax.Array, mask: jax.Array, axes: tuple[Hashable, ...]
 ) -> Stats:
@@ -186,7 +181,11 @@ def _map_tokens(
     def run(x: jax.Array, mask: jax.Array, *weights: Any) -> tuple[jax.Array, Stats]:
         split, padding = P(mesh.axis_names), (0, round_up(tokens, mesh.size) - tokens)
         mapped = jax.shard_map(
-            on_rank, in_specs=(split, split, P(config.axis_name), P()), out_specs=(split, P())
+            on_rank,
+            # With its devices, since no operand names them if all are NumPy arrays.
+            mesh=mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names)),
+            in_specs=(split, split, P(config.axis_name), P()),
+            out_specs=(split, P()),
         )
         rows = jnp.pad(x.reshape(tokens, -1), (padding, (0, 0)))
         y, stats = mapped(rows, jnp.pad(mask.ravel(), padding), *weights)

@@ -24,18 +24,19 @@ class SoftmaxRouter:
     """The likeliest experts by a softmax, as in Granite and Mixtral.
 
     Attributes:
-        normalize: Whether a token's weights are scaled to sum to 1.
+        normalize: Whether a token's weights are scaled to sum to 1. By default, unless `top_k` is
+            1: a lone weight would always be 1, and give the router no gradient.
     """
 
-    normalize: bool = True
+    normalize: bool | None = None
 
     def __post_init__(self) -> None:
-        flag("normalize", self.normalize)
+        _normalizes(self.normalize, top_k=1)
 
     def __call__(self, logits: jax.Array, bias: jax.Array, top_k: int) -> Choice:
         probabilities = jax.nn.softmax(logits)
         _, ids = lax.top_k(probabilities + bias, top_k)
-        if self.normalize:
+        if _normalizes(self.normalize, top_k):
             return ids, jax.nn.softmax(_chosen(logits, ids)), probabilities
         return ids, _chosen(probabilities, ids), probabilities
 
@@ -47,14 +48,17 @@ class GroupLimitedRouter:
     Attributes:
         num_groups: Equal runs of experts. A group's score is the sum of its best two.
         top_groups: The groups that a token may choose from.
-        scale: The sum of a token's weights.
+        scale: Multiplies the weights, so it is their sum if they are normalised.
+        normalize: As in `SoftmaxRouter`.
     """
 
     num_groups: int = 8
     top_groups: int = 4
     scale: float = 2.5
+    normalize: bool | None = None
 
     def __post_init__(self) -> None:
+        _normalizes(self.normalize, top_k=1)
         groups = positive_int("num_groups", self.num_groups)
         if positive_int("top_groups", self.top_groups) > groups:
             raise ValueError(
@@ -79,7 +83,12 @@ class GroupLimitedRouter:
 
         # A softmax of logarithms is each score over their sum, even if all of them underflow.
         logs = jax.nn.log_sigmoid(logits)
-        return ids, self.scale * jax.nn.softmax(_chosen(logs, ids)), jax.nn.softmax(logs)
+        to_weights = jax.nn.softmax if _normalizes(self.normalize, top_k) else jnp.exp
+        return ids, self.scale * to_weights(_chosen(logs, ids)), jax.nn.softmax(logs)
+
+
+def _normalizes(option: bool | None, top_k: int) -> bool:
+    return top_k > 1 if option is None else flag("normalize", option)
 
 
 def _chosen(values: jax.Array, ids: jax.Array) -> jax.Array:

@@ -94,6 +94,19 @@ def test_replicas_share_tokens_equally_even_if_the_routing_is_periodic(ranks):
     ranks.assert_equal(ranks.run(nearly_equal, ids, shares), np.ones((3, 2), bool))
 
 
+@pytest.mark.ranks(4, setups=[Setup()])
+@pytest.mark.parametrize("length", [144, 128, 89])
+def test_replicas_share_the_tokens_at_one_position_of_each_sequence(ranks, length):
+    group = ranks.group(num_experts=8, top_k=1, hidden=8, max_tokens=16 * length)
+    placement = np.array([[0, 1], [0, 2], [0, 3], [0, 4]])
+    ids = on_every_rank(ranks, np.sign(np.arange(16 * length, dtype=np.int32) % length)[:, None])
+
+    def first_tokens(ids):
+        return jax_ep.plan(balance.route(ids, placement, group), group).counts[0]
+
+    ranks.assert_equal(ranks.run(first_tokens, ids), np.full(4, 16, np.int32))
+
+
 @pytest.mark.ranks(8, setups=[Setup()])
 def test_any_arrays_move_and_sum_on_a_group_of_several_axes(ranks):
     devices = np.array(jax.devices()[:8]).reshape(2, 2, 2)

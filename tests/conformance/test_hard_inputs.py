@@ -128,3 +128,20 @@ def test_rows_pass_four_gibibytes(ranks):
     last = pattern(np, numbers[1, -20:])
     expected = np.stack([last, np.zeros_like(last)]), np.zeros(2, np.int32)
     ranks.assert_equal(ranks.run(last_rows, numbers, ids), expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.one_node
+def test_empty_rows_may_be_weighted_while_the_counters_are_returned(ranks):
+    group = ranks.group(num_experts=2, top_k=2, hidden=8, max_tokens=3)
+
+    @jax.jit
+    @ranks.mapped
+    def send(x, ids, weights):
+        plan = jax_ep.plan(ids, group, capacity=12)
+        return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights), plan.counts
+
+    x, ids = ranks.small_integers(3, 0), ranks.expert_ids(3, 2, experts=2)
+    y, counts = send(*ranks.put((x, ids, ranks.small_integers(3, 2, dtype=np.float32))))
+    assert y.shape == x.shape
+    ranks.assert_equal(counts, Routing(ids, 2, 12).fields["counts"])

@@ -35,9 +35,24 @@ def test_rounds_give_the_dense_layer_and_its_gradients(ranks):
 
     x, uneven, weights, scales = ranks.layer_inputs(group, TOKENS, TOP_K, HIDDEN)
     even = np.arange(uneven.size, dtype=np.int32).reshape(uneven.shape) % 24
-    invalid = np.where(uneven % 3 == 0, 24 + uneven, uneven)
-    for ids in (uneven, even, np.full_like(even, 22), invalid, np.full_like(even, -1)):
+    for ids in (uneven, even, np.full_like(even, 22), np.full_like(even, -1)):
         dense = oracle.DenseLayer(x, ids, weights, scales)
         cotangent = ranks.small_integers(TOKENS, HIDDEN, dtype=np.float32)
         found = layer(x, ids, np.where(dense.kept, weights, np.nan), scales, cotangent)
         ranks.assert_equal(found, (dense.y, dense.gradients(cotangent)))
+
+
+@pytest.mark.ranks(8, setups=SETUPS)
+@pytest.mark.parametrize("capacity", [19, 8 * TOKENS * TOP_K], ids=["rounds", "one round"])
+def test_a_token_whose_id_names_no_expert_gives_nan(ranks, capacity):
+    group = ranks.group(num_experts=24, top_k=TOP_K, hidden=HIDDEN, max_tokens=TOKENS)
+    x, ids, weights, scales = ranks.layer_inputs(group, TOKENS, TOP_K, HIDDEN)
+    ids[0, 1, 0], ids[3, 5, 1], ids[7, 0, 1] = 24, -2, 2**31 - 1
+
+    def layer(x, ids, weights, scales):
+        y = jax_ep.apply_experts(scale, scales, x, ids, weights, group, capacity=capacity)
+        return jnp.where(jnp.isnan(y), 0.5, y)
+
+    wanted = oracle.DenseLayer(x, ids, weights, scales).y.copy()
+    wanted[0, 1] = wanted[3, 5] = wanted[7, 0] = 0.5
+    ranks.assert_equal(ranks.run(layer, x, ids, weights, scales), wanted)

@@ -87,15 +87,7 @@ def test_every_host_gets_the_arguments_the_folder_and_the_variables_that_matter(
         output = job.finish()
     for rank, host in enumerate(["node1", "node1", "node2", "node0"]):
         secret = "2" if host == "node1" else None  # The launcher's own host needs no ssh.
-        wanted = [
-            host,
-            str(TESTS.parent),
-            arguments,
-            variables["XLA_ODD"],
-            "1",
-            "a=b",
-            secret
-        ]
+        wanted = [host, str(TESTS.parent), arguments, variables["XLA_ODD"], "1", "a=b", secret]
         assert f"[{rank}] {json.dumps(wanted)}\n" in output
         assert f"[{rank}] 192.0.2.3:" in output
 

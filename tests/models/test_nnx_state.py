@@ -1,0 +1,117 @@
+"""The layer's state: its first values, its sharding, and what a release has stored."""
+
+import pickle
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_ep
+from jax_ep.nnx import GroupLimitedRouter, MoE, SoftmaxRouter
+
+pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("error::UserWarning:flax.*")]
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+every_mesh = pytest.mark.parametrize(
+    "types", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO), (AUTO, EXPLICIT)], ids=str
+)
+
+
+def make_group(types=(AUTO, AUTO), ranks=4, **sizes):
+    mesh = Mesh(np.reshape(jax.devices()[: 2 * ranks], (2, ranks)), ("data", "ep"), types)
+    sizes = {"num_experts": 12, "top_k": 2, "hidden": 8, "max_tokens": 16} | sizes
+    return mesh, jax_ep.Group(mesh, "ep", **sizes)
+
+
+def on_one_device(variable):
+    return variable[...].sharding.shard_shape(variable.shape)
+
+
+@every_mesh
+def test_a_stack_made_under_jit_keeps_its_experts_apart(types):
+    mesh, group = make_group(types)
+
+    @nnx.jit
+    @nnx.vmap(transform_metadata={nnx.PARTITION_NAME: None})
+    def make(key):
+        return MoE(group, 4, rngs=nnx.Rngs(key))
+
+    with jax.set_mesh(mesh):
+        stack = make(jax.random.split(jax.random.key(0), 5))
+    assert on_one_device(stack.gate_up) == (5, 3, 8, 8)
+    assert nnx.get_partition_spec(nnx.state(stack))["down"].get_value() == P(None, "ep", None, None)
+
+
+@every_mesh
+@pytest.mark.parametrize("wrap", [nnx.jit, lambda make: make], ids=["jit", "eager"])
+def test_an_optimiser_is_sharded_like_the_experts(types, wrap):
+    layer = MoE(make_group(types)[1], 4, rngs=nnx.Rngs(0))
+    adam = wrap(lambda layer: nnx.Optimizer(layer, optax.adam(1e-3), wrt=nnx.Param))(layer)
+    assert on_one_device(adam.opt_state[0].mu["gate_up"]) == (3, 8, 8)
+
+
+@pytest.mark.parametrize("rule", [optax.adam(0.1), optax.adafactor(0.1, min_dim_size_to_factor=4)])
+def test_optimisers_and_pickle_need_no_mesh_in_context(rule):
+    layer = MoE(make_group()[1], 4, rngs=nnx.Rngs(0))
+    before = pickle.loads(pickle.dumps(nnx.state(layer)))
+    optimizer = nnx.jit(lambda layer: nnx.Optimizer(layer, rule, wrt=nnx.Param))(layer)
+    optimizer.update(layer, jax.tree.map(jnp.ones_like, nnx.state(layer, nnx.Param)))
+    assert (np.asarray(layer.down[...]) < before["down"][...]).all()
+
+
+@every_mesh
+def test_weights_loaded_as_numpy_arrays_run(types):
+    layer, x = MoE(make_group(types)[1], 4, rngs=nnx.Rngs(0)), np.ones((16, 8), np.float32)
+    call = nnx.jit(lambda layer, x: layer(x)[0])
+    before = call(layer, x)
+    nnx.update(layer, jax.tree.map(np.asarray, nnx.state(layer)))
+    np.testing.assert_allclose(call(layer, x), before, atol=1e-6)
+
+
+@pytest.mark.parametrize("router", [SoftmaxRouter(), GroupLimitedRouter(num_groups=4)], ids=type)
+def test_the_routers_learn_at_top_one(router):
+    layer = MoE(make_group(top_k=1)[1], 4, router=router, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).standard_normal((33, 8), np.float32)
+    gradients = nnx.jit(nnx.grad(lambda layer: jnp.abs(layer(x)[0] - x).sum()))(layer)
+    assert np.abs(gradients.router_kernel[...]).max() > 1e-3
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_bias_that_was_cast_still_moves(dtype):
+    layer = MoE(make_group()[1], 4, rngs=nnx.Rngs(0))
+    layer.router_bias.set_value(jnp.full(12, 6, dtype))
+    step = nnx.jit(lambda layer: layer.update_bias(jnp.arange(12)))
+    for _ in range(20):
+        step(layer)
+    np.testing.assert_allclose(layer.router_bias[...], [6.02] * 6 + [5.98] * 6, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_half_precision_parameters_start_as_float32_ones_rounded(dtype):
+    _, group = make_group()
+    wide, narrow = (MoE(group, 4, param_dtype=d, rngs=nnx.Rngs(0)) for d in (jnp.float32, dtype))
+    for name in ("router_kernel", "gate_up", "down"):
+        assert (getattr(wide, name)[...].astype(dtype) == getattr(narrow, name)[...]).all()
+
+
+@pytest.mark.parametrize("types", [(AUTO, AUTO), (EXPLICIT, EXPLICIT)], ids=str)
+def test_a_checkpoint_of_format_1_opens_on_another_number_of_ranks(types):
+    """Commit bce868d saved it from a group of two ranks, with the layer's input and output."""
+    mesh, group = make_group(types)
+    graph, state = nnx.get_abstract_model(
+        lambda: MoE(group, 4, shared_width=2, rngs=nnx.Rngs(1)), mesh
+    )
+    array = jax.ShapeDtypeStruct((16, 8), jnp.float32, sharding=NamedSharding(mesh, P()))
+    stored = ocp.StandardCheckpointer().restore(
+        Path(__file__).parent.resolve() / "format_1", {"state": state, "x": array, "y": array}
+    )
+    layer = nnx.merge(graph, stored["state"])
+    assert on_one_device(layer.down) == (3, 4, 8)
+    y = nnx.jit(lambda layer, x: layer(x)[0])(layer, stored["x"])
+    np.testing.assert_allclose(y, stored["y"], atol=1e-6)
