@@ -15,7 +15,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.sharding import PartitionSpec as P
 
-from jax_ep._jax_compat import checks_varying_axes, stage_axes, vary_together, varying_axes
+from jax_ep._jax_compat import checks_varying_axes, vary_together, varying_axes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -79,10 +79,6 @@ def loop_in_step(
 
     def loop(end: jax.Array, state: Any, operands: Any) -> Any:
         return lax.fori_loop(1, end, lambda number, state: step(number, state, operands), state)
-
-    axes = stage_axes()
-    if not (axes.explicit or (axes.spmd and checks_varying_axes())):
-        return loop(end, state, operands)
 
     # JAX would batch the loop with types that lack the stages' axes. So the loop stays outside.
     outside = custom_vmap(loop)

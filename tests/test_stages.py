@@ -28,7 +28,8 @@ def replicas(x, ids, weights, group):
 
 @pytest.mark.parametrize("layer", [plain_calls, rounds, replicas])
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
-def test_stages_and_their_gradients(layer, axis_type):
+@pytest.mark.parametrize("wrap", [lambda stage: stage, jax.jit], ids=["bare", "jit"])
+def test_stages_and_their_gradients(layer, axis_type, wrap):
     mesh = Mesh(np.reshape(jax.devices()[:8], (2, 4)), ("pp", "ep"), (axis_type,) * 2)
     group = jax_ep.Group(mesh, "ep", num_experts=8, top_k=2, hidden=8, max_tokens=6)
     random = np.random.default_rng(0)
@@ -39,7 +40,7 @@ def test_stages_and_their_gradients(layer, axis_type):
     stage = jax.shard_map(
         lambda *inputs: layer(*inputs, group), mesh=mesh, in_specs=P("ep"), out_specs=P("ep")
     )
-    stages = jax.vmap(stage, spmd_axis_name="pp" if axis_type is AxisType.Auto else None)
+    stages = jax.vmap(wrap(stage), spmd_axis_name="pp" if axis_type is AxisType.Auto else None)
 
     def total(x, weights, ids):
         return jnp.sum(y := stages(x, ids, weights)), y

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
@@ -23,7 +23,8 @@ def make_param(
     if not axes:
         return nnx.Param(value)
     spec = (axes if len(axes) > 1 else axes[0], *[None] * (len(shape) - 1))
-    return nnx.Param(value, out_sharding=spec, eager_sharding=False, on_create_value=_KeepSharded())
+    hook = _KeepSharded(mesh.abstract_mesh)
+    return nnx.Param(value, out_sharding=spec, eager_sharding=False, on_create_value=hook)
 
 
 @functools.cache
@@ -48,20 +49,31 @@ class _KeepSharded:
     and it refuses state of another rank, such as Adafactor's.
     """
 
+    # Not compared, so that the states of layers on different meshes are trees of one structure.
+    mesh: AbstractMesh = dataclasses.field(compare=False)
+
     def __call__(self, variable: nnx.Variable, value: Any) -> Any:
         spec = variable.get_metadata("out_sharding")
         if not isinstance(value, jax.core.Tracer) or value.ndim != len(spec):
             return value
-        mesh = jax.typeof(value).sharding.mesh
-
-        def is_auto(entry: Any) -> bool:
-            return set(entry if isinstance(entry, tuple) else [entry]) <= set(mesh.auto_axes)
-
-        if not any(map(is_auto, spec)):  # Explicit axes are part of the value's type.
-            return value
-        wanted = P(*(entry if is_auto(entry) else P.UNCONSTRAINED for entry in spec))
-        return lax.with_sharding_constraint(value, NamedSharding(mesh, wanted))
+        current = jax.sharding.get_abstract_mesh()
+        mesh = self.mesh if current.empty else current
+        return _shard(value, spec, mesh)
 
     def __bool__(self) -> bool:
         """Or Flax tells users to replace the hook by a subclass, which no state would inherit."""
         return False
+
+
+def _shard(value: jax.Array, spec: tuple[Any, ...], mesh: AbstractMesh) -> jax.Array:
+    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in spec]
+
+    def over(axes: tuple[Hashable, ...], otherwise: Any) -> P:
+        return P(*(tuple(a for a in entry if a in axes) or otherwise for entry in entries))
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        if any(typed := over(mesh.explicit_axes, None)):
+            value = jax.sharding.reshard(value, typed)
+        if any(over(mesh.auto_axes, None)):
+            value = lax.with_sharding_constraint(value, over(mesh.auto_axes, P.UNCONSTRAINED))
+    return value

@@ -68,6 +68,13 @@ class Cluster(contextlib.ExitStack):
             command += ["-x", name]
         return Job(self.on(at, *command, *arguments), JAX_PLATFORMS="cpu", timeout=90)
 
+    def mpiexec(self, *arguments):
+        """MPICH's, whose launcher Intel MPI has too."""
+        (ssh := self._folder / "ssh").write_text(f'#!/bin/sh\nexec {self.ssh} "$@"\n')
+        ssh.chmod(0o755)
+        command = [_find("mpiexec.hydra"), "-launcher", "ssh", "-launcher-exec", ssh, *arguments]
+        return Job(self.on("node0", *command), JAX_PLATFORMS="cpu", timeout=90)
+
     def _make_host(self, name):
         steps = [
             f"hostname {name}",

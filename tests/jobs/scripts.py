@@ -1,6 +1,8 @@
 """What the ranks of a test's job do. Usage: scripts.py FUNCTION [ARGUMENT]..."""
 
 import functools
+import os
+import signal
 import socket
 import sys
 import time
@@ -104,6 +106,14 @@ def work_on_alone(ranks):
     ranks.group(timeout=2, **SMALL).close()
     time.sleep(5 * (jax.process_index() == 0))
     print("saved")
+
+
+def stop_after_closing_another_group(ranks):
+    ranks.group(timeout=2, **SMALL)
+    ranks.group(timeout=60, **SMALL).close()
+    if jax.process_index() == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(120)
 
 
 def make_and_close_groups(ranks, count):

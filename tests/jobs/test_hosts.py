@@ -1,5 +1,6 @@
 """Jobs across three hosts. .ci/hosts runs these."""
 
+import contextlib
 import json
 import re
 import signal
@@ -8,7 +9,7 @@ import time
 
 import pytest
 from cluster import NAMES, Cluster
-from commands import TESTS
+from commands import TESTS, Job, environment
 
 pytestmark = pytest.mark.hosts
 TRAIN = [TESTS / "jobs/scripts.py", "train"]
@@ -27,6 +28,20 @@ subprocess.run(["sh", "-c", "sleep 120 &"], start_new_session=True)
 os.write(int(os.environ["JAX_EP_NOTES"].split()[1]), b'{"timeout": 1}\\n')
 print("waiting", os.getpid())
 time.sleep(120)
+"""
+# It stands in for the client library, and answers what JAX's detector asks of the API server.
+KUBERNETES = """
+from types import SimpleNamespace as Record
+owners = [Record(controller=True, kind="Job")]
+metadata = Record(labels={"job-name": "train"}, owner_references=owners)
+pod = Record(metadata=metadata, spec=Record(subdomain="pods"))
+job = Record(metadata=Record(name="train", labels={}), spec=Record(parallelism=3))
+config = Record(load_incluster_config=lambda: None)
+client = Record(
+    CoreV1Api=lambda: Record(list_namespaced_pod=lambda **_: Record(items=[pod])),
+    BatchV1Api=lambda: Record(read_namespaced_job=lambda **_: job),
+    exceptions=Record(ApiException=OSError),
+)
 """
 
 
@@ -51,11 +66,23 @@ def waiting(cluster, tmp_path):
         yield job
 
 
-def assert_trained(job):
-    reports = re.findall(r"(node\d) trained: loss (\S+) to ([\d.e-]+)", job.finish())
+def assert_trained(*jobs):
+    output = "".join(job.finish() for job in jobs)
+    reports = re.findall(r"(node\d) trained: loss (\S+) to ([\d.e-]+)", output)
     assert sorted(host for host, _, _ in reports) == list(NAMES)
     assert all(float(last) < float(first) / 1e4 for _, first, last in reports)
-    job.assert_nothing_is_left()
+    for job in jobs:
+        job.assert_nothing_is_left()
+
+
+def assert_trained_with(cluster, variables):
+    """Starts a rank on each host, as a scheduler would, with `variables(rank, host)`."""
+    with contextlib.ExitStack() as stack:
+        jobs = [
+            Job(cluster.on(host, sys.executable, *TRAIN), JAX_PLATFORMS="cpu", **variables(n, host))
+            for n, host in enumerate(NAMES)
+        ]
+        assert_trained(*map(stack.enter_context, jobs))
 
 
 def test_training_over_ssh(cluster, tmp_path):
@@ -67,6 +94,41 @@ def test_training_over_ssh(cluster, tmp_path):
 def test_training_under_mpirun(cluster):
     with cluster.mpirun("--host", ",".join(NAMES), sys.executable, *TRAIN) as job:
         assert_trained(job)
+
+
+def test_training_under_mpich(cluster):
+    with cluster.mpiexec("-hosts", ",".join(NAMES), "-n", 3, sys.executable, *TRAIN) as job:
+        assert_trained(job)
+
+
+def test_training_under_srun(cluster):
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "node[0-2]", "SLURM_LOCALID": "0"}
+    step |= {"SLURM_NTASKS": "24", "SLURM_STEP_NUM_TASKS": "3"}
+    assert_trained_with(cluster, lambda rank, _: step | {"SLURM_PROCID": str(rank)})
+
+
+def test_training_in_an_indexed_kubernetes_job(cluster, tmp_path):
+    (tmp_path / "kubernetes.py").write_text(KUBERNETES)
+    with (tmp_path / "hosts").open("a") as hosts:
+        hosts.write("192.0.2.2 train-0.pods\n")
+    account = "/var/run/secrets/kubernetes.io/serviceaccount"
+    for host in NAMES:
+        mount = "mount -t tmpfs none /var/run"
+        cluster.shell(host, f"{mount} && mkdir -p {account} && echo lab > {account}/namespace")
+    pod = {"KUBERNETES_SERVICE_HOST": "localhost"}
+    pod["PYTHONPATH"] = f"{tmp_path}:{environment()['PYTHONPATH']}"
+    assert_trained_with(
+        cluster, lambda rank, host: pod | {"JOB_COMPLETION_INDEX": str(rank), "HOSTNAME": host}
+    )
+
+
+def test_the_coordinator_listens_at_one_address(cluster, tmp_path):
+    text = "import subprocess, jax_ep; jax_ep.initialize(); subprocess.run(['ss', '-Hltn'])"
+    (tmp_path / "look.py").write_text(text)
+    with cluster.launch("--hosts", "node0,node1", tmp_path / "look.py") as job:
+        addresses = re.findall(r"\[0\] LISTEN +\d+ +\d+ +(\S+):(\d+)", job.finish())
+    hosts = [host.strip("[]").removeprefix("::ffff:") for host, port in addresses if port != "22"]
+    assert hosts == ["192.0.2.2"]
 
 
 def test_a_rank_that_raises_under_mpirun_ends_the_job(cluster):

@@ -1,13 +1,15 @@
 """`jax-ep launch`, on one host."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from commands import JAX_EP, launch, run, start
+from commands import JAX_EP, Job, launch, run, start
 from typer.testing import CliRunner
 
 from jax_ep import _launch
@@ -120,6 +122,31 @@ def test_bad_launches_say_why(arguments, message):
     command = ["launch", *arguments.split()]
     result = CliRunner().invoke(app, command, env={"CUDA_VISIBLE_DEVICES": ""})
     assert (result.exit_code, message in result.output) == (2, True), result.output
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+def test_a_signal_ends_the_job_while_nobody_reads_its_output(tmp_path, number):
+    path = script(tmp_path, "print('begun')\nwhile True: print('x' * 9999)")
+    command = ["env", "--default-signal=INT", *JAX_EP, "launch", "-n1", "--platform=cpu", path]
+    with Job(command, timeout=60) as job:
+        job.read_until("begun")
+        time.sleep(1)  # For the pipe to fill.
+        job.process.send_signal(number)
+        assert job.process.wait(20) == 128 + number
+    job.assert_nothing_is_left(10)
+
+
+def test_output_that_is_lost_fails_the_job(tmp_path):
+    command = [*JAX_EP, "launch", "-n1", "--platform=cpu", script(tmp_path, "print('result')")]
+    output = run(["sh", "-c", '"$@" > /dev/full', "sh", *command], status=1)
+    assert "standard output could not be written (No space left on device)" in output
+
+
+def test_a_progress_bar_is_shown_as_it_moves(tmp_path):
+    path = script(tmp_path, "import time; print('1%', end='\\r'); time.sleep(120)")
+    with start("cpu", 1, path, timeout=30) as job:
+        assert os.read(job.process.stdout.fileno(), 99) == b"[0] 1%\r"
+        assert job.process.poll() is None
 
 
 def test_importing_the_library_loads_nothing_optional():

@@ -68,6 +68,11 @@ def test_calls_in_different_orders_are_a_named_mismatch():
     assert re.search(r"in plan \(call 3\), met rank \d in plan with other shapes", output)
 
 
+def test_closing_one_group_leaves_the_deadline_of_another():
+    output = launch("cpu", 2, SCRIPTS, "stop_after_closing_another_group", status=1, timeout=60)
+    assert "rank 1 stayed stopped by a signal for 2 s" in output
+
+
 @pytest.mark.gpu
 def test_eight_sms_are_enough():
     output = launch("gpu", 2, SCRIPTS, "run_a_layer", CUDA_MPS_ACTIVE_THREAD_PERCENTAGE="6.25")
