@@ -115,6 +115,5 @@ def test_a_failure_before_the_last_line_fails_a_shell_block(shell):
 
 def test_nothing_recommends_a_mesh_that_refuses_two_hosts():
     """`jax.make_mesh` takes the devices of one slice, and each GPU host is a slice."""
-    root = Path(__file__).parents[1]
     for pattern in ("README.md", "docs/*.md", "examples/**/*.py", "jax_ep/**/*.py"):
-        assert not [path for path in root.glob(pattern) if "jax.make_mesh(" in path.read_text()]
+        assert not [path for path in ROOT.glob(pattern) if "jax.make_mesh(" in path.read_text()]
