@@ -27,8 +27,9 @@ from jax.sharding import Mesh
 from overlap_parts import LOCAL_EXPERTS, TINY, Example, Layer, Mode, Size, make_group, mlp, route
 
 import jax_ep
-from jax_ep import _scheduling, _tuning
-from jax_ep._rendezvous import Rendezvous
+from jax_ep._backends import scheduling
+from jax_ep._runtime import tuning
+from jax_ep._runtime.rendezvous import Rendezvous
 
 DEFINITIONS = """\
 hidden = (serial - overlapped) / what could be hidden, by the clock, averaged over the ranks.
@@ -97,7 +98,7 @@ class Bench(contextlib.ExitStack):
     def prepare(self) -> dict[str, Any]:
         self.size = self.setting.size if self.on_gpu else TINY
         self.overlapped = self._group()
-        with _scheduling.serial():
+        with scheduling.serial():
             self.serial = self._group()
         probe = Example(dispatch_alone, self.mode, self.size)
         inputs = probe.inputs(self.mesh, self.size)
@@ -188,8 +189,8 @@ class Bench(contextlib.ExitStack):
 
     def _group(self) -> jax_ep.Group:
         options = {"ranks_per_node": 1, "num_sms": self.setting.num_sms, "timeout": 30}
-        link = _tuning.Simulation(latency_us=5, gb_per_s=self.setting.gb_per_s)
-        with _tuning.override(simulation=link):
+        link = tuning.Simulation(latency_us=5, gb_per_s=self.setting.gb_per_s)
+        with tuning.override(simulation=link):
             backend = "cuda" if self.on_gpu else "xla"
             group = make_group(self.mesh, self.size, self.mode, backend=backend, **options)
         return self.enter_context(group)

@@ -1,3 +1,3 @@
-from jax_ep._cli import main
+from jax_ep._tools.cli import main
 
 main()

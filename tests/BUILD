@@ -25,9 +25,9 @@ pytest_test(
     env = QUICKLY,
     # `make test` also runs the manual, and the jobs that do not depend on the version of jax.
     paths = glob(["test_*.py"], exclude = ["test_docs.py", "test_figures.py"]) + [
-        "jobs/test_bench.py",
-        "jobs/test_overlap_examples.py",
-        "jobs/test_processes.py",
+        "tools/test_bench.py",
+        "examples/test_overlap_examples.py",
+        "runtime/test_processes.py",
     ],
 )
 

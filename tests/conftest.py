@@ -25,6 +25,12 @@ def ranks(size, setup):
         yield ranks
 
 
+def pytest_ignore_collect(collection_path, config):
+    """These files import Flax, so only `-m models` looks at them."""
+    needs_flax = collection_path.match("nnx/*.py") or collection_path.name == "test_granite.py"
+    return (needs_flax and "models" not in config.option.markexpr.split()[:1]) or None
+
+
 def pytest_generate_tests(metafunc):
     if "ranks" not in metafunc.fixturenames:
         return

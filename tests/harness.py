@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from jax_ep import _tuning
-from jax_ep._rendezvous import Rendezvous
+from jax_ep._runtime import tuning
+from jax_ep._runtime.rendezvous import Rendezvous
 
 FIELDS = ("counts", "group_sizes", "rows_needed", "num_dropped", "num_invalid")
 
@@ -33,11 +33,11 @@ class Setup(NamedTuple):
         network = f"-N{self.ranks_per_node}-{'hostile' if self.hostile else 'nvshmem'}"
         return self.mode + (network if self.ranks_per_node else "")
 
-    def tuning(self):
+    def settings(self):
         if not self.hostile:
             return {}
         # Small buffers too, so that small tests go round every pipe and split every row.
-        simulation = _tuning.Simulation(hostile=True, latency_us=2)
+        simulation = tuning.Simulation(hostile=True, latency_us=2)
         return {"simulation": simulation, "message_bytes": 2048, "spare_lane_bytes": 0}
 
 
@@ -50,7 +50,7 @@ class Ranks(contextlib.ExitStack):
     def __init__(self, size, setup=None):
         super().__init__()
         self.size, self.setup = size, setup or Setup()
-        self.enter_context(_tuning.override(**self.setup.tuning()))
+        self.enter_context(tuning.override(**self.setup.settings()))
         devices = jax.devices() if jax.process_count() > 1 else jax.devices()[:size]
         self.mesh = Mesh(np.array(devices).reshape(-1, size), ("copy", "ep"))
         self.axes = "ep"

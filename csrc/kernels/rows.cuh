@@ -9,7 +9,7 @@
 
 namespace jax_ep {
 
-// As `quantize` in jax_ep/_fp8.py, to the bit. `amax` holds the bits of a float.
+// As `quantize` in jax_ep/_core/fp8.py, to the bit. `amax` holds the bits of a float.
 __device__ inline float fp8_scale(uint32_t amax, bool power_of_two) {
   const float scale = __fdiv_rn(__uint_as_float(max(amax, __float_as_uint(1e-4f))), 448.0f);
   if (!power_of_two || isnan(scale)) return scale;

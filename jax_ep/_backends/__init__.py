@@ -5,7 +5,7 @@ from typing import Protocol
 
 import jax
 
-from jax_ep._config import Config, Sizes
+from jax_ep._core.config import Config, Sizes
 
 Routes = Sequence[jax.Array]  # A back end's own part of a plan. All int32.
 

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jax_ep import _fp8, _scheduling
-from jax_ep._backends import Routes
-from jax_ep._config import Config, Sizes
+from jax_ep._backends import Routes, scheduling
+from jax_ep._core import fp8
+from jax_ep._core.config import Config, Sizes
 
 _Result = jax.ShapeDtypeStruct
 _RECEIPT = _Result((4,), np.int32)
@@ -24,7 +24,7 @@ class CudaBackend:
     group_id: int
     shape: Any  # jax_ep._cuda.Shape
     gated: bool = False  # Whether launches pass csrc/runtime/launch_gate.h.
-    overlap: bool = dataclasses.field(default_factory=_scheduling.overlaps)
+    overlap: bool = dataclasses.field(default_factory=scheduling.overlaps)
 
     def route_shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
         if self._is_latency(sizes):
@@ -54,8 +54,8 @@ class CudaBackend:
         self, sizes: Sizes, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
     ) -> Sequence[jax.Array]:
         results = [
-            _Result((sizes.num_rows, x.shape[1]), _fp8.DTYPE),
-            _Result((sizes.num_rows, _fp8.num_blocks(x.shape[1])), np.float32),
+            _Result((sizes.num_rows, x.shape[1]), fp8.DTYPE),
+            _Result((sizes.num_rows, fp8.num_blocks(x.shape[1])), np.float32),
         ]
         return self._move(
             "dispatch_fp8",
@@ -125,7 +125,7 @@ class CudaBackend:
             | {"group": self.group_id, "num_rows": sizes.num_rows}
         )
         target = f"jax_ep_{name}{half}"
-        annotations = _scheduling.annotations(name, half, self.overlap)
+        annotations = scheduling.annotations(name, half, self.overlap)
         with jax.named_scope(target), set_xla_metadata(**annotations):
             call = jax.ffi.ffi_call(target + "_gated" * self.gated, results)
             return call(*operands, **{key: np.int64(value) for key, value in numbers.items()})

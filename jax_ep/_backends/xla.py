@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ep import _fp8
 from jax_ep._backends import Routes
-from jax_ep._checks import round_up
-from jax_ep._config import Config, Sizes
-from jax_ep._ordinals import number_alike, sums_before
+from jax_ep._core import fp8
+from jax_ep._core.checks import round_up
+from jax_ep._core.config import Config, Sizes
+from jax_ep._core.ordinals import number_alike, sums_before
 
 
 class _Routes(NamedTuple):
@@ -68,7 +68,7 @@ class XlaBackend:
     def dispatch_fp8(
         self, sizes: Sizes, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
     ) -> Sequence[jax.Array]:
-        values, scales = self.dispatch(sizes, routes, _fp8.quantize(x, power_of_two), zero_tail)
+        values, scales = self.dispatch(sizes, routes, fp8.quantize(x, power_of_two), zero_tail)
         return values, jnp.where(_Routes(*routes).origin[:, None] >= 0, scales, 1)
 
     def combine(

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jax_ep._checks import check_ranks_per_node, positive_int
+from jax_ep._core.checks import check_ranks_per_node, positive_int
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]

@@ -8,11 +8,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_ep._checks import as_expert_ids
-from jax_ep._config import Config
-from jax_ep._group import Group, backend_for_call
-from jax_ep._ordinals import number_alike
-from jax_ep._stages import one_by_one
+from jax_ep._core.checks import as_expert_ids
+from jax_ep._core.config import Config
+from jax_ep._core.ordinals import number_alike
+from jax_ep._core.vmap import one_by_one
+from jax_ep._ops.group import Group, backend_for_call
 from jax_ep.balance._slots import Slots, checked_placement
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2^32 over the golden ratio.

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ep._checks import as_array
-from jax_ep._config import Config
+from jax_ep._core.checks import as_array
+from jax_ep._core.config import Config
 
 
 class Slots:

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_ep._checks import as_array, is_key
-from jax_ep._config import Config
-from jax_ep._group import Group, backend_for_call
-from jax_ep._jax_compat import vary_together
-from jax_ep._stages import one_by_one
+from jax_ep._core.checks import as_array, is_key
+from jax_ep._core.config import Config
+from jax_ep._core.jax_compat import vary_together
+from jax_ep._core.vmap import one_by_one
+from jax_ep._ops.group import Group, backend_for_call
 from jax_ep.balance._slots import Slots, checked_placement
 
 Tree = TypeVar("Tree")

@@ -7,7 +7,7 @@ if importlib.util.find_spec("flax") is None:
         "`jax_ep.nnx` needs Flax. Install it with `pip install flax`.", name="flax"
     )
 
+from jax_ep._layers.routers import GroupLimitedRouter, SoftmaxRouter
 from jax_ep.nnx._moe import MoE, RouterBias, Stats
-from jax_ep.nnx._routers import GroupLimitedRouter, SoftmaxRouter
 
 __all__ = ["GroupLimitedRouter", "MoE", "RouterBias", "SoftmaxRouter", "Stats"]

@@ -13,13 +13,13 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from jax_ep import _gemm
-from jax_ep._checks import SUMMABLE, is_positive_number, positive_int, round_up
-from jax_ep._config import Config
-from jax_ep._group import Group, config_of
-from jax_ep._rounds import apply_experts
+from jax_ep._core.checks import SUMMABLE, is_positive_number, positive_int, round_up
+from jax_ep._core.config import Config
+from jax_ep._experts import gemm
+from jax_ep._layers.rounds import apply_experts
+from jax_ep._layers.routers import Router, SoftmaxRouter
+from jax_ep._ops.group import Group, config_of
 from jax_ep.nnx._params import make_param
-from jax_ep.nnx._routers import Router, SoftmaxRouter
 
 _SOFTMAX = SoftmaxRouter()
 _SMALLEST_CAPACITY = 256  # Small batches are very uneven, and this many rows cost next to nothing.
@@ -77,7 +77,7 @@ class MoE(nnx.Module):
         shared_width: int = 0,
         capacity_factor: float = 2.0,
         activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
-        grouped_gemm: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] = _gemm.grouped_gemm,
+        grouped_gemm: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] = gemm.grouped_gemm,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,

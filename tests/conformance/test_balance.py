@@ -1,4 +1,4 @@
-"""`jax_ep.balance` on devices. tests/test_placement.py has the rest."""
+"""`jax_ep.balance` on devices. tests/balance/test_placement.py has the rest."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from oracle import DenseLayer
 
 import jax_ep
 from jax_ep import balance
-from jax_ep._bench.routing import recorded
+from jax_ep._tools.bench.routing import recorded
 
 
 def on_every_rank(ranks, x):

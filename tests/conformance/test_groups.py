@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from oracle import DenseLayer, Routing
 
 import jax_ep
-from jax_ep import _topology
+from jax_ep._runtime import topology
 
 
 @pytest.mark.ranks(8, setups=[Setup("latency"), Setup("throughput", 1)])
@@ -105,7 +105,7 @@ def test_a_compiled_program_fails_once_its_group_is_closed(ranks):
 @pytest.mark.ranks(1)
 def test_calls_pass_the_launch_gate_when_ranks_share_a_process(ranks, monkeypatch):
     # One GPU gives a process one device. threads_test.cc has the gate with several ranks.
-    monkeypatch.setattr(_topology, "ranks_share_a_process", lambda *_: True)
+    monkeypatch.setattr(topology, "ranks_share_a_process", lambda *_: True)
     group = ranks.group(num_experts=2, top_k=2, hidden=8, max_tokens=9)
     inputs = ranks.layer_inputs(group, 9, 2, 8)
     program = ranks.compile(functools.partial(layer, group))

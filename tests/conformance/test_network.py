@@ -10,11 +10,11 @@ from harness import Setup, layer
 from oracle import DenseLayer
 
 import jax_ep
-from jax_ep import _tuning
-from jax_ep._bench import routing
-from jax_ep._traffic import demand
-from jax_ep._traffic.case import Case
-from jax_ep._traffic.schemes import SCHEMES, Flow
+from jax_ep._runtime import tuning
+from jax_ep._tools.bench import routing
+from jax_ep._tools.traffic import demand
+from jax_ep._tools.traffic.case import Case
+from jax_ep._tools.traffic.schemes import SCHEMES, Flow
 
 pytestmark = pytest.mark.kernels
 MODES = ("throughput", "latency")
@@ -22,7 +22,7 @@ MODES = ("throughput", "latency")
 
 def check_traffic(ranks, case, ids, capacity):
     """Holds each call's counts against `jax-ep traffic`. Returns them."""
-    with _tuning.override(simulation=_tuning.Simulation()):
+    with tuning.override(simulation=tuning.Simulation()):
         group = ranks.group(
             num_experts=case.experts,
             top_k=case.top_k,
@@ -89,7 +89,7 @@ def test_a_row_crosses_once_for_each_node_or_rank_with_little_else(ranks):
 def test_traffic_is_exact_for_split_rows_idle_channels_and_unused_ids(ranks):
     case = Case(2, 1, tokens=5, hidden=9004, experts=6, top_k=3, num_sms=4)
     ids = ranks.random.integers(-1, 6, (2, 5, 3), np.int32)
-    with _tuning.override(spare_lane_bytes=40_000):
+    with tuning.override(spare_lane_bytes=40_000):
         check_traffic(ranks, case, ids, capacity=30)
 
 

@@ -10,7 +10,7 @@ from harness import Setup
 from hypothesis import strategies as st
 
 import jax_ep
-from jax_ep._bench.routing import recorded
+from jax_ep._tools.bench.routing import recorded
 
 
 @pytest.mark.ranks(1, 2, 3, 6, 8)

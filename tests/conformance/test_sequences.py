@@ -11,7 +11,7 @@ from jax import lax
 from oracle import DenseLayer
 
 import jax_ep
-from jax_ep import _tuning
+from jax_ep._runtime import tuning
 
 
 def in_graphs():
@@ -136,7 +136,7 @@ def test_a_graph_replays_with_new_routing(ranks, calls):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("bits", [32, 39, 40])
 def test_the_call_counter_passes_powers_of_two(ranks, bits):
-    with _tuning.override(calls_made=2**bits - 3):
+    with tuning.override(calls_made=2**bits - 3):
         group = ranks.group(num_experts=4, top_k=2, hidden=16, max_tokens=80, num_sms=1)
     ranks.check_round_trip(group, [ranks.expert_ids(80, 2, experts=4) for _ in range(3)], 16, 320)
 
@@ -182,8 +182,8 @@ def test_taking_a_gradient_changes_no_bit_of_the_result(ranks):
 @pytest.mark.kernels
 @pytest.mark.ranks(3)
 def test_tuning_changes_no_bit(ranks):
-    def make(num_sms, **tuning):
-        with _tuning.override(**tuning):
+    def make(num_sms, **settings):
+        with tuning.override(**settings):
             return ranks.group(num_experts=6, top_k=4, hidden=64, max_tokens=200, num_sms=num_sms)
 
     groups = [

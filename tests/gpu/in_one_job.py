@@ -5,7 +5,7 @@ import sys
 import jax
 
 import jax_ep
-from jax_ep._cli import app
+from jax_ep._tools.cli import app
 
 if __name__ == "__main__":
     jax_ep.initialize()

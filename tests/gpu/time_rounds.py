@@ -17,12 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ep
-from jax_ep import _rounds
-from jax_ep._bench import gpus
-from jax_ep._bench.routing import Routing
-from jax_ep._bench.timing import Timer
-from jax_ep._bench.workload import AXIS, Case, Workload
-from jax_ep._rendezvous import Rendezvous
+from jax_ep._layers import rounds
+from jax_ep._runtime.rendezvous import Rendezvous
+from jax_ep._tools.bench import gpus
+from jax_ep._tools.bench.routing import Routing
+from jax_ep._tools.bench.timing import Timer
+from jax_ep._tools.bench.workload import AXIS, Case, Workload
 
 
 def plain_calls(group, capacity, x, weights, ids):
@@ -32,12 +32,12 @@ def plain_calls(group, capacity, x, weights, ids):
 
 def with_agreement(group, capacity, x, weights, ids):
     plan = jax_ep.plan(ids, group, capacity=capacity)
-    rounds = _rounds._most_on_any_rank(plan.rows_needed // capacity, group)
-    return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights * rounds)
+    most = rounds._most_on_any_rank(plan.rows_needed // capacity, group)
+    return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights * most)
 
 
 def with_branch(group, capacity, x, weights, ids):
-    plan = _rounds._schedule(ids, jax_ep.plan(ids, group, capacity=capacity)).first
+    plan = rounds._schedule(ids, jax_ep.plan(ids, group, capacity=capacity)).first
     return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights)
 
 

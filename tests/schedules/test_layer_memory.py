@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 from overlap_examples import parts
 
 import jax_ep
-from jax_ep import _gemm
-from jax_ep._gemm import grouped_gemm, loops
+from jax_ep._experts import gemm
+from jax_ep._experts.gemm import grouped_gemm, loops
 
 pytestmark = pytest.mark.schedules
 TOKENS, TOP_K, CAPACITY = 4096, 8, 40960
@@ -57,9 +57,9 @@ def compile_with_gradients(layer, experts=256, hidden=7168, width=2048):
     return program.lower(x, ids, params, x, weights).compile()
 
 
-@pytest.mark.parametrize("products", list(dict.fromkeys([_gemm.products, loops])))
+@pytest.mark.parametrize("products", list(dict.fromkeys([gemm.products, loops])))
 def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing(products, monkeypatch):
-    monkeypatch.setattr(_gemm, "products", products)
+    monkeypatch.setattr(gemm, "products", products)
     programs = [compile_with_gradients(layer) for layer in (in_rounds, worst_case)]
     bounded, worst = (each.memory_analysis().temp_size_in_bytes for each in programs)
     print(f"{bounded >> 20} MiB against {worst >> 20} MiB")

@@ -10,7 +10,8 @@ from commands import TESTS, run
 from overlap_examples import decode, micro_batches, parts, shared_expert
 
 import jax_ep
-from jax_ep import _native, _scheduling
+from jax_ep._backends import scheduling
+from jax_ep._runtime import extension
 
 pytestmark = pytest.mark.schedules
 MODES = ["throughput", "latency"]
@@ -23,7 +24,7 @@ def gemms_under_rows(compiled):
     return [
         (each.operation, {gemm.split("/")[-2] for gemm in each.gemms})
         for each in jax_ep.overlap_report(compiled).transfers
-        if each.operation not in _scheduling.NOTES
+        if each.operation not in scheduling.NOTES
     ]
 
 
@@ -70,7 +71,7 @@ def test_the_decode_loop_hides_every_transfer():
     ids=["shared_expert", "micro_batches", "decode"],
 )
 def test_those_checks_fail_without_the_annotations(module, expected, monkeypatch):
-    monkeypatch.setattr(_scheduling, "annotations", lambda *_: {})
+    monkeypatch.setattr(scheduling, "annotations", lambda *_: {})
     jax.clear_caches()
     compiled = module.EXAMPLE.compile_for_h100s(8, **QUICKLY)
     jax.clear_caches()
@@ -80,7 +81,7 @@ def test_those_checks_fail_without_the_annotations(module, expected, monkeypatch
 
 @pytest.mark.parametrize("mode", MODES)
 def test_forced_serial_puts_no_gemm_under_any_call(mode):
-    with _scheduling.serial():
+    with scheduling.serial():
         compiled = micro_batches.EXAMPLE._replace(mode=mode).compile_for_h100s(8, **QUICKLY)
     transfers = jax_ep.overlap_report(compiled).transfers
     assert len(transfers) == 14
@@ -118,7 +119,7 @@ def test_a_send_that_finds_no_buffer_is_reported_as_exposed():
 @pytest.mark.parametrize("gpus", [8, 256])
 def test_a_compile_only_group_opens_nothing_and_takes_hosts_for_nodes(gpus, monkeypatch):
     for name in ("allocate_window", "heap_join", "open_endpoint", "describe_device"):
-        monkeypatch.delattr(_native.load(), name)
+        monkeypatch.delattr(extension.load(), name)
     with parts.make_group(parts.h100_mesh(gpus), shared_expert.EXAMPLE.size, "auto") as group:
         assert (group.backend, group.num_ranks, group.buffer_bytes) == ("cuda", gpus, 0)
         assert "compile-only" in group.transport

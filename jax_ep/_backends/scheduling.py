@@ -1,0 +1,60 @@
+"""How the custom calls ask XLA to run other work beside them."""
+
+import contextlib
+import contextvars
+import os
+import re
+import warnings
+from collections.abc import Iterator
+
+from jax_ep._core.jax_compat import OVERLAPS_CUSTOM_CALLS
+
+NOTES = ("plan", "dispatch_weights", "collect_weights")  # Every other operation moves rows.
+
+# XLA schedules from the end, so its hints read backwards.
+_EARLY = {"scheduler_hint": "force_delay"}
+_LATE = {"scheduler_hint": "force_early"}
+_COLLECTIVE_STREAM = {"_xla_stream_annotation": "collective"}
+_SEVERAL_STREAMS = "xla_gpu_experimental_enable_collective_multi_streaming"
+
+_overlaps = contextvars.ContextVar("jax_ep.overlaps", default=True)
+
+
+def overlaps() -> bool:
+    return _overlaps.get()
+
+
+@contextlib.contextmanager
+def serial() -> Iterator[None]:
+    """For comparison: nothing runs beside the calls of groups made inside the block."""
+    token = _overlaps.set(False)
+    try:
+        yield
+    finally:
+        _overlaps.reset(token)
+
+
+def annotations(operation: str, half: str, overlap: bool) -> dict[str, str]:
+    """The frontend attributes for a half of a call, or with "" for a whole one."""
+    if half:
+        send, receive = (_EARLY, _LATE) if overlap else (_LATE, _EARLY)
+        return send if half == "_send" else receive
+    if not (overlap and OVERLAPS_CUSTOM_CALLS and _has_one_collective_stream()):
+        return {}
+    # Two whole calls must never run at once, so even the short ones go on that stream. XLA takes
+    # each for 5 ms, and would spend on them the work that could hide rows. It heeds the hint on
+    # such a call only with a priority.
+    short = _EARLY | {"scheduler_delay_priority": "1"} if operation in NOTES else {}
+    return _COLLECTIVE_STREAM | short
+
+
+def _has_one_collective_stream() -> bool:
+    if several := re.search(
+        rf"--{_SEVERAL_STREAMS}(=(true|1))?(\s|$)", os.environ.get("XLA_FLAGS", ""), re.IGNORECASE
+    ):
+        warnings.warn(
+            f"jax_ep's throughput calls overlap nothing, because --{_SEVERAL_STREAMS} could run "
+            "two of them at once. Take it out of XLA_FLAGS.",
+            stacklevel=1,
+        )
+    return not several

@@ -1,0 +1,1 @@
+"""What every other folder builds on: options, checks, constants and FP8."""

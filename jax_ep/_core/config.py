@@ -1,0 +1,168 @@
+"""A group's options and a plan's sizes, checked."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jax_ep._core.checks import (
+    check_ranks_per_node,
+    flag,
+    is_positive_number,
+    one_of,
+    positive_int,
+    round_up,
+)
+
+DEFAULT_TIMEOUT = 600.0
+MAX_ROWS = 2**30  # Rows are numbered in int32, with room to add two numbers.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """What all processes must agree on to make a group."""
+
+    mesh: Mesh
+    axis_name: tuple[Hashable, ...]
+    num_experts: int
+    top_k: int
+    hidden: int
+    max_tokens: int
+    backend: str
+    mode: str
+    ranks_per_node: int | None
+    dtype: Any
+    num_sms: int | None
+    timeout: float
+    counters: bool = False
+
+    @property
+    def num_ranks(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axis_name)
+
+    @property
+    def num_local_experts(self) -> int:
+        return self.num_experts // self.num_ranks
+
+    def describe(self) -> dict[str, str]:
+        """Each field as text that is the same in every process that agrees on it."""
+        fields = {field.name: str(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        return fields | {"mesh": describe_mesh(self.mesh)}
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    return f"{dict(mesh.shape)} on {mesh.devices.flat[0].platform} {mesh.device_ids.tolist()}"
+
+
+def make_config(mesh: Mesh, axis_name: Any, **options: Any) -> Config:
+    """Checks `Group`'s arguments."""
+    for name in ("num_experts", "top_k", "hidden", "max_tokens"):
+        options[name] = positive_int(name, options[name])
+    for name in ("ranks_per_node", "num_sms"):
+        if options[name] is not None:
+            options[name] = positive_int(name, options[name])
+    one_of("backend", options["backend"], ("auto", "cuda", "xla"))
+    one_of("mode", options["mode"], ("auto", "throughput", "latency"))
+    options["counters"] = flag("counters", options.get("counters", False))
+    options |= {"dtype": _dtype(options["dtype"]), "timeout": _timeout(options["timeout"])}
+    config = Config(mesh, _axes(mesh, axis_name), **options)
+
+    ranks = config.num_ranks
+    if config.num_experts % ranks:
+        raise ValueError(
+            f"`num_experts` is {config.num_experts}, but must be a multiple of the {ranks} ranks. "
+            f"Pad to {round_up(config.num_experts, ranks)} with experts that no token chooses, "
+            "or use `jax_ep.balance`."
+        )
+    check_ranks_per_node(config.ranks_per_node, ranks)
+    if ranks * config.max_tokens * config.top_k >= MAX_ROWS:
+        raise ValueError(
+            f"{ranks} ranks with `max_tokens={config.max_tokens}` and `top_k={config.top_k}` make "
+            f"{ranks * config.max_tokens * config.top_k} assignments, but a group holds fewer than "
+            f"{MAX_ROWS}. Lower `max_tokens`, and split the batch."
+        )
+    return config
+
+
+def _timeout(value: Any) -> float:
+    if not is_positive_number(value):
+        raise ValueError(f"`timeout` is {value!r}, but must be a finite number of seconds above 0.")
+    return float(value)
+
+
+def _dtype(value: Any) -> Any:
+    try:
+        return jnp.dtype(value)
+    except TypeError:
+        raise TypeError(
+            f"`dtype` is {value!r}, but must be a dtype such as jnp.bfloat16."
+        ) from None
+
+
+def _axes(mesh: Mesh, axis_name: Any) -> tuple[Hashable, ...]:
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if not axes or any(axis not in mesh.axis_names for axis in axes) or len(set(axes)) < len(axes):
+        raise ValueError(
+            f"`axis_name` is {axis_name!r}, but must be one of the mesh's axes {mesh.axis_names}, "
+            "or a tuple of different ones."
+        )
+    return axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """The part of a plan that is known while tracing."""
+
+    num_tokens: int
+    capacity: int
+    alignment: int
+    batched: bool
+    num_local_experts: int
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        """The leading axes of rows, as users see them."""
+        return (self.num_local_experts, self.capacity) if self.batched else (self.capacity,)
+
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self.row_axes)
+
+
+def make_sizes(
+    config: Config, num_tokens: int, capacity: Any, alignment: Any, layout: Any
+) -> Sizes:
+    """Checks `plan`'s options."""
+    if num_tokens > config.max_tokens:
+        raise ValueError(
+            f"`plan` got {num_tokens} tokens on each rank, but the group was made for "
+            f"{config.max_tokens}. Make it with `max_tokens={num_tokens}`, or split the batch."
+        )
+    if num_tokens == 0:
+        raise ValueError(
+            "`plan` got 0 tokens on each rank, but needs at least 1. "
+            "To send nothing, pass one token whose ids are all -1."
+        )
+    alignment = positive_int("alignment", alignment)
+    batched = one_of("layout", layout, ("ragged", "batched")) == "batched"
+    local = config.num_local_experts
+
+    assignments = config.num_ranks * num_tokens * config.top_k
+    most_padding = (1 if batched else local) * (alignment - 1)
+    worst_case = (assignments + most_padding) // alignment * alignment
+    capacity = worst_case if capacity is None else positive_int("capacity", capacity)
+    if capacity < alignment:
+        raise ValueError(
+            f"`capacity` is {capacity} and `alignment` is {alignment}, so no row could ever be "
+            f"kept. Use a `capacity` of at least {alignment}."
+        )
+    sizes = Sizes(num_tokens, capacity, alignment, batched, local)
+    if (rows := max(sizes.num_rows, worst_case)) >= MAX_ROWS:
+        raise ValueError(
+            f"`capacity={capacity}`, `alignment={alignment}` and `layout={layout!r}` allow {rows} "
+            f"rows on a rank, but a plan holds fewer than {MAX_ROWS}. Lower the first two."
+        )
+    return sizes

@@ -1,0 +1,102 @@
+"""`vmap` inside `shard_map`, where the batch may lie on mesh axes, as a pipeline's stages do.
+
+With `spmd_axis_name` those axes are manual. A device sees its own stages, and their types vary over
+the axes, which `vmap` hides from the code under it. On an Explicit mesh the axes stay explicit, and
+a device sees all stages as one sharded array.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.sharding import PartitionSpec as P
+
+from jax_ep._core.jax_compat import checks_varying_axes, vary_together, varying_axes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def explicit_stages(batch: jax.Array) -> Any:
+    """For a batching rule: the explicit mesh axes on which the leading axis lies, or None."""
+    return jax.typeof(batch).sharding.spec[0]
+
+
+def map_own_stages(
+    function: Callable[..., Any], operands: Sequence[Any], is_batched: Sequence[bool]
+) -> Any:
+    """Loops `function` over a device's part of the batch, which is the leading axis."""
+
+    def loop(*operands: Any) -> Any:
+        batched = {i: x for i, x in enumerate(operands) if is_batched[i]}
+        return lax.map(
+            lambda one: function(*(one.get(i, x) for i, x in enumerate(operands))), batched
+        )
+
+    if (stages := explicit_stages(operands[is_batched.index(True)])) is None:
+        return loop(*operands)
+    # Keep this from reverse mode: JAX cannot lower the residuals of a nested `shard_map`.
+    return jax.shard_map(
+        loop,
+        in_specs=tuple(P(stages) if each else P() for each in is_batched),
+        out_specs=P(stages),
+        axis_names=set(stages) if isinstance(stages, tuple) else {stages},
+        check_vma=checks_varying_axes(),
+    )(*operands)
+
+
+def one_by_one(function: Function) -> Function:
+    """Makes `vmap` loop over a function of pytrees, which closes over no traced array.
+
+    The function is traced again with the types that one element really has. So it may use what JAX
+    cannot batch over stages: control flow, gathers and `ragged_dot`. It has no reverse mode.
+    """
+    looped = custom_vmap(function)
+
+    @looped.def_vmap
+    def _(_: int, is_batched: Any, *arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+
+        def one(*leaves: Any) -> Any:
+            return looped(*jax.tree.unflatten(structure, vary_together(leaves, ())))
+
+        results = map_own_stages(one, leaves, jax.tree.leaves(is_batched))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return looped  # type: ignore[return-value]
+
+
+def loop_in_step(
+    end: jax.Array, step: Callable[[jax.Array, Any, Any], Any], state: Any, operands: Any
+) -> Any:
+    """`fori_loop(1, end)` over `step(number, state, operands)`, which closes over no traced array.
+
+    The stages of a `vmap` may all take the steps of the longest, so further steps must do no harm.
+    """
+
+    def loop(end: jax.Array, state: Any, operands: Any) -> Any:
+        return lax.fori_loop(1, end, lambda number, state: step(number, state, operands), state)
+
+    # JAX would batch the loop with types that lack the stages' axes. So the loop stays outside.
+    outside = custom_vmap(loop)
+    seen = _all_varying_axes((end, state, operands))
+
+    @outside.def_vmap
+    def _(_: int, is_batched: Any, end: jax.Array, state: Any, operands: Any) -> Any:
+        hidden = _all_varying_axes((end, state, operands)) - seen
+        names = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in hidden)
+        vmap = functools.partial(jax.vmap, spmd_axis_name=names or None)
+        in_axes = jax.tree.map(lambda each: 0 if each else None, tuple(is_batched))
+        states = vmap(lambda _, state, __: state, in_axes)(end, state, operands)
+        steps = vmap(step, (None, 0, in_axes[2]))
+        results = loop_in_step(jnp.max(end), steps, states, operands)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return outside(end, state, operands)
+
+
+def _all_varying_axes(tree: Any) -> frozenset[Any]:
+    return frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))

@@ -1,0 +1,1 @@
+"""The experts' own arithmetic."""

@@ -1,0 +1,66 @@
+"""The products of pallas.py as loops of XLA's own GEMMs, one for each tile of rows.
+
+The number of tiles is fixed, or the host would read the loop's predicate after every GEMM. A tile
+is half a mean group high, so with large groups the loops do 1.5 times the work of one GEMM.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ep._core.checks import round_up
+from jax_ep._core.jax_compat import vary_together
+from jax_ep._experts.gemm.tiles import dot, row_tiles
+
+_LEAST_HEIGHT = 128
+
+
+class _Tile(NamedTuple):
+    group: jax.Array  # After the last group, the number of groups.
+    start: jax.Array
+    is_own: jax.Array  # [height, 1]: the rows that it computes.
+
+    def read(self, rows: jax.Array) -> jax.Array:
+        return lax.dynamic_slice_in_dim(rows, self.start, len(self.is_own))
+
+
+def multiply(
+    rows: jax.Array, kernels: jax.Array, sizes: jax.Array, *, transposed: bool = False
+) -> jax.Array:
+    def step(result: jax.Array, tile: _Tile) -> Any:
+        kernel = lax.dynamic_index_in_dim(kernels, tile.group, keepdims=False)
+        product = dot(tile.read(rows), kernel.T if transposed else kernel).astype(rows.dtype)
+        merged = jnp.where(tile.is_own, product, tile.read(result))
+        return lax.dynamic_update_slice_in_dim(result, merged, tile.start, 0), None
+
+    shape = len(rows), kernels.shape[1 if transposed else 2]
+    return lax.scan(step, _zeros(shape, rows.dtype, rows), _tiles(sizes, len(rows)))[0]
+
+
+def sum_outer_products(left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
+    def step(state: Any, tile: _Tile) -> Any:
+        result, total, group = state
+        ours, theirs = (jnp.where(tile.is_own, tile.read(x), 0) for x in (left, right))
+        total = jnp.where(tile.group == group, total, 0) + dot(ours.T, theirs)
+        result = result.at[tile.group].set(total.astype(result.dtype), mode="drop")
+        return (result, total, tile.group), None
+
+    shape, tiles = (left.shape[1], right.shape[1]), _tiles(sizes, len(left))
+    result, total = _zeros((len(sizes), *shape), left.dtype, left), _zeros(shape, jnp.float32, left)
+    return lax.scan(step, (result, total, tiles.group[0]), tiles)[0][0]
+
+
+def _tiles(sizes: jax.Array, length: int) -> _Tile:
+    """All tiles, along a first axis. One that would pass the last row starts earlier."""
+    height = min(round_up(-(-length // (2 * len(sizes))), _LEAST_HEIGHT), length)
+    group, first, end = row_tiles(sizes, length, height)[..., None]
+    start = jnp.minimum(first, length - height)
+    row = start + jnp.arange(height)
+    is_own = (group < len(sizes)) & (first <= row) & (row < end)
+    return _Tile(group[:, 0], start[:, 0], is_own[..., None])
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any, varying_as: jax.Array) -> jax.Array:
+    return vary_together([jnp.zeros(shape, dtype), varying_as], ())[0]

@@ -1,0 +1,1 @@
+"""Whole layers, with no Flax."""

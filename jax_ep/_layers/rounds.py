@@ -1,0 +1,260 @@
+"""A whole layer that drops nothing, in rounds of bounded size.
+
+Round i takes the i-th slice of the rows that a plan without a capacity would make. The first round
+is the three plain calls, and is differentiated as they are. The others run in a loop, which keeps
+nothing for the backward pass and computes each round again there.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from jax_ep._core.checks import as_expert_ids, positive_int
+from jax_ep._core.config import make_sizes
+from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
+from jax_ep._core.vmap import loop_in_step, one_by_one
+from jax_ep._ops import api
+from jax_ep._ops.group import Group, backend_for_call
+from jax_ep._ops.plan import Plan
+
+_FEW_ROUNDS = 8  # Up to here, a large sum over rounds stays in its own dtype.
+
+Round = Callable[[Plan, list[Any]], jax.Array]  # From a plan and all inputs to a part of the sum.
+
+
+class _Schedule(NamedTuple):
+    num_rounds: jax.Array  # The same on every rank.
+    first: Plan
+    expert_ids: jax.Array  # [T, K]
+    round_of: jax.Array  # [T, K]: the round in which each assignment travels.
+
+    def plan(self, number: ArrayLike) -> Plan:
+        ids, sizes = jnp.where(self.round_of == number, self.expert_ids, -1), self.first._sizes
+        return api.plan(ids, self.first._group, capacity=sizes.capacity, alignment=sizes.alignment)
+
+
+def apply_experts(
+    fn: Callable[[Any, Any, jax.Array], jax.Array],
+    params: Any,
+    x: Any,
+    expert_ids: ArrayLike,
+    weights: ArrayLike | None,
+    group: Group,
+    *,
+    capacity: int,
+    alignment: int = 1,
+) -> jax.Array:
+    """Dispatches, runs the experts and combines, in as many rounds as the busiest rank needs.
+
+    Nothing is dropped. `jax.grad` works in `params`, `x`, `weights` and whatever `fn` closes over;
+    forward mode and second derivatives do not.
+
+    Args:
+        fn: `fn(params, rows, group_sizes) -> rows`, on `capacity` rows laid out as by `dispatch`.
+            Each result must depend on its own row only. Any group may be empty. Padding rows
+            are zeros: unless `fn` and its derivative are finite there, its parameters' gradient
+            can be NaN.
+        params: This rank's experts, as any pytree.
+        x: As in `dispatch`.
+        expert_ids: As in `plan`.
+        weights: As in `combine`.
+        group: The ranks that take part.
+        capacity: The rows of one round. It sets memory and speed. With more than one round, it
+            also sets the order of a token's sum, and so can change the result's last bit.
+        alignment: As in `plan`.
+
+    Returns:
+        [T, ...] in the dtype that `fn` returns. A token with an id that is neither an expert nor
+        -1 gives NaN.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"`fn` is a {type(fn).__name__}, but must be a function "
+            "`fn(params, rows, group_sizes)`."
+        )
+    config = backend_for_call(group, "apply_experts").config
+    capacity = positive_int("capacity", capacity)
+    whole = api.plan(expert_ids, group, capacity=capacity, alignment=alignment)
+    run, inputs = _trace_round(fn, params, x, weights, whole)
+    ids = as_expert_ids(expert_ids, config.top_k, config.num_experts)
+    if capacity >= _worst_case(whole):
+        y = run(whole, inputs)
+    else:
+        schedule = jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), _schedule(ids, whole))
+        # Outside `jit`, `shard_map` cannot run a `custom_vjp` that has symbolic zeros.
+        rounds = jax.jit(functools.partial(_all_rounds, run, stage_axes()), inline=True)
+        y = rounds(schedule, inputs)
+    is_lost = ((ids < -1) | (ids >= config.num_experts)).any(1)
+    return jnp.where(jnp.expand_dims(is_lost, range(1, y.ndim)), jnp.nan, y)
+
+
+def _trace_round(
+    fn: Callable[..., Any], params: Any, x: Any, weights: Any, plan: Plan
+) -> tuple[Round, list[Any]]:
+    """One round, with every array that it closes over made an input, as `custom_vjp` needs."""
+    # Cast here, a replicated parameter has its gradient summed over ranks once, not every round.
+    axes = varying_axes(plan.counts)
+    params = jax.tree.map(
+        lambda p: vary_together([p], axes)[0] if isinstance(p, jax.Array) else p, params
+    )
+
+    def one_round(plan: Plan) -> jax.Array:
+        rows = fn(params, api.dispatch(x, plan), plan.group_sizes)
+        _check_rows(rows, plan._sizes.capacity)
+        return api.combine(rows, plan, weights)
+
+    traced = jax.make_jaxpr(one_round)(plan)
+    jaxpr = traced.jaxpr
+
+    def run(plan: Plan, inputs: list[Any]) -> jax.Array:
+        return jax.core.eval_jaxpr(jaxpr, inputs, *jax.tree.leaves(plan))[0]
+
+    return run, list(traced.consts)
+
+
+def _check_rows(rows: Any, capacity: int) -> None:
+    if not isinstance(rows, jax.Array):
+        raise TypeError(f"`fn` returned a {type(rows).__name__}, but must return one array.")
+    if rows.shape[:1] != (capacity,):
+        raise ValueError(
+            f"`fn` returned shape {rows.shape}, but must return one row for each of the "
+            f"{capacity} that it gets. Keep the leading axis."
+        )
+
+
+# Which assignment goes in which round.
+
+
+@one_by_one
+def _schedule(ids: jax.Array, whole: Plan) -> _Schedule:
+    """`whole` is the plan for all of `ids`, which serves as it is if no rank's rows overflow."""
+    group, sizes = whole._group, whole._sizes
+    step = sizes.capacity // sizes.alignment * sizes.alignment
+    num_rounds = _most_on_any_rank(-(-whole.rows_needed // step), group)
+    leaves, structure = jax.tree.flatten(_Schedule(num_rounds, whole, ids, jnp.zeros_like(ids)))
+    single = jax.tree.unflatten(structure, vary_together(leaves, ()))  # Typed as the other branch.
+
+    def in_slices() -> _Schedule:
+        unbounded = api.plan(ids, group, alignment=sizes.alignment)
+        round_of_row = (jnp.arange(unbounded._sizes.capacity) // step).astype(jnp.float32)
+        round_of = api.collect_weights(round_of_row, unbounded).astype(jnp.int32)
+        sliced = single._replace(round_of=round_of)
+        return sliced._replace(first=sliced.plan(0))
+
+    return lax.cond(num_rounds > 1, in_slices, lambda: single)
+
+
+def _most_on_any_rank(rounds: jax.Array, group: Group) -> jax.Array:
+    """At least 1, also in a failed group, whose calls give -1 and NaN."""
+    config, mesh, varying = group._config, jax.sharding.get_abstract_mesh(), varying_axes(rounds)
+    # Copies of the group keep in step too, or a collective in `fn` could wait for ever.
+    axes = [
+        axis
+        for axis in mesh.manual_axes
+        if axis not in config.axis_name
+        and mesh.shape[axis] > 1
+        and (axis in varying or not varying)  # Without `check_vma`, anything may vary.
+    ]
+    if config.num_ranks <= config.max_tokens * config.top_k:
+        heard = _tell_every_rank(rounds.astype(jnp.float32), group)
+        rounds = jnp.where(heard > 1, heard, 1).max().astype(jnp.int32)
+    else:
+        axes += config.axis_name
+    return jnp.maximum(lax.pmax(rounds, tuple(axes)) if axes else rounds, 1)
+
+
+def _tell_every_rank(value: jax.Array, group: Group) -> jax.Array:
+    """An all-gather on the group's own transport: one assignment to an expert of each rank."""
+    ranks, top_k = group.num_ranks, group._config.top_k
+    peers = jnp.arange(-(-ranks // top_k) * top_k).reshape(-1, top_k)
+    ids = jnp.where(peers < ranks, peers * group.num_local_experts, -1)
+    return api.dispatch_weights(jnp.full(ids.shape, value), api.plan(ids, group, capacity=ranks))
+
+
+# The sum over rounds, and its gradient.
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _all_rounds(run: Round, stages: StageAxes, schedule: _Schedule, inputs: list[Any]) -> jax.Array:
+    return _add_later_rounds(run(schedule.first, inputs), run, schedule, inputs)
+
+
+def _forward(run: Round, stages: StageAxes, schedule: Any, marked: list[Any]) -> Any:
+    """The inputs that are differentiated are `moving`, and the others `fixed`, by their places."""
+    schedule = jax.custom_derivatives.custom_vjp_primal_tree_values(schedule)
+    moving = {i: each.value for i, each in enumerate(marked) if each.perturbed}
+    fixed = {i: each.value for i, each in enumerate(marked) if not each.perturbed}
+    with stages.restored():
+        y, pull_back = _vjp(run, schedule.first, moving, fixed)
+        y = _add_later_rounds(y, run, schedule, _merge(moving, fixed))
+    return y, (pull_back, schedule, moving, fixed)
+
+
+def _backward(run: Round, stages: StageAxes, saved: Any, cotangent: Any) -> Any:
+    def again(plan: Plan, operands: Any) -> Any:
+        moving, fixed, cotangent = operands
+        return _vjp(run, plan, moving, fixed)[1](cotangent)
+
+    pull_back, schedule, moving, fixed = saved
+    gradients = {}
+    if not isinstance(cotangent, SymbolicZero):
+        operands = moving, fixed, cotangent
+        with stages.restored():
+            (gradients,) = _add_later_rounds(pull_back(cotangent), again, schedule, operands)
+    return None, [gradients.get(i) for i in range(len(moving) + len(fixed))]
+
+
+_all_rounds.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _vjp(run: Round, plan: Plan, moving: dict[int, Any], fixed: dict[int, Any]) -> Any:
+    return jax.vjp(lambda moving: run(plan, _merge(moving, fixed)), moving)
+
+
+def _merge(moving: dict[int, Any], fixed: dict[int, Any]) -> list[Any]:
+    inputs = moving | fixed
+    return [inputs[i] for i in range(len(inputs))]
+
+
+def _add_later_rounds(
+    first: Any, part: Callable[[Plan, Any], Any], schedule: _Schedule, operands: Any
+) -> Any:
+    """Adds `part(plan, operands)` of each later round to the tree `first`."""
+
+    def add(number: jax.Array, total: Any, given: tuple[_Schedule, Any]) -> Any:
+        schedule, operands = given
+        term = part(schedule.plan(number), operands)
+        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, term)
+
+    def add_all(_: jax.Array, first: Any, given: tuple[_Schedule, Any]) -> Any:
+        schedule, _operands = given
+        start = jax.tree.map(lambda x: _widen(x, schedule.first), first)
+        total = loop_in_step(schedule.num_rounds, add, start, given)
+        return jax.tree.map(lambda a, b: a.astype(b.dtype), total, first)
+
+    # A loop of at most one trip leaves `first` where it lies, which a `cond` may copy.
+    return loop_in_step(jnp.minimum(schedule.num_rounds, 2), add_all, first, (schedule, operands))
+
+
+def _widen(x: jax.Array, plan: Plan) -> jax.Array:
+    """Sums run in float32, unless that would cost much memory to save few roundings.
+
+    That is so for the gradients of large experts, most of which have rows in one round only.
+    """
+    config, sizes = plan._group._config, plan._sizes
+    is_large = x.size > max(sizes.capacity, sizes.num_tokens) * config.hidden
+    few_rounds = _worst_case(plan) <= _FEW_ROUNDS * sizes.capacity
+    return x if x.dtype.itemsize >= 4 or (is_large and few_rounds) else x.astype(jnp.float32)
+
+
+def _worst_case(plan: Plan) -> int:
+    """The capacity that is enough for any routing."""
+    config, sizes = plan._group._config, plan._sizes
+    return make_sizes(config, sizes.num_tokens, None, sizes.alignment, "ragged").capacity

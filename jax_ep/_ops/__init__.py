@@ -1,0 +1,1 @@
+"""`Group`, `Plan` and the public calls, as JAX primitives."""

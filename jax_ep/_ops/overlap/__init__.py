@@ -1,0 +1,135 @@
+"""Finds the transfers of a compiled program, and the work that XLA placed under each."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+import jax
+
+from jax_ep._backends.scheduling import NOTES
+from jax_ep._ops.overlap.hlo import Instruction, Module
+from jax_ep._ops.overlap.report import OverlapReport, Transfer
+
+_TARGET = re.compile(r"jax_ep_(\w+?)(_send|_receive|)(?:_gated)?")
+_GEMM_TARGET = re.compile(r"__cublas\$.*(gemm|matmul).*", re.IGNORECASE)
+_GEMMS = ("dot", "ragged-dot", "scaled-dot")
+_CONTROL_FLOW = ("while", "conditional", "call")
+_VIEWS = ("get-tuple-element", "bitcast", "copy")
+_NO_KERNEL = re.compile(
+    r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|after-all|add-dependency|"
+    r".*-done"
+)
+_ROW_LANES, _NOTE_LANES = 2, 4  # As kRowLanes and kNoteLanes, without the spare.
+
+
+def overlap_report(compiled: jax.stages.Compiled) -> OverlapReport:
+    """Lists each transfer of a program, and the work that XLA runs while it travels.
+
+    It reads the order of the schedule, and knows no durations. Print it, or look at its
+    `transfers`. It needs no GPU if the program was compiled for compile-only devices.
+
+    Args:
+        compiled: From `jax.jit(f).lower(*arguments).compile()`.
+    """
+    if not isinstance(compiled, jax.stages.Compiled):
+        raise TypeError(
+            f"`overlap_report` got a {type(compiled).__name__}, but only a compiled program has a "
+            "schedule. Pass `jax.jit(f).lower(*arguments).compile()`."
+        )
+    if not (text := compiled.as_text()):
+        raise ValueError(
+            "`overlap_report` got a program whose text its back end does not give. "
+            "Compile it for GPUs."
+        )
+    return read_schedule(text)
+
+
+def read_schedule(text: str) -> OverlapReport:
+    module = Module(text)
+    return OverlapReport(tuple(_transfers(module, module.entry)))
+
+
+@dataclasses.dataclass
+class _Span:
+    """A call, from the instruction that begins it to the one that ends it."""
+
+    operation: str
+    mode: str
+    begin: int
+    end: int
+    note: str = ""
+
+
+def _transfers(module: Module, computation: str) -> Iterator[Transfer]:
+    sequence = module.computations[computation]
+    spans = {span.begin: span for span in _spans(module, sequence)}
+    for index, instruction in enumerate(sequence):
+        if span := spans.get(index):
+            between = [] if span.note else sequence[index + 1 : span.end]
+            work = [each for each in between if _is_work(module, each)]
+            yield Transfer(
+                span.operation,
+                span.mode,
+                instruction.scope,
+                gemms=tuple(name for each in work for name in _gemms(module, each)),
+                other_work=tuple(e.scope or e.name for e in work if not _gemms(module, e)),
+                note=span.note,
+            )
+        elif instruction.opcode in _CONTROL_FLOW:
+            for callee in instruction.callees:
+                yield from _transfers(module, callee)
+
+
+def _spans(module: Module, sequence: list[Instruction]) -> Iterator[_Span]:
+    origins: dict[str, str] = {}
+    travelling: dict[str, _Span] = {}
+    for index, instruction in enumerate(sequence):
+        sources = [origins.get(name, name) for name in instruction.operands]
+        operation, half = _call_of(module, instruction)
+        if instruction.opcode in _VIEWS:
+            origins[instruction.name] = sources[0]
+        elif instruction.opcode.endswith("-done") and sources[0] in travelling:
+            yield dataclasses.replace(travelling.pop(sources[0]), end=index)
+        elif half == "_send":
+            note = "" if _has_lane(operation, travelling) else "no buffer is free to send it early"
+            travelling[instruction.name] = _Span(operation, "latency", index, index, note)
+        elif half == "_receive":
+            sends = [s for s in sources if s in travelling and travelling[s].operation == operation]
+            if sends:
+                yield dataclasses.replace(travelling.pop(sends[0]), end=index)
+            else:
+                yield _Span(operation, "latency", index, index, "its send half is elsewhere")
+        elif operation and instruction.opcode == "custom-call":
+            yield _Span(operation, "throughput", index, index, "it runs on the compute stream")
+        elif operation:
+            travelling[instruction.name] = _Span(operation, "throughput", index, index)
+
+
+def _call_of(module: Module, instruction: Instruction) -> tuple[str, str]:
+    """The operation and the half, if the instruction is one of our calls or starts one."""
+    starts = instruction.opcode.endswith("-start")
+    for each in module.within(instruction) if starts else [instruction]:
+        if match := _TARGET.fullmatch(each.target):
+            return match[1], match[2]
+    return "", ""
+
+
+def _has_lane(operation: str, travelling: dict[str, _Span]) -> bool:
+    is_note = operation in NOTES
+    taken = sum(
+        span.mode == "latency" and not span.note and (span.operation in NOTES) == is_note
+        for span in travelling.values()
+    )
+    return taken < (_NOTE_LANES if is_note else _ROW_LANES)
+
+
+def _is_work(module: Module, instruction: Instruction) -> bool:
+    return not (_NO_KERNEL.fullmatch(instruction.opcode) or _call_of(module, instruction)[0])
+
+
+def _gemms(module: Module, instruction: Instruction) -> list[str]:
+    return [
+        each.scope or instruction.scope or each.name
+        for each in module.within(instruction)
+        if each.opcode in _GEMMS or _GEMM_TARGET.fullmatch(each.target)
+    ]

@@ -1,0 +1,229 @@
+"""The operations as JAX primitives, with their types and lowering. transforms.py has the rest.
+
+Except in `plan`, the operands are the plan's routes followed by the data. None has an effect.
+No operand is empty: XLA can crash on a `shard_map` that so much as reads an empty argument.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_ep._backends import Backend, Routes
+from jax_ep._core import fp8
+from jax_ep._core.config import Sizes, describe_mesh
+from jax_ep._core.jax_compat import aval_like, lowering_mesh, vary_together, varying_axes
+from jax_ep._core.vmap import map_own_stages
+from jax_ep._runtime.topology import copies
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The parameter that every primitive has."""
+
+    backend: Backend
+    sizes: Sizes
+    stage_dims: int = 0  # Leading axes of every operand and result, from `vmap` on explicit axes.
+
+    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The routes and the data."""
+        count = len(self.backend.route_shapes(self.sizes))
+        return operands[:count], operands[count:]
+
+    def bind(self, primitive: Primitive, *operands: Any, **options: Any) -> Any:
+        # Results vary as the operands do. Typed as replicated, they would get a hidden psum.
+        operands = tuple(vary_together(operands, self.backend.config.axis_name))
+        return primitive.bind(*operands, call=self, **options)
+
+    def __repr__(self) -> str:
+        return f"{type(self.backend).__name__}{dataclasses.astuple(self.sizes)}"
+
+
+def plan(call: Call, expert_ids: jax.Array) -> list[jax.Array]:
+    return call.bind(plan_p, expert_ids)
+
+
+def dispatch(
+    call: Call, routes: Routes, arrays: Sequence[Any], zero_tail: bool, wire: str | None = None
+) -> list[jax.Array]:
+    sent, options = [x for x in arrays if x.size], {"zero_tail": zero_tail, "wire": wire}
+    rows = iter(call.bind(dispatch_p, *routes, *sent, **options) if sent else ())
+    return [
+        next(rows) if x.size else _empty((call.sizes.num_rows, *x.shape[1:]), x.dtype, *routes, x)
+        for x in arrays
+    ]
+
+
+def dispatch_fp8(
+    call: Call, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
+) -> list[jax.Array]:
+    if x.size == 0:
+        return [_empty(*result, *routes, x) for result in _fp8_results(call, [x])]
+    return call.bind(dispatch_fp8_p, *routes, x, zero_tail=zero_tail, power_of_two=power_of_two)
+
+
+def combine(call: Call, routes: Routes, *data: jax.Array) -> jax.Array:
+    """`data` is rows alone, or any number of (rows, a weight for each) whose results are added.
+
+    With both terms of a derivative in one primitive, its transpose dispatches the cotangent once.
+    """
+    if (rows := data[0]).size == 0:
+        return _empty((call.sizes.num_tokens, *rows.shape[1:]), rows.dtype, *routes, *data)
+    return call.bind(combine_p, *routes, *data)[0]
+
+
+def combine_weighted(call: Call, routes: Routes, rows: jax.Array, weights: jax.Array) -> jax.Array:
+    """From weights [T, K]. The back end gets them both as they are and dispatched, and picks."""
+    if rows.size == 0:
+        return combine(call, routes, rows, weights)
+    by_row = dispatch_weights(call, routes, weights)
+    return call.bind(combine_weighted_p, *routes, rows, by_row, weights)[0]
+
+
+def dispatch_weights(call: Call, routes: Routes, weights: jax.Array) -> jax.Array:
+    return call.bind(dispatch_weights_p, *routes, weights)[0]
+
+
+def collect_weights(call: Call, routes: Routes, values: jax.Array) -> jax.Array:
+    return call.bind(collect_weights_p, *routes, values)[0]
+
+
+def _empty(shape: tuple[int, ...], dtype: Any, *operands: jax.Array) -> jax.Array:
+    """A result with no elements, which varies as the operands do but reads none of them."""
+    axes = frozenset().union(*map(varying_axes, operands))
+    return vary_together([jnp.zeros(shape, dtype)], axes)[0]
+
+
+# Lowering, and with it the types of the results.
+
+
+def _primitive(name: str, run: Callable[..., Any], results: Callable[..., Any]) -> Primitive:
+    primitive = Primitive(f"jax_ep_{name}")
+    primitive.multiple_results = True
+
+    @primitive.def_abstract_eval
+    def _(*avals: Any, call: Call, **options: Any) -> list[Any]:
+        one = [jax.ShapeDtypeStruct(x.shape[call.stage_dims :], x.dtype) for x in avals]
+        return [
+            aval_like(avals[0], shape, dtype, call.stage_dims)
+            for shape, dtype in results(call, one)
+        ]
+
+    def run_stages(call: Call, *operands: jax.Array, **options: Any) -> Any:
+        inner = dataclasses.replace(call, stage_dims=call.stage_dims - 1)
+        one = functools.partial(inner.bind, primitive, **options)
+        return map_own_stages(one, operands, [True] * len(operands))
+
+    def lower(context: Any, *operands: Any, call: Call, **options: Any) -> Any:
+        _check_devices(context, call)
+        body = functools.partial(run_stages if call.stage_dims else run, call, **options)
+        return mlir.lower_fun(body)(context, *operands)
+
+    mlir.register_lowering(primitive, lower)
+    return primitive
+
+
+def _check_devices(context: Any, call: Call) -> None:
+    """The kernels know a rank by its device, so another order of devices would misplace rows."""
+    config, mesh = call.backend.config, lowering_mesh(context)
+    if mesh is None or mesh == config.mesh:
+        return
+    ours, theirs = ({*map(tuple, copies(m, config.axis_name))} for m in (config.mesh, mesh))
+    if ours != theirs:
+        raise ValueError(
+            f"The group was made on the mesh {describe_mesh(config.mesh)}, but is used on "
+            f"{describe_mesh(mesh)}. Give `jax.shard_map` the group's mesh."
+        )
+
+
+def _plan_results(call: Call, avals: Sequence[Any]) -> list[Any]:
+    shapes = [*[(call.sizes.num_local_experts,)] * 3, *call.backend.route_shapes(call.sizes)]
+    return [(shape, jnp.int32) for shape in shapes]
+
+
+def _run_dispatch(
+    call: Call, *operands: jax.Array, zero_tail: bool, wire: str | None
+) -> list[jax.Array]:
+    routes, arrays = call.split(operands)
+    if wire == "fp8":
+        quantized = (_run_dispatch_fp8(call, *routes, x, zero_tail=zero_tail) for x in arrays)
+        return [fp8.dequantize(q, s, x.dtype) for (q, s), x in zip(quantized, arrays, strict=True)]
+    rows = call.backend.dispatch(call.sizes, routes, [_to_bytes(x) for x in arrays], zero_tail)
+    return [_from_bytes(each, x.dtype) for each, x in zip(rows, arrays, strict=True)]
+
+
+def _run_dispatch_fp8(
+    call: Call, *operands: jax.Array, zero_tail: bool, power_of_two: bool = False
+) -> list[jax.Array]:
+    *routes, x = operands
+    _, (scales_shape, _) = _fp8_results(call, operands)
+    # A back end takes one long row, so inner rows must end where blocks do.
+    wide = fp8.pad_to_blocks(x) if x.ndim > 2 else x
+    values, scales = call.backend.dispatch_fp8(
+        call.sizes, routes, wide.reshape(len(x), -1), zero_tail, power_of_two
+    )
+    return [values.reshape(-1, *wide.shape[1:])[..., : x.shape[-1]], scales.reshape(scales_shape)]
+
+
+def _fp8_results(call: Call, avals: Sequence[Any]) -> list[Any]:
+    leading, width = (call.sizes.num_rows, *avals[-1].shape[1:-1]), avals[-1].shape[-1]
+    return [((*leading, width), fp8.DTYPE), ((*leading, fp8.num_blocks(width)), jnp.float32)]
+
+
+def _to_bytes(x: jax.Array) -> jax.Array:
+    """XLA packs elements narrower than a byte across rows, so each gets a byte for the trip."""
+    if x.dtype == bool or (bits := jax.dtypes.itemsize_bits(x.dtype)) >= 8:
+        return x
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}")).astype(jnp.uint8)
+
+
+def _from_bytes(x: jax.Array, dtype: Any) -> jax.Array:
+    if x.dtype == dtype:
+        return x
+    return lax.bitcast_convert_type(x.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
+
+
+def terms_of(data: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return [(data[0], None)] if len(data) == 1 else list(zip(data[::2], data[1::2], strict=True))
+
+
+def _run_combine(call: Call, *operands: jax.Array) -> list[jax.Array]:
+    routes, data = call.split(operands)
+    terms = [data] if len(data) == 3 else terms_of(data)  # Three are those of `combine_weighted`.
+    sums = (call.backend.combine(call.sizes, routes, *term) for term in terms)
+    return [functools.reduce(operator.add, sums)]
+
+
+def _combine_results(call: Call, avals: Sequence[Any]) -> list[Any]:
+    rows = call.split(avals)[1][0]
+    return [((call.sizes.num_tokens, *rows.shape[1:]), rows.dtype)]
+
+
+plan_p = _primitive("plan", lambda call, ids: call.backend.plan(call.sizes, ids), _plan_results)
+dispatch_p = _primitive(
+    "dispatch",
+    _run_dispatch,
+    lambda call, avals: [
+        ((call.sizes.num_rows, *x.shape[1:]), x.dtype) for x in call.split(avals)[1]
+    ],
+)
+dispatch_fp8_p = _primitive("dispatch_fp8", _run_dispatch_fp8, _fp8_results)
+combine_p = _primitive("combine", _run_combine, _combine_results)
+combine_weighted_p = _primitive("combine_weighted", _run_combine, _combine_results)
+dispatch_weights_p = _primitive(
+    "dispatch_weights",
+    lambda call, *xs: [call.backend.dispatch_weights(call.sizes, xs[:-1], xs[-1])],
+    lambda call, _: [((call.sizes.num_rows,), jnp.float32)],
+)
+collect_weights_p = _primitive(
+    "collect_weights",
+    lambda call, *xs: [call.backend.collect_weights(call.sizes, xs[:-1], xs[-1])],
+    lambda call, _: [((call.sizes.num_tokens, call.backend.config.top_k), jnp.float32)],
+)

@@ -1,0 +1,218 @@
+"""The primitives under `vmap`, `jvp` and transposition. Importing this module registers the rules.
+
+`dispatch` and `combine` transpose into each other, as do `dispatch_weights` and `collect_weights`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+from jax.sharding import PartitionSpec
+
+from jax_ep._core.checks import SUMMABLE
+from jax_ep._core.jax_compat import varying_axes
+from jax_ep._core.vmap import explicit_stages, map_own_stages
+from jax_ep._ops.primitives import (
+    Call,
+    collect_weights_p,
+    combine,
+    combine_p,
+    combine_weighted_p,
+    dispatch,
+    dispatch_fp8_p,
+    dispatch_p,
+    dispatch_weights_p,
+    plan_p,
+    terms_of,
+)
+
+# Batching. Under one plan, a batch is only a wider row.
+
+
+def _batch_one_by_one(
+    primitive: Primitive,
+    operands: Sequence[Any],
+    axes: Sequence[Any],
+    *,
+    call: Call,
+    **options: Any,
+) -> tuple[list[jax.Array], list[int]]:
+    is_batched = [axis is not None for axis in axes]
+    operands = [jnp.moveaxis(x, a, 0) if a else x for x, a in zip(operands, axes, strict=True)]
+    batch = operands[is_batched.index(True)]
+    if (stages := explicit_stages(batch)) is None:
+        one = functools.partial(call.bind, primitive, **options)
+        results = map_own_stages(one, operands, is_batched)
+    else:  # The call keeps the stages' axis, and loops over it when it is lowered.
+
+        def for_each_stage(x: jax.Array) -> jax.Array:
+            spec = PartitionSpec(stages, *jax.typeof(x).sharding.spec)
+            return lax.broadcast(x, batch.shape[:1], out_sharding=spec)
+
+        stacks = (x if b else for_each_stage(x) for x, b in zip(operands, is_batched, strict=True))
+        call = dataclasses.replace(call, stage_dims=call.stage_dims + 1)
+        results = call.bind(primitive, *stacks, **options)
+    return results, [0] * len(results)
+
+
+def _batch_dispatch(
+    operands: Sequence[Any], axes: Sequence[Any], *, call: Call, **options: Any
+) -> Any:
+    (routes, arrays), (route_axes, array_axes) = call.split(operands), call.split(axes)
+    if _has_stages(operands) or call.stage_dims or any(a is not None for a in route_axes):
+        return _batch_one_by_one(dispatch_p, operands, axes, call=call, **options)
+    wide = [
+        x if a is None else jnp.moveaxis(x, a, 1) for x, a in zip(arrays, array_axes, strict=True)
+    ]
+    # One call's results all vary alike, but only a batch may vary over `spmd_axis_name`.
+    apart = len({varying_axes(x) for x in wide}) > 1
+    calls = [[x] for x in wide] if apart else [wide]
+    rows = [each for sent in calls for each in dispatch(call, routes, sent, **options)]
+    return rows, [None if a is None else 1 for a in array_axes]
+
+
+def _batch_combine(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> Any:
+    (routes, data), (route_axes, data_axes) = call.split(operands), call.split(axes)
+    others = (*route_axes, *data_axes[1::2])
+    only_rows = None not in data_axes[::2] and all(axis is None for axis in others)
+    if _has_stages(operands) or call.stage_dims or not only_rows:
+        return _batch_one_by_one(combine_p, operands, axes, call=call)
+    wide = [x if a is None else jnp.moveaxis(x, a, 1) for x, a in zip(data, data_axes, strict=True)]
+    return [combine(call, routes, *wide)], [1]
+
+
+def _has_stages(operands: Sequence[Any]) -> bool:
+    """Nothing else can still be sharded inside `shard_map`: the calls refuse it."""
+    return any(any(jax.typeof(x).sharding.spec) for x in operands)
+
+
+for _each in (plan_p, dispatch_fp8_p, dispatch_weights_p, collect_weights_p):
+    batching.primitive_batchers[_each] = functools.partial(_batch_one_by_one, _each)
+batching.primitive_batchers[dispatch_p] = _batch_dispatch
+batching.primitive_batchers[combine_p] = _batch_combine
+
+
+# Derivatives.
+
+
+def _is_zero(tangent: Any) -> bool:
+    return type(tangent) is ad.Zero
+
+
+def _zero_like(x: jax.Array) -> Any:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def _dispatch_jvp(
+    primals: Any, tangents: Any, *, call: Call, zero_tail: bool, wire: str | None
+) -> Any:
+    """Tangents travel as they are, so the gradient passes straight through an FP8 wire."""
+    (routes, arrays), (_, dots) = call.split(primals), call.split(tangents)
+    rows = dispatch(call, routes, arrays, zero_tail, wire)
+    moved = iter(dispatch(call, routes, [dot for dot in dots if not _is_zero(dot)], zero_tail))
+    return rows, [
+        _zero_like(y) if _is_zero(dot) else next(moved) for y, dot in zip(rows, dots, strict=True)
+    ]
+
+
+def _dispatch_fp8_jvp(*_: Any, **__: Any) -> Any:
+    raise TypeError(
+        '`dispatch_fp8` is not differentiable. To train through FP8, use `dispatch(wire="fp8")`; '
+        "or wrap its input in `lax.stop_gradient`."
+    )
+
+
+def _dispatch_transpose(cotangents: Any, *operands: Any, call: Call, **_: Any) -> list[Any]:
+    routes, arrays = call.split(operands)
+
+    def add_up(x: Any, rows: Any) -> jax.Array | None:
+        if _is_zero(rows) or not ad.is_undefined_primal(x):
+            return None
+        if rows.dtype in SUMMABLE:
+            return combine(call, routes, rows)
+        if rows.dtype.itemsize == 1:
+            return combine(call, routes, rows.astype(jnp.bfloat16)).astype(rows.dtype)
+        raise TypeError(
+            f"The gradient of `dispatch` is summed in float32, which cannot hold {rows.dtype}. "
+            "Dispatch bfloat16, float16 or float32, or wrap the array in `lax.stop_gradient`."
+        )
+
+    return [*[None] * len(routes), *map(add_up, arrays, cotangents)]
+
+
+def _combine_jvp(primals: Any, tangents: Any, *, call: Call) -> Any:
+    (routes, data), (_, dots) = call.split(primals), call.split(tangents)
+    terms = []
+    for (rows, weights), (rows_dot, weights_dot) in zip(
+        terms_of(data), terms_of(dots), strict=True
+    ):
+        if not _is_zero(rows_dot):
+            terms += [rows_dot] if weights is None else [rows_dot, weights]
+        if weights is not None and not _is_zero(weights_dot):
+            terms += [rows, weights_dot]
+    y = combine(call, routes, *data)
+    return [y], [combine(call, routes, *terms) if terms else _zero_like(y)]
+
+
+def _combine_transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
+    routes, data = call.split(operands)
+    if _is_zero(cotangents[0]):
+        return [None] * len(operands)
+    (spread,) = dispatch(call, routes, cotangents, zero_tail=True)
+    if len(data) == 1:
+        return [*[None] * len(routes), spread]
+
+    # A weight's gradient is a dot product taken where its row lies, so no [T, K, H] array exists.
+    wide, columns = spread.astype(jnp.float32), tuple(range(call.stage_dims + 1, spread.ndim))
+    results: list[Any] = [None] * len(routes)
+    for rows, weights in terms_of(data):
+        if ad.is_undefined_primal(rows):
+            results += [(wide * jnp.expand_dims(weights, columns)).astype(spread.dtype), None]
+        elif ad.is_undefined_primal(weights):
+            results += [None, (wide * rows.astype(jnp.float32)).sum(columns)]
+        else:
+            results += [None, None]
+    return results
+
+
+def _make_linear(primitive: Primitive, transpose: Primitive) -> None:
+    """For a primitive that is linear in its last operand."""
+
+    def jvp(primals: Any, tangents: Any, *, call: Call) -> Any:
+        (y,), dot = call.bind(primitive, *primals), tangents[-1]
+        return [y], [_zero_like(y)] if _is_zero(dot) else call.bind(primitive, *primals[:-1], dot)
+
+    def transposed(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
+        routes, (cotangent,) = operands[:-1], cotangents
+        result = [None] if _is_zero(cotangent) else call.bind(transpose, *routes, cotangent)
+        return [*[None] * len(routes), *result]
+
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transposed
+
+
+ad.primitive_jvps[dispatch_p] = _dispatch_jvp
+ad.primitive_transposes[dispatch_p] = _dispatch_transpose
+ad.primitive_jvps[dispatch_fp8_p] = _dispatch_fp8_jvp
+ad.primitive_jvps[combine_p] = _combine_jvp
+ad.primitive_transposes[combine_p] = _combine_transpose
+_make_linear(dispatch_weights_p, collect_weights_p)
+_make_linear(collect_weights_p, dispatch_weights_p)
+
+# Transformed, `combine_weighted` is `combine`. Its last operand only repeats the one before.
+batching.primitive_batchers[combine_weighted_p] = lambda operands, axes, call: _batch_combine(
+    operands[:-1], axes[:-1], call=call
+)
+ad.primitive_jvps[combine_weighted_p] = lambda primals, tangents, call: _combine_jvp(
+    primals[:-1], tangents[:-1], call=call
+)
+ad.primitive_transposes[combine_weighted_p] = lambda cotangents, *operands, call: [
+    *_combine_transpose(cotangents, *operands[:-1], call=call),
+    None,
+]

@@ -1,0 +1,203 @@
+"""Opens and closes the native side of a group. All processes take part."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_ep._core.config import Config
+from jax_ep._core.jax_compat import cuda_ordinal
+from jax_ep._runtime import extension, topology, tuning, watchdog, windows
+from jax_ep._runtime.process import THIS_PROCESS
+from jax_ep._runtime.rendezvous import Rendezvous
+
+_OLDEST_GPU = 8  # Compute capability.
+
+
+def make_shape(config: Config, ranks_per_node: int, num_sms: int, shared_bytes: int) -> Any:
+    """For GPUs with at least `num_sms` SMs and `shared_bytes` for a block."""
+    # A block fills an SM, so any beyond the GPU's number would only wait their turn. By default
+    # half of a small GPU, or of a share under MPS, stays free for XLA's collectives.
+    channels = min(config.num_sms or min(tuning.DEFAULT_NUM_SMS, max(num_sms // 2, 1)), num_sms)
+    shape = extension.load().Shape(
+        num_ranks=config.num_ranks,
+        ranks_per_node=ranks_per_node,
+        num_experts=config.num_experts,
+        top_k=config.top_k,
+        num_channels=channels,
+        shared_bytes=shared_bytes,
+        **tuning.current().buffers(
+            row_bytes=config.hidden * config.dtype.itemsize,
+            max_tokens=config.max_tokens,
+            mode=config.mode,
+            ranks=config.num_ranks,
+            nodes=config.num_ranks // ranks_per_node,
+            channels=channels,
+        ),
+    )
+    shape.check_limits()
+    return shape
+
+
+def compile_only_shape(config: Config) -> Any:
+    """For devices that can run nothing. Unless told, it takes each of their hosts for a node."""
+    gpu = config.mesh.devices.flat[0]
+    capability = str(getattr(gpu, "compute_capability", "none"))
+    if not (major := capability.partition(".")[0]).isdigit() or int(major) < _OLDEST_GPU:
+        raise RuntimeError(
+            f"The kernels need NVIDIA GPUs of compute capability {_OLDEST_GPU}.0 or later, but "
+            f'that of the compile-only devices is {capability}. Use backend="xla".'
+        )
+    ranks_per_node = config.ranks_per_node or topology.host_size(config.mesh, config.axis_name)
+    return make_shape(config, ranks_per_node, gpu.core_count, gpu.shared_memory_per_block_optin)
+
+
+class Counters(NamedTuple):
+    """What one rank has counted since its group was made. Times are seconds, for each rank."""
+
+    device: Any
+    rank: int
+    waited_for_arrival: NDArray[np.float64]
+    waited_for_rows: NDArray[np.float64]
+    waited_for_room: NDArray[np.float64]
+    loads: NDArray[np.int64]  # Assignments to each local expert, before any drop.
+
+
+def _await_programs(device: Any) -> None:
+    # A device runs programs in order, so this one follows those that JAX has yet to start.
+    jax.block_until_ready(-jax.device_put(np.int32(0), device))
+
+
+class Connection:
+    """Raises in every process, with a ValueError or RuntimeError, if the kernels cannot serve."""
+
+    def __init__(self, config: Config, rendezvous: Rendezvous) -> None:
+        self._config = config
+        self._rendezvous = rendezvous
+        self._members = topology.local_members(config.mesh, config.axis_name)
+        self._tuning = tuning.current()
+
+        offers = rendezvous.attempt("look at their GPUs", self._offer).values()
+        self.id = THIS_PROCESS.last_group_id = 1 + max(offer["last_id"] for offer in offers)
+        gpus = [gpu for offer in offers for gpu in offer["gpus"]]
+
+        simulates_network = self._tuning.simulation is not None
+        self._windows = windows.choose(config, rendezvous, simulates_network=simulates_network)
+        self.gated = topology.ranks_share_a_process(config.mesh, config.axis_name)
+        self.ranks_per_node = self._choose_node_size()
+        self.transport = self._describe_transport()
+        self.shape = make_shape(config, self.ranks_per_node, *map(min, zip(*gpus, strict=True)))
+        try:
+            self._windows.allocate(self._members, self.shape.window_bytes)
+            rendezvous.attempt("open their windows", self._open)
+        except (ValueError, RuntimeError):
+            self.abandon()
+            self._windows.free()
+            raise
+        watchdog.start()
+
+    def close(self) -> None:
+        self.abandon()
+        self._rendezvous.gather("close a group")
+        self._windows.free()
+
+    def abandon(self) -> None:
+        """Ends this process's use of the group. It keeps the windows, which peers may yet touch."""
+        for member in self._members:
+            _await_programs(member.device)
+        for member in self._members:
+            extension.load().close_endpoint(self.id, cuda_ordinal(member.device))
+        watchdog.exit_on_fault()
+
+    def traffic(self) -> dict[str, list[int]]:
+        """What the simulated network has carried from this process's first rank to each rank."""
+        peers = self._counts(self._members[0]).peers
+        names = ("row_bytes", "control_bytes", "messages")
+        return {name: [getattr(peer, name) for peer in peers] for name in names}
+
+    def counters(self) -> list[Counters]:
+        def read(member: topology.Member) -> Counters:
+            counts = self._counts(member)
+            arrival, rows, room = np.array([peer.waited_ns for peer in counts.peers]).T / 1e9
+            return Counters(
+                member.device, member.rank, arrival, rows, room, np.array(counts.loads, np.int64)
+            )
+
+        return list(map(read, self._members))
+
+    def _counts(self, member: topology.Member) -> Any:
+        _await_programs(member.device)
+        return extension.load().read_counts(self.id, cuda_ordinal(member.device))
+
+    def _offer(self) -> dict[str, Any]:
+        for member in self._members:
+            if cuda_ordinal(member.device) is None:
+                raise RuntimeError(
+                    f"The kernels need NVIDIA GPUs, but the mesh holds {member.device!r}. "
+                    'Use backend="xla" or "auto".'
+                )
+        native = extension.load()
+        gpus = [native.describe_device(cuda_ordinal(member.device)) for member in self._members]
+        for member, gpu in zip(self._members, gpus, strict=True):
+            if gpu.major < _OLDEST_GPU:
+                raise RuntimeError(
+                    f"The kernels need compute capability {_OLDEST_GPU}.0 or later, but the mesh "
+                    f'holds a {member.device.device_kind}. Use backend="xla".'
+                )
+        return {
+            "last_id": THIS_PROCESS.last_group_id,
+            "gpus": [(gpu.num_sms, gpu.shared_bytes) for gpu in gpus],
+        }
+
+    def _choose_node_size(self) -> int:
+        ranks, wish = self._config.num_ranks, self._config.ranks_per_node
+        mapped = zip(self._members, self._windows.mapped(self._members), strict=True)
+        own = topology.node_sizes(ranks, [(member.rank, peers) for member, peers in mapped])
+        sizes = sorted(
+            set.intersection(*map(set, self._rendezvous.gather("find their nodes", own).values()))
+        )
+        if wish is not None and wish not in sizes:
+            raise ValueError(
+                f"`ranks_per_node` is {wish}, but not every run of {wish} ranks shares an NVLink "
+                f"domain. Use one of {sizes}, or order the mesh's devices by host."
+            )
+        if self._tuning.simulation and ranks not in sizes:
+            raise ValueError("A simulated network needs all ranks on one machine.")
+        return wish or sizes[-1]
+
+    def _describe_transport(self) -> str:
+        if self.ranks_per_node == self._config.num_ranks:
+            return "peer memory"
+        network = "a simulated network" if self._tuning.simulation else self._windows.network()
+        return f"peer memory within nodes of {self.ranks_per_node}, and {network} between them"
+
+    def _open(self) -> None:
+        native, wanted = extension.load(), self._tuning.simulation or tuning.Simulation()
+        slow_from, slow_to = wanted.slow_link or (-1, -1)
+        gates = {  # One for each copy of the group.
+            member.device: native.LaunchGate(cuda_ordinal(member.device), len(member.peers))
+            for member in self._members
+            if self.gated and member.rank == 0
+        }
+        for member in self._members:
+            native.open_endpoint(
+                group=self.id,
+                device=cuda_ordinal(member.device),
+                rank=member.rank,
+                shape=self.shape,
+                windows=self._windows.addresses(member),
+                pes=[peer.process_index for peer in member.peers],
+                timeout=self._config.timeout,
+                bulk_copies=self._tuning.bulk_copies,
+                calls_made=self._tuning.calls_made,
+                simulation=native.Simulation(
+                    enabled=self._tuning.simulation is not None,
+                    hostile=wanted.hostile,
+                    latency_ns=round(wanted.latency_us * 1000),
+                    ns_per_byte=1 / wanted.gb_per_s,
+                    slow_peer=slow_to if member.rank == slow_from else -1,
+                ),
+                counters=self._config.counters,
+                gate=gates.get(member.peers[0]),
+            )

@@ -1,0 +1,30 @@
+"""What a rank tells `jax-ep launch`, which watches over it."""
+
+import contextlib
+import json
+import os
+from typing import Any
+
+from jax_ep._runtime.process import THIS_PROCESS
+
+_NOTES = "JAX_EP_NOTES"
+
+
+def tell_launcher(**state: Any) -> None:
+    """See `Verdict.note`. It does nothing unless `jax-ep launch` started this very process."""
+    pid, _, notes = os.environ.get(_NOTES, "").partition(" ")
+    if pid == str(os.getpid()):
+        with contextlib.suppress(OSError):
+            os.write(int(notes), json.dumps(state).encode() + b"\n")
+
+
+class Deadline:
+    """The launcher holds the ranks to the newest deadline that has not been lifted."""
+
+    def __init__(self, seconds: float) -> None:
+        THIS_PROCESS.deadlines[self] = float(seconds)
+        tell_launcher(timeout=float(seconds))
+
+    def lift(self) -> None:
+        THIS_PROCESS.deadlines.pop(self, None)
+        tell_launcher(timeout=next(reversed(THIS_PROCESS.deadlines.values()), None))

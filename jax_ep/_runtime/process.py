@@ -1,0 +1,43 @@
+"""All that outlasts a group in this process."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Hosts:
+    """For each process of the job, its host's name and the processes whose memory it maps."""
+
+    names: dict[int, str]
+    mapped: dict[int, list[int]]
+
+    def map_each_other(self, processes: Iterable[int]) -> bool:
+        wanted = set(processes)
+        return all(wanted.issubset(self.mapped[process]) for process in wanted)
+
+
+@dataclasses.dataclass
+class World:
+    """NVSHMEM, once it has started."""
+
+    device: int
+    hosts: dict[int, str]
+    mapped: list[bool]  # Whether this process's GPU can address each PE.
+    spare_bytes: int = 2**26  # The largest window that may fit in the heap as it is.
+
+
+@dataclasses.dataclass
+class Process:
+    # Ids depend only on the order in which groups are made, so compiled programs can be cached.
+    last_group_id: int = 0
+    meetings: int = 0
+    # The coordinator never forgets a barrier, so one serves until it fails, which all see.
+    barrier: str = "jax_ep"
+    deadlines: dict[object, float] = dataclasses.field(default_factory=dict)  # The oldest first.
+    hosts: Hosts | None = None
+    nvshmem: World | str | None = None  # Or why it did not start.
+    sm_partition: Any = None  # Set by the benchmark, where ranks share a GPU.
+
+
+THIS_PROCESS = Process()

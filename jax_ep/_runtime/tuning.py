@@ -1,0 +1,81 @@
+"""The kernels' settings. They change speed, never the rows."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from jax_ep._core.checks import round_up
+
+DEFAULT_NUM_SMS = 16
+MAX_SLOT_BYTES = 16 * 1024  # As kMaxSlotBytes. Wider rows travel in pieces.
+_PIPE_SLOTS = 8  # As kRowPipeSlots.
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    """Replaces the network between nodes, on one machine. See csrc/transport/simulated.cu."""
+
+    hostile: bool = False
+    latency_us: float = 0
+    gb_per_s: float = float("inf")  # Of each rank's link.
+    slow_link: tuple[int, int] | None = None  # From one rank to another, at a tenth of the rate.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    # docs/performance.md derives these three from a link's rate and delay. Each is for one SM.
+    dispatch_ring_bytes: int = 80 * 1024  # Across nodes a rank also relays, and has twice this.
+    combine_ring_bytes: int = 224 * 1024
+    message_bytes: int = 168 * 1024  # Unless the pipes would then outgrow their budget.
+    pipe_budget_bytes: int = 350_000_000
+    # Across nodes, mode="auto" takes the latency mode up to here. Its buffers grow with this times
+    # the ranks. On one node the throughput kernels are the faster at 128 tokens too.
+    auto_latency_tokens: int = 128
+    spare_lane_bytes: int = 120_000_000
+
+    bulk_copies: bool = True  # False forces the vector path that sm_80 takes.
+    calls_made: int = 0  # Where the call counter starts.
+    simulation: Simulation | None = None
+
+    def buffers(
+        self, *, row_bytes: int, max_tokens: int, mode: str, ranks: int, nodes: int, channels: int
+    ) -> dict[str, int]:
+        """The fields of `Shape` in csrc/wire/shape.h that size a window."""
+        row = _clamp(round_up(row_bytes, 128), 1024, MAX_SLOT_BYTES)
+        small = min(self.auto_latency_tokens, max_tokens) if nodes > 1 else 0
+        latency = {"throughput": 0, "latency": max_tokens, "auto": small}[mode]
+        messages = 2 * _PIPE_SLOTS * channels * max(nodes - 1, 1)  # Leaving and arriving.
+        message = min(self.message_bytes, self.pipe_budget_bytes // messages)
+        spare_row = self.spare_lane_bytes // (ranks * max(latency, 1)) // 128 * 128
+        return {
+            "row_bytes": row,
+            "throughput_tokens": max_tokens if max_tokens > latency else 0,
+            "dispatch_ring_bytes": self.dispatch_ring_bytes * min(nodes, 2),
+            "combine_ring_bytes": self.combine_ring_bytes,
+            "round_tokens": _clamp(message // row, 1, min(32, -(-max_tokens // channels))),
+            "latency_tokens": latency,
+            "spare_row_bytes": _clamp(spare_row, 256, row),
+        }
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+_current = contextvars.ContextVar("jax_ep.tuning", default=Tuning())  # noqa: B039 (it is frozen)
+
+
+def current() -> Tuning:
+    return _current.get()
+
+
+@contextlib.contextmanager
+def override(**changes: Any) -> Iterator[None]:
+    """Changes the settings of groups made inside the block."""
+    token = _current.set(dataclasses.replace(current(), **changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)

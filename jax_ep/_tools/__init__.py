@@ -1,0 +1,1 @@
+"""The `jax-ep` command, and what it runs."""

@@ -1,0 +1,158 @@
+"""What a benchmark can time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_ep._core.fp8 import quantize
+from jax_ep._ops import api
+from jax_ep._tools.bench import baseline
+from jax_ep._tools.bench.ways import Way
+from jax_ep._tools.bench.workload import Workload
+
+_EXPERT_WIDTH = 256  # Narrow, so that the GEMMs depend on memory, and on what L2 holds.
+
+
+class Timed(NamedTuple):
+    label: str
+    floor_bytes: int  # 0 if it has no floor.
+    function: Callable[..., Any]
+    chains: list[list[Any]]  # One for each argument.
+
+
+def dispatch(work: Workload, way: Way) -> Timed:
+    return Timed(
+        "plan + dispatch",
+        work.floor_bytes(),
+        lambda x, ids: way.dispatch(x, way.plan(ids)),
+        [_tokens(work), work.expert_ids],
+    )
+
+
+def fp8(work: Workload, way: Way) -> Timed:
+    return Timed(
+        "plan + FP8",
+        work.floor_bytes(fp8=True),
+        lambda x, ids: api.dispatch_fp8(x, way.plan(ids), zero_tail=work.case.zero_tail),
+        [_tokens(work), work.expert_ids],
+    )
+
+
+def quantized(work: Workload, way: Way) -> Timed:
+    to_fp8 = work.on_ranks(functools.partial(quantize, power_of_two=False))
+    return Timed(
+        "plan + quantised",
+        (work.case.tokens + work.assignments) * work.fp8_row_bytes,
+        lambda x, ids: way.dispatch(x, way.plan(ids)),
+        [list(map(to_fp8, _tokens(work))), work.expert_ids],
+    )
+
+
+def combine(work: Workload, way: Way) -> Timed:
+    return Timed(
+        "combine",
+        work.floor_bytes(),
+        lambda rows, plan, weights: way.combine(rows, _unpack(plan), weights),
+        [_rows(work), _plans(work, way), _weights(work)],
+    )
+
+
+def plan(work: Workload, way: Way) -> Timed:
+    # A short chain would time the host's launch of the program instead.
+    chain = [work.expert_ids[i % work.chain] for i in range(work.longest_chain)]
+    return Timed("plan", 0, lambda _, ids: way.plan(ids).group_sizes, [chain, chain])
+
+
+def round_trip(work: Workload, way: Way) -> Timed:
+    def there_and_back(x: jax.Array, weights: jax.Array, ids: jax.Array) -> jax.Array:
+        plan = way.plan(ids)
+        return way.combine(way.dispatch(x, plan), plan, weights)
+
+    chains = [_tokens(work), _weights(work), work.expert_ids]
+    return Timed("round trip", 2 * work.floor_bytes(), there_and_back, chains)
+
+
+def backward(work: Workload, way: Way) -> Timed:
+    """From the gradient of a round trip's result to those of its tokens and weights."""
+
+    def gradients(y: jax.Array, rows: jax.Array, packed: Any, weights: jax.Array) -> Any:
+        plan = _unpack(packed)
+        rows, weights = jax.vjp(lambda r, w: way.combine(r, plan, w), rows, weights)[1](y)
+        return *jax.vjp(lambda x: way.dispatch(x, plan), y)[1](rows), weights
+
+    chains = [_tokens(work), _rows(work), _plans(work, way), _weights(work)]
+    return Timed("backward", 2 * work.floor_bytes(), gradients, chains)
+
+
+def experts(work: Workload, way: Way) -> Timed:
+    def run(kernels: Any, rows: jax.Array, plan: Any, _: jax.Array) -> jax.Array:
+        return _apply(kernels, rows, _unpack(plan))
+
+    return Timed(
+        "experts", 0, run, [_kernels(work), _rows(work), _plans(work, way), _weights(work)]
+    )
+
+
+def layer(work: Workload, way: Way) -> Timed:
+    def run(kernels: Any, x: jax.Array, weights: jax.Array, ids: jax.Array) -> jax.Array:
+        plan = way.plan(ids)
+        return way.combine(_apply(kernels, way.dispatch(x, plan), plan), plan, weights)
+
+    return Timed("layer", 0, run, [_kernels(work), _tokens(work), _weights(work), work.expert_ids])
+
+
+BY_NAME = {
+    call.__name__.replace("_", "-"): call
+    for call in (dispatch, fp8, quantized, combine, plan, round_trip, backward, experts, layer)
+}
+
+
+def plain_dispatch(work: Workload) -> Timed:
+    run = functools.partial(baseline.dispatch, local_experts=work.local_experts)
+    return Timed("plan + dispatch", work.floor_bytes(), run, [_tokens(work), work.expert_ids])
+
+
+def plain_combine(work: Workload) -> Timed:
+    find = work.on_ranks(lambda ids: baseline.routes_back(ids, work.local_experts))
+    rows = work.random((work.assignments, work.case.hidden))
+    chains = [rows, list(map(find, work.expert_ids)), _weights(work)]
+    return Timed("combine", work.floor_bytes(), baseline.combine, chains)
+
+
+def _tokens(work: Workload) -> list[jax.Array]:
+    return work.random((work.case.tokens, work.case.hidden))
+
+
+def _rows(work: Workload) -> list[jax.Array]:
+    return work.random((work.capacity, work.case.hidden))
+
+
+def _weights(work: Workload) -> list[jax.Array]:
+    return work.random((work.case.tokens, work.case.top_k), jnp.float32)
+
+
+def _plans(work: Workload, way: Way) -> list[Any]:
+    """Scalars cannot leave `shard_map`, so each array gets a leading axis."""
+    pack = work.on_ranks(lambda ids: jax.tree.map(lambda x: x[None], way.plan(ids)))
+    return list(map(pack, work.expert_ids))
+
+
+def _unpack(plan: Any) -> Any:
+    return jax.tree.map(lambda x: x[0], plan)
+
+
+def _kernels(work: Workload) -> list[Any]:
+    shapes = (work.case.hidden, _EXPERT_WIDTH), (_EXPERT_WIDTH, work.case.hidden)
+    return list(zip(*(work.random((work.local_experts, *shape)) for shape in shapes), strict=True))
+
+
+def _apply(kernels: Any, rows: jax.Array, plan: Any) -> jax.Array:
+    from jax_ep._experts.gemm import grouped_gemm  # Pallas is slow to import.
+
+    up, down = kernels
+    return grouped_gemm(
+        jax.nn.silu(grouped_gemm(rows, up, plan.group_sizes)), down, plan.group_sizes
+    )

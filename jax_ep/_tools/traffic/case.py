@@ -1,0 +1,65 @@
+"""The model and the cluster, and the group that they would make."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+
+from jax_ep._core.config import DEFAULT_TIMEOUT, Config, make_config
+from jax_ep._runtime import extension, tuning
+from jax_ep._runtime.connection import make_shape
+
+DTYPE = jnp.dtype(jnp.bfloat16)
+_SHARED_BYTES = 227 * 1024  # Hopper's and Blackwell's. It sets a limit, but no buffer's size.
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """The group is made for exactly this row and this many tokens."""
+
+    ranks: int
+    ranks_per_node: int
+    tokens: int
+    hidden: int
+    experts: int
+    top_k: int
+    fp8: bool = False  # Dispatch with `dispatch_fp8`.
+    num_sms: int = tuning.DEFAULT_NUM_SMS
+
+    @property
+    def nodes(self) -> int:
+        return self.ranks // self.ranks_per_node
+
+    def config(self, mode: str = "auto") -> Config:
+        """Raises what `Group` would raise."""
+        return make_config(
+            AbstractMesh((self.ranks,), ("ep",)),  # type: ignore[arg-type]
+            "ep",
+            num_experts=self.experts,
+            top_k=self.top_k,
+            hidden=self.hidden,
+            max_tokens=self.tokens,
+            backend="cuda",
+            mode=mode,
+            ranks_per_node=self.ranks_per_node,
+            dtype=DTYPE,
+            num_sms=self.num_sms,
+            timeout=DEFAULT_TIMEOUT,
+        )
+
+    def buffers(self, mode: str) -> dict[str, int]:
+        return tuning.current().buffers(
+            row_bytes=self.hidden * DTYPE.itemsize,
+            max_tokens=self.tokens,
+            mode=mode,
+            ranks=self.ranks,
+            nodes=self.nodes,
+            channels=self.num_sms,
+        )
+
+    def buffer_bytes(self, mode: str) -> int:
+        """As `Group.buffer_bytes`. Only the CUDA module knows the layout."""
+        if not extension.is_built():
+            raise RuntimeError("This one figure needs the CUDA build of jax_ep, though no GPU.")
+        shape = make_shape(self.config(mode), self.ranks_per_node, self.num_sms, _SHARED_BYTES)
+        return shape.window_bytes

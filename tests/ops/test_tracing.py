@@ -1,0 +1,116 @@
+"""What the calls put in a program, and what they make a backward pass keep."""
+
+import collections
+import functools
+import math
+import re
+
+import jax
+import pytest
+from harness import layer
+
+import jax_ep
+from jax_ep._backends.cuda import CudaBackend
+from jax_ep._runtime import extension
+from jax_ep._runtime.connection import make_shape
+
+T, K, H, CAPACITY = 5, 4, 64, 23
+
+
+@pytest.fixture
+def group(ranks):
+    return ranks.group(num_experts=2 * ranks.size, top_k=K, hidden=H, max_tokens=T)
+
+
+def loss_of(function):
+    return lambda x, ids, weights, scales: (function(x, ids, weights, scales) ** 2).sum()
+
+
+def calls_in(jaxpr):
+    return collections.Counter(re.findall(r"jax_ep_(\w+)\[", str(jaxpr)))
+
+
+def saved_for_backward(ranks, function, inputs):
+    def residuals(x, ids, weights, scales):
+        back = jax.vjp(lambda x, w, s: function(x, ids, w, s), x, weights, scales)[1]
+        return jax.tree.leaves(back)
+
+    return [leaf.shape[1:] for leaf in jax.eval_shape(ranks.mapped(residuals), *inputs)]
+
+
+def test_the_backward_pass_is_one_dispatch_and_one_combine(ranks, group):
+    step = jax.grad(loss_of(functools.partial(layer, group)), (0, 2, 3))
+    jaxpr = jax.make_jaxpr(ranks.mapped(step))(*ranks.layer_inputs(group, T, K, H))
+    assert calls_in(jaxpr) == {
+        "plan": 1,
+        "dispatch": 2,
+        "combine": 2,
+        "dispatch_weights": 1,
+        "collect_weights": 1,
+    }
+    assert not jaxpr.effects
+    assert "psum" not in str(jaxpr)
+
+
+def test_the_weights_gradient_saves_no_row_for_each_assignment(ranks, group):
+    function = functools.partial(layer, group, capacity=CAPACITY)
+    shapes = saved_for_backward(ranks, function, ranks.layer_inputs(group, T, K, H))
+    assert {shape for shape in shapes if math.prod(shape) >= T * K * H} == {(CAPACITY, H)}
+
+
+@pytest.mark.parametrize(
+    ("names", "plans"), [((), 16), (("jax_ep.plan",), 8)], ids=["nothing", "plans"]
+)
+def test_checkpoint_over_eight_layers_saves_no_rows(ranks, group, names, plans):
+    policy = jax.checkpoint_policies.save_only_these_names(*names)
+
+    def stack(x, ids, weights, scales):
+        for _ in range(8):
+            one = jax.checkpoint(functools.partial(layer, group, capacity=CAPACITY), policy=policy)
+            x = one(x, ids, weights, scales)
+        return x
+
+    inputs = ranks.layer_inputs(group, T, K, H)
+    assert (CAPACITY, H) not in saved_for_backward(ranks, stack, inputs)
+    assert (
+        calls_in(jax.make_jaxpr(ranks.mapped(jax.grad(loss_of(stack))))(*inputs))["plan"] == plans
+    )
+
+
+def lowered_for_cuda(ranks, mode, function, gated=False):
+    if not extension.is_built():
+        pytest.skip("jax_ep was built without CUDA")
+    group = ranks.group(num_experts=2 * ranks.size, top_k=K, hidden=H, max_tokens=T, mode=mode)
+    shape = make_shape(group._config, ranks_per_node=1, num_sms=132, shared_bytes=227 * 1024)
+    group._backend = CudaBackend(group._config, 1, shape, gated)  # The module needs no driver.
+    program = jax.jit(ranks.mapped(functools.partial(function, group)))
+    traced = program.trace(*ranks.layer_inputs(group, T, K, H))
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
+    def everything(group, x, ids, weights, scales):
+        gradients = jax.grad(loss_of(functools.partial(layer, group)), (0, 2, 3))
+        return gradients(x, ids, weights, scales), jax_ep.dispatch_fp8(x, jax_ep.plan(ids, group))
+
+    text = "".join(
+        lowered_for_cuda(ranks, mode, everything, gated)
+        for mode in ("throughput", "auto")
+        for gated in (False, True)
+    )
+    assert set(re.findall(r"custom_call @(jax_ep_\w+)", text)) == set(
+        extension.load().ffi_handlers()
+    )
+    assert not re.search(r"all_(gather|to_all|reduce)|has_side_effect = true", text)
+
+
+def test_latency_halves_carry_their_scheduler_hints(ranks):
+    text = lowered_for_cuda(ranks, "latency", layer)
+    hints = re.findall(r'@jax_ep_\w+_(send|receive)\(.*scheduler_hint = "(\w+)"', text)
+    assert collections.Counter(hints) == {("send", "force_delay"): 4, ("receive", "force_early"): 4}
+
+
+def test_the_xla_back_end_sends_a_token_to_a_rank_once(ranks, group):
+    program = ranks.compile(lambda x, ids: jax_ep.dispatch(x, jax_ep.plan(ids, group)))
+    text = program.lower(*ranks.layer_inputs(group, T, K, H)[:2]).as_text()
+    assert re.findall(rf"stablehlo\.all_\w+.*-> tensor<(\w+)x{H}x", text) == [str(ranks.size * T)]
