@@ -5,11 +5,11 @@
 #include <bit>
 #include <vector>
 
-#include "csrc/kernels/calls.h"
+#include "csrc/kernels/ops.h"
 #include "csrc/runtime/device.h"
 #include "csrc/runtime/endpoint.h"
-#include "csrc/runtime/partition.h"
 #include "csrc/runtime/status.h"
+#include "csrc/testing/sm_partition.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_ep {
@@ -54,11 +54,11 @@ class Frame {
 };
 
 // `returns` is for calls that send rows back, whose send halves need the received routes.
-void take_routes(Site& site, Frame& frame, bool returns) {
-  site.routes = frame.input();
-  if (site.half == Half::kWhole) return;
-  if (site.half == Half::kReceive || returns) site.received = frame.input();
-  site.receipt = site.half == Half::kSend ? frame.output<Receipt>() : frame.input<Receipt>();
+void take_routes(LaunchContext& context, Frame& frame, bool returns) {
+  context.routes = frame.input();
+  if (context.half == Half::kWhole) return;
+  if (context.half == Half::kReceive || returns) context.received = frame.input();
+  context.receipt = context.half == Half::kSend ? frame.output<Receipt>() : frame.input<Receipt>();
 }
 
 Element element_of(ffi::AnyBuffer buffer) {
@@ -68,62 +68,64 @@ Element element_of(ffi::AnyBuffer buffer) {
                             : Element::kBFloat16;
 }
 
-Slab slab_of(ffi::AnyBuffer from, std::byte* to) {
+Columns columns_of(ffi::AnyBuffer from, std::byte* to) {
   const int64_t bytes = from.size_bytes() / from.dimensions()[0];
   return {static_cast<const std::byte*>(from.untyped_data()), to, bytes, bytes};
 }
 
-cudaError_t plan(Site& site, Frame& frame) {
-  site.routes = site.half == Half::kReceive ? frame.input() : frame.output();
-  if (site.half == Half::kSend) site.receipt = frame.output<Receipt>();
-  if (site.half == Half::kReceive) {
-    site.receipt = frame.input<Receipt>();
-    site.received = frame.output();
+cudaError_t plan(LaunchContext& context, Frame& frame) {
+  context.routes = context.half == Half::kReceive ? frame.input() : frame.output();
+  if (context.half == Half::kSend) context.receipt = frame.output<Receipt>();
+  if (context.half == Half::kReceive) {
+    context.receipt = frame.input<Receipt>();
+    context.received = frame.output();
   }
-  return enqueue(
-      site, PlanCall{frame.input<int32_t>(), frame.number("capacity"), frame.number("alignment"),
-                     frame.number("batched") != 0, frame.result<int32_t>(), frame.result<int32_t>(),
-                     frame.result<int32_t>()});
+  return enqueue(context,
+                 PlanOp{frame.input<int32_t>(), frame.number("capacity"), frame.number("alignment"),
+                        frame.number("batched") != 0, frame.result<int32_t>(),
+                        frame.result<int32_t>(), frame.result<int32_t>()});
 }
 
-cudaError_t dispatch(Site& site, Frame& frame) {
-  take_routes(site, frame, false);
-  DispatchCall call{.zero_tail = frame.number("zero_tail") != 0};
-  while (frame.has_operand()) call.cargo.slabs.push_back(slab_of(frame.operand(), frame.result()));
-  return enqueue(site, call);
+cudaError_t dispatch(LaunchContext& context, Frame& frame) {
+  take_routes(context, frame, false);
+  DispatchOp call{.zero_tail = frame.number("zero_tail") != 0};
+  while (frame.has_operand())
+    call.payload.parts.push_back(columns_of(frame.operand(), frame.result()));
+  return enqueue(context, call);
 }
 
-cudaError_t dispatch_fp8(Site& site, Frame& frame) {
-  take_routes(site, frame, false);
+cudaError_t dispatch_fp8(LaunchContext& context, Frame& frame) {
+  take_routes(context, frame, false);
   const ffi::AnyBuffer x = frame.operand();
-  const Slab source = slab_of(x, nullptr);
+  const Columns source = columns_of(x, nullptr);
   const int64_t count = x.dimensions()[1],
                 scale_bytes = sizeof(float) * ceil_div<int64_t>(count, kScaleBlock);
-  const Slab values{.to = frame.result(), .stride = count, .bytes = count};
-  const Slab scales{.to = frame.result(),
-                    .stride = scale_bytes,
-                    .bytes = scale_bytes,
-                    .padding = std::bit_cast<uint32_t>(1.0f)};
+  const Columns values{.to = frame.result(), .stride = count, .bytes = count};
+  const Columns scales{.to = frame.result(),
+                       .stride = scale_bytes,
+                       .bytes = scale_bytes,
+                       .padding = std::bit_cast<uint32_t>(1.0f)};
   const Quantized quantized{source.from, source.stride, count, element_of(x),
                             frame.number("power_of_two") != 0};
-  return enqueue(site, DispatchCall{{{values, scales}, quantized}, frame.number("zero_tail") != 0});
+  return enqueue(context,
+                 DispatchOp{{{values, scales}, quantized}, frame.number("zero_tail") != 0});
 }
 
-cudaError_t combine(Site& site, Frame& frame) {
-  take_routes(site, frame, true);
+cudaError_t combine(LaunchContext& context, Frame& frame) {
+  take_routes(context, frame, true);
   const ffi::AnyBuffer rows = frame.operand();
-  return enqueue(site, CombineCall{slab_of(rows, frame.result()), element_of(rows),
-                                   frame.has_operand() ? frame.input<float>() : nullptr,
-                                   frame.number("by_token") != 0});
+  return enqueue(context, CombineOp{columns_of(rows, frame.result()), element_of(rows),
+                                    frame.has_operand() ? frame.input<float>() : nullptr,
+                                    frame.number("by_token") != 0});
 }
 
 template <bool kCollects>
-cudaError_t move_weights(Site& site, Frame& frame) {
-  take_routes(site, frame, kCollects);
-  return enqueue(site, WeightsCall{frame.input<float>(), frame.result<float>(), kCollects});
+cudaError_t move_weights(LaunchContext& context, Frame& frame) {
+  take_routes(context, frame, kCollects);
+  return enqueue(context, WeightsOp{frame.input<float>(), frame.result<float>(), kCollects});
 }
 
-using Run = cudaError_t (*)(Site&, Frame&);
+using Run = cudaError_t (*)(LaunchContext&, Frame&);
 
 // Runs an operation for the current device's rank of the group.
 template <Run run, Half kHalf>
@@ -141,14 +143,15 @@ ffi::Error handle(cudaStream_t stream, ffi::Dictionary attributes, ffi::Remainin
                    " is closed, or has no rank on GPU " + std::to_string(device) +
                    ". Run its programs while it is open, on its mesh.");
   }
-  const std::string fault = describe(*endpoint->link.fault);
+  const std::string fault = describe(*endpoint->handle.fault);
   if (!fault.empty()) return failure(fault);
 
-  const auto enqueue_call = [&](const Link& link) {
+  const auto enqueue_call = [&](const DeviceHandle& handle) {
     return on_own_sms(stream, [&](cudaStream_t own) {
-      Site site{own, link, kHalf, frame.number("num_tokens"), frame.number("num_rows")};
+      LaunchContext context{own, handle, kHalf, frame.number("num_tokens"),
+                            frame.number("num_rows")};
       Frame buffers = frame;
-      return run(site, buffers);
+      return run(context, buffers);
     });
   };
   try {

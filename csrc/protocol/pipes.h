@@ -1,5 +1,5 @@
-// Throughput mode across nodes. A channel has a pipe to the same channel of the rank at its own
-// place in each other node. A pipe is a ring of mailboxes. A round is a few consecutive tokens, and
+// Throughput mode across nodes. A channel has a pipe to the same channel of the same local
+// rank in each other node. A pipe is a ring of mailboxes. A round is a few consecutive tokens, and
 // sends one message down every pipe, if only an empty one, so the sequence never depends on data.
 #pragma once
 
@@ -8,11 +8,12 @@
 namespace jax_ep {
 
 inline constexpr int kRowPipeSlots = 8;
-inline constexpr int kNotePipeSlots = 2;  // A note is all that plan or the weights send in a call.
+inline constexpr int kControlPipeSlots =
+    2;  // One holds all that plan or the weights send in a call.
 
 // The order in which a channel handles its own tokens and those that it relays for other nodes.
 // Step s holds their round s and its own round s - kLag: by then, in combine, their sums are back.
-class Timetable {
+class Schedule {
  public:
   // A step then waits only for messages and credits that earlier steps cause, so none deadlocks.
   static constexpr int kLag = 5;
@@ -26,7 +27,7 @@ class Timetable {
     bool exists;
   };
 
-  constexpr Timetable(const Shape& shape, int tokens)
+  constexpr Schedule(const Shape& shape, int tokens)
       : tokens_(tokens),
         nodes_(shape.num_nodes()),
         round_tokens_(shape.round_tokens),
@@ -52,38 +53,38 @@ class Timetable {
 struct PipeMemory {
   Flags* flags;
   std::byte* staging;
-  std::byte* landing;
+  std::byte* receive_buffer;
   int slot_bits;  // The slots are a power of two.
   size_t slot_bytes;
   uint64_t rounds_done;  // In earlier calls.
 };
 
-template <typename Wire>
+template <typename Transport>
 class Pipes {
  public:
   // `memory` must outlive it.
-  JAX_EP_DEVICE Pipes(const Wire& wire, const Shape& shape, int rank, int node,
+  JAX_EP_DEVICE Pipes(const Transport& transport, const Shape& shape, int rank, int node,
                       const PipeMemory& memory)
-      : wire_(wire), shape_(shape), rank_(rank), memory_(memory), node_(node) {}
+      : transport_(transport), shape_(shape), rank_(rank), memory_(memory), node_(node) {}
 
   JAX_EP_DEVICE int own_node() const { return node_; }
 
-  JAX_EP_DEVICE Mailbox<Wire> mailbox(int round, int node) const {
-    return {wire_, peer_in(node), memory_.flags[index(round, own_node(), node)],
+  JAX_EP_DEVICE Mailbox<Transport> mailbox(int round, int node) const {
+    return {transport_, peer_in(node), memory_.flags[index(round, own_node(), node)],
             memory_.flags[index(round, node, own_node())],
             (memory_.rounds_done + round) >> memory_.slot_bits};
   }
 
-  JAX_EP_DEVICE std::byte* outbox(int round, int node) const {
-    return wire_.outbox(peer_in(node), load(round, node));
+  JAX_EP_DEVICE std::byte* send_buffer(int round, int node) const {
+    return transport_.send_buffer(peer_in(node), request(round, node));
   }
 
-  JAX_EP_DEVICE std::byte* landing(int round, int node) const {
-    return memory_.landing + index(round, own_node(), node) * memory_.slot_bytes;
+  JAX_EP_DEVICE std::byte* receive_buffer(int round, int node) const {
+    return memory_.receive_buffer + index(round, own_node(), node) * memory_.slot_bytes;
   }
 
   JAX_EP_DEVICE void post(int round, int node, size_t bytes, bool is_rows) const {
-    mailbox(round, node).post(load(round, node, bytes, is_rows));
+    mailbox(round, node).post(request(round, node, bytes, is_rows));
   }
 
   // Calls `visit(round, node)` for the member's share of the messages. Each node starts a round
@@ -100,12 +101,12 @@ class Pipes {
   // from the first two which rounds they may write, and which they may read.
   template <typename Tell>
   JAX_EP_DEVICE void watch_room(int rounds, Tell rounds_with_room) const {
-    watch(rounds, [](const Mailbox<Wire>& each) { each.await_room(); }, rounds_with_room);
+    watch(rounds, [](const Mailbox<Transport>& each) { each.await_room(); }, rounds_with_room);
   }
 
   template <typename Tell>
   JAX_EP_DEVICE void watch_messages(int rounds, Tell rounds_arrived) const {
-    watch(rounds, [](const Mailbox<Wire>& each) { each.await_message(); }, rounds_arrived);
+    watch(rounds, [](const Mailbox<Transport>& each) { each.await_message(); }, rounds_arrived);
   }
 
   // `await_written(round, node)` returns the size of the message, once it has room and is written.
@@ -136,8 +137,8 @@ class Pipes {
     }
   }
 
-  JAX_EP_DEVICE Load load(int round, int node, size_t bytes = 0, bool is_rows = false) const {
-    return {memory_.landing + index(round, node, own_node()) * memory_.slot_bytes,
+  JAX_EP_DEVICE Put request(int round, int node, size_t bytes = 0, bool is_rows = false) const {
+    return {memory_.receive_buffer + index(round, node, own_node()) * memory_.slot_bytes,
             memory_.staging + index(round, own_node(), node) * memory_.slot_bytes, bytes, is_rows};
   }
 
@@ -151,7 +152,7 @@ class Pipes {
     return (node - (node > owner)) << memory_.slot_bits | slot;
   }
 
-  const Wire wire_;
+  const Transport transport_;
   const Shape& shape_;
   const int rank_;
   const PipeMemory& memory_;

@@ -19,7 +19,7 @@ constexpr uint32_t count_of(uint64_t stamp) { return stamp & kCountMask; }
 // Compares by difference, so it stays right when the call number wraps.
 constexpr bool reached(uint64_t seen, uint64_t wanted) { return int64_t(seen - wanted) >= 0; }
 
-// A call's operation and a hash of its shapes. It travels as the count of the greeting.
+// A call's operation and a hash of its shapes. It travels as the count of the handshake.
 struct Signature {
   static constexpr int kOperationBits = 3;
 

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "csrc/protocol/packed_row.h"
 #include "csrc/protocol/ring.h"
-#include "csrc/protocol/slabs.h"
 #include "csrc/wire/shape.h"
 
 namespace jax_ep {
@@ -74,26 +74,26 @@ struct DispatchTeams {
   constexpr int shared_bytes() const { return offset_of(stages()); }
 };
 
-inline DispatchTeams dispatch_teams(const Shape& shape, const Parcel& parcel) {
+inline DispatchTeams dispatch_teams(const Shape& shape, const PackedRow& packed) {
   // In receives. A sender also waits for its store to land and for a fence, and may quantise.
   constexpr double kSendCost = 1.75, kRelayCost = 2.25, kQuantizeCost = 2.5;
-  const double loads = 1 + (parcel.quantized.count > 0 ? kQuantizeCost : 0);
+  const double loads = 1 + (packed.quantized.count > 0 ? kQuantizeCost : 0);
   const double sends = kSendCost + kRelayCost * expected_relays(shape) + loads - 1;
   const double receives = expected_receives(shape);
-  const int slot_bytes = round_up(parcel.bytes, 128);
+  const int slot_bytes = round_up(packed.bytes, 128);
   const int slots = std::min(kMaxSlots, shape.dispatch_ring_bytes / slot_bytes);
 
   const int warps = kMaxDispatchWarps - network_warps(shape);
-  const int stages = max_stages(shape, parcel.stage_bytes(), warps);
+  const int stages = max_stages(shape, packed.stage_bytes(), warps);
   const int exporters =
       shape.has_network()
           ? share_of(stages - 1, loads + expected_relays(shape) / 2, sends + receives)
           : 0;
   const int senders = std::min(slots, share_of(stages - exporters, sends, receives));
   const int room =
-      shape.shared_bytes - kStaticSharedBytes - (senders + exporters) * parcel.stage_bytes();
+      shape.shared_bytes - kStaticSharedBytes - (senders + exporters) * packed.stage_bytes();
   return {{slots / senders * senders, slot_bytes},
-          parcel.stage_bytes(),
+          packed.stage_bytes(),
           senders,
           std::min(warps - exporters - senders, room / slot_bytes),
           exporters,
@@ -139,8 +139,8 @@ struct CombineTeams {
   constexpr int shared_bytes() const { return stages.shared_bytes(); }
 };
 
-inline CombineTeams combine_teams(const Shape& shape, const Parcel& parcel) {
-  const int slot_bytes = parcel.stage_bytes();
+inline CombineTeams combine_teams(const Shape& shape, const PackedRow& packed) {
+  const int slot_bytes = packed.stage_bytes();
   const int adders = adders_for(slot_bytes), helpers = 1 + network_warps(shape);
   const int slots = std::min(kMaxSlots, shape.combine_ring_bytes / slot_bytes);
   const Stages stages =

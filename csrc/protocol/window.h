@@ -2,7 +2,7 @@
 // It is the same on every rank, so an offset means the same thing on any peer.
 #pragma once
 
-#include "csrc/protocol/lanes.h"
+#include "csrc/protocol/buffer_sets.h"
 #include "csrc/protocol/pipes.h"
 #include "csrc/wire/messages.h"
 #include "csrc/wire/shape.h"
@@ -13,7 +13,7 @@ namespace jax_ep {
 enum class Awaited { kArrival, kRows, kRoom, kCount };
 
 // The time during which at least one thread was waiting.
-struct Stopwatch {
+struct WaitTimer {
   uint64_t waiting;
   uint64_t ns;
 };
@@ -26,27 +26,27 @@ struct Peer {
   uint64_t row_bytes;
   uint64_t control_bytes;
   uint64_t messages;
-  Stopwatch waited[int(Awaited::kCount)];  // If the group keeps counters.
+  WaitTimer waited[int(Awaited::kCount)];  // If the group keeps counters.
 };
 
 // What only this rank's kernels touch.
-struct Ledger {
-  LanePool<kRowLanes> row_lanes;
-  LanePool<kNoteLanes> note_lanes;
+struct LocalState {
+  BufferSetPool<kRowSets> row_sets;
+  BufferSetPool<kControlSets> control_sets;
   History history;
   uint32_t blocks_done;      // Of the running latency kernel.
   uint64_t link_free_at[2];  // In the simulated network: the rank's link, and a slow one.
 };
 
-// Regions that are written before a call's greeting exist twice, and alternate with its parity.
+// Regions that are written before a call's handshake exist twice, and alternate with its parity.
 struct NodeLayout {
   Region<Signals> signals;     // [channel][peer]
-  Region<Tally> tallies;       // [parity, channel][source rank, local expert]
+  Region<ExpertCount> counts;  // [parity, channel][source rank, local expert]
   Region<Quota> quotas;        // [channel][source node, expert of this node]
   Region<Choice> own_choices;  // [1][token, position]
-  Region<int32_t> directory;   // [parity, channel][timetable entry]: its item, or -1
+  Region<int32_t> directory;   // [parity, channel][schedule entry]: its item, or -1
   Region<Choice> choices;      // [parity][item, position]
-  Region<int8_t> places;       // [parity][item, position up to a multiple of 8]: of each choice
+  Region<int8_t> local_ranks;  // [parity][item, position up to a multiple of 8]: of each choice
   Region<float> weights;       // [parity][item, position]
   Region<std::byte> rings;     // [channel][byte]
 };
@@ -57,11 +57,11 @@ struct PipeLayout {
   Region<uint64_t> rounds_done;  // [channel][1]
   Region<Flags> flags;           // [channel][other node, slot]
   Region<std::byte> staging;     // [channel][other node, slot, byte]
-  Region<std::byte> landing;
+  Region<std::byte> receive_buffer;
 };
 
-// Where a message of notes, or of rows, waits.
-struct LaneLayout {
+// Where a control message, or one of rows, waits.
+struct BufferSetLayout {
   Region<Flags> flags;        // [1][rank]
   Region<std::byte> by_rank;  // [rank][byte]: others' tokens, coming or going back.
   Region<std::byte> out;      // This rank's tokens as they leave,
@@ -69,28 +69,28 @@ struct LaneLayout {
 };
 
 struct WindowLayout {
-  Region<uint64_t> turns;  // [mode][channel]: twice the calls made, plus one during a call.
-  Region<Ledger> ledger;
+  Region<uint64_t> call_counters;  // [mode][channel]: twice the calls made, plus one during a call.
+  Region<LocalState> local_state;
   Region<Peer> peers;      // [1][rank]
   Region<uint64_t> loads;  // [1][local expert]: assignments so far, if the group keeps counters.
   NodeLayout node;
   PipeLayout row_pipes;
-  PipeLayout note_pipes;
-  LaneLayout row_lanes[kRowLanes];
-  LaneLayout note_lanes[kNoteLanes];
+  PipeLayout control_pipes;
+  BufferSetLayout row_sets[kRowSets];
+  BufferSetLayout control_sets[kControlSets];
   size_t bytes;
 };
 
-// A note of plan: a tally for each expert of the node, the crossings, and its tokens' choices.
-struct PlanNote {
-  Region<Tally> tallies;
-  Region<Crossing> crossings;
+// What plan sends another node: its experts' counts, each round's tokens, and their choices.
+struct PlanMessage {
+  Region<ExpertCount> counts;
+  Region<RoundTokens> by_round;
   Region<Choice> choices;  // [token that crosses][position]
 
-  constexpr PlanNote(const Shape& shape, int tokens)
-      : tallies{0, 1, size_t(shape.node_experts())},
-        crossings{tallies.end(8), 1, size_t(Timetable(shape, tokens).rounds())},
-        choices{crossings.end(8), size_t(tokens), size_t(shape.top_k)} {}
+  constexpr PlanMessage(const Shape& shape, int tokens)
+      : counts{0, 1, size_t(shape.node_experts())},
+        by_round{counts.end(8), 1, size_t(Schedule(shape, tokens).rounds())},
+        choices{by_round.end(8), size_t(tokens), size_t(shape.top_k)} {}
 };
 
 class WindowBuilder {
@@ -99,25 +99,26 @@ class WindowBuilder {
 
   constexpr WindowLayout build() {
     WindowLayout layout{};
-    layout.turns = add<uint64_t>(2, channels());
-    layout.ledger = add<Ledger>(1, 1);
+    layout.call_counters = add<uint64_t>(2, channels());
+    layout.local_state = add<LocalState>(1, 1);
     layout.peers = add<Peer>(1, shape_.num_ranks);
     layout.loads = add<uint64_t>(1, shape_.local_experts());
     if (shape_.throughput_tokens > 0) {
       const int tokens = shape_.tokens_per_channel(shape_.throughput_tokens);
       layout.node = node(tokens);
       layout.row_pipes = pipes(kRowPipeSlots, size_t(shape_.round_tokens) * shape_.row_bytes);
-      layout.note_pipes = pipes(kNotePipeSlots, PlanNote(shape_, tokens).choices.end());
+      layout.control_pipes = pipes(kControlPipeSlots, PlanMessage(shape_, tokens).choices.end());
     }
     if (const size_t tokens = shape_.latency_tokens) {
       const size_t visits = std::min(shape_.top_k, shape_.num_ranks);
-      for (int i = 0; i < kRowLanes; ++i) {
-        const size_t bytes = tokens * (i == kSpareLane ? shape_.spare_row_bytes : shape_.row_bytes);
-        layout.row_lanes[i] = lane(bytes, visits * bytes);
+      for (int i = 0; i < kRowSets; ++i) {
+        const size_t bytes = tokens * (i == kSpareSet ? shape_.spare_row_bytes : shape_.row_bytes);
+        layout.row_sets[i] = set(bytes, visits * bytes);
       }
-      const size_t note =
-          round_up<size_t>(sizeof(Manifest) + tokens * shape_.top_k * sizeof(Request), 128);
-      for (LaneLayout& each : layout.note_lanes) each = lane(note, shape_.num_ranks * note);
+      const size_t message =
+          round_up<size_t>(sizeof(PlanHeader) + tokens * shape_.top_k * sizeof(Request), 128);
+      for (BufferSetLayout& each : layout.control_sets)
+        each = set(message, shape_.num_ranks * message);
     }
     layout.bytes = end_;
     return layout;
@@ -137,10 +138,10 @@ class WindowBuilder {
     const size_t assignments = size_t(shape_.throughput_tokens) * shape_.top_k;
     const size_t ring = std::max(shape_.dispatch_ring_bytes, shape_.combine_ring_bytes);
     return {add<Signals>(channels(), shape_.ranks_per_node),
-            add<Tally>(2 * channels(), shape_.num_experts),
+            add<ExpertCount>(2 * channels(), shape_.num_experts),
             add<Quota>(channels(), shape_.num_experts),
             add<Choice>(1, assignments),
-            add<int32_t>(2 * channels(), Timetable(shape_, tokens_per_channel).size()),
+            add<int32_t>(2 * channels(), Schedule(shape_, tokens_per_channel).size()),
             add<Choice>(2, assignments * shape_.num_nodes()),
             add<int8_t>(2, size_t(shape_.throughput_tokens) * shape_.num_nodes() *
                                round_up(shape_.top_k, 8)),
@@ -158,10 +159,10 @@ class WindowBuilder {
             add<std::byte>(channels(), mailboxes * slot_bytes)};
   }
 
-  constexpr LaneLayout lane(size_t bytes_by_rank, size_t own_bytes) {
+  constexpr BufferSetLayout set(size_t bytes_by_rank, size_t own_bytes) {
     const auto flags = add<Flags>(1, shape_.num_ranks);
     const auto by_rank = add<std::byte>(shape_.num_ranks, bytes_by_rank);
-    // Mapped peers are written directly, so with no network only landings are needed.
+    // Mapped peers are written directly, so with no network only receive buffers are needed.
     if (!shape_.has_network()) return {flags, by_rank, {}, {by_rank.offset, 1, own_bytes}};
     return {flags, by_rank, add<std::byte>(1, own_bytes), add<std::byte>(1, own_bytes)};
   }

@@ -7,13 +7,14 @@
 #include <nanobind/stl/vector.h>
 
 #include "csrc/ffi/handlers.h"
+#include "csrc/protocol/latency_routes.h"
 #include "csrc/protocol/limits.h"
-#include "csrc/protocol/routes.h"
+#include "csrc/protocol/throughput_routes.h"
 #include "csrc/runtime/device.h"
 #include "csrc/runtime/endpoint.h"
-#include "csrc/runtime/partition.h"
 #include "csrc/runtime/status.h"
 #include "csrc/runtime/symmetric_heap.h"
+#include "csrc/testing/sm_partition.h"
 
 namespace jax_ep {
 namespace {
@@ -88,11 +89,11 @@ void bind_shape(nb::module_& m) {
       .def_prop_ro("window_bytes", [](const Shape& shape) { return window_layout(shape).bytes; })
       .def("throughput_route_bytes",
            [](const Shape& shape, int tokens, int rows) {
-             return std::vector{ThroughputRoutes(shape, tokens, rows).bytes()};
+             return std::vector{throughput::Routes(shape, tokens, rows).bytes()};
            })
       .def("latency_route_bytes", [](const Shape& shape, int tokens) {
-        return std::vector{SentRoutes(shape, tokens).bytes(),
-                           ReceivedRoutes(shape, tokens).bytes()};
+        return std::vector{latency::SentRoutes(shape, tokens).bytes(),
+                           latency::ReceivedRoutes(shape, tokens).bytes()};
       });
 }
 
@@ -109,7 +110,7 @@ void bind_counts(nb::module_& m) {
       .def_ro("messages", &Peer::messages)
       .def_prop_ro("waited_ns", [](const Peer& peer) {
         std::vector<uint64_t> times;
-        for (const Stopwatch& watch : peer.waited) times.push_back(watch.ns);
+        for (const WaitTimer& watch : peer.waited) times.push_back(watch.ns);
         return times;
       });
   nb::class_<Counts>(m, "Counts").def_ro("peers", &Counts::peers).def_ro("loads", &Counts::loads);

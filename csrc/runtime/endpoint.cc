@@ -8,7 +8,7 @@
 #include <thread>
 #include <utility>
 
-#include "csrc/kernels/calls.h"
+#include "csrc/kernels/ops.h"
 #include "csrc/protocol/limits.h"
 #include "csrc/protocol/stamps.h"
 #include "csrc/protocol/teams.h"
@@ -54,26 +54,27 @@ void clear_window(const EndpointOptions& options, const WindowLayout& layout) {
   }
   std::byte* window = options.windows[options.rank];
   check(cudaMemset(window, 0, layout.bytes), "clear a window");
-  upload(layout.turns.in(window), std::vector(2 * layout.turns.size, 2 * options.calls_made));
+  upload(layout.call_counters.in(window),
+         std::vector(2 * layout.call_counters.size, 2 * options.calls_made));
   upload(layout.peers.in(window), peers);
   upload(reinterpret_cast<uint64_t*>(signals.in(window)),
          std::vector(signals.count * signals.size * sizeof(Signals) / 8, past));
 }
 
 template <typename Element>
-std::vector<Element> download(const Region<Element>& region, const Link& link) {
+std::vector<Element> download(const Region<Element>& region, const DeviceHandle& handle) {
   std::vector<Element> values(region.size);
-  check(cudaMemcpy(values.data(), region.in(link.window()), values.size() * sizeof(Element),
+  check(cudaMemcpy(values.data(), region.in(handle.window()), values.size() * sizeof(Element),
                    cudaMemcpyDeviceToHost),
         "read the counters");
   return values;
 }
 
 // Waits for the last credits to arrive. NVSHMEM would wait for ever if a link has died.
-bool drain_network(const Link& link, int device) {
+bool drain_network(const DeviceHandle& handle, int device) {
   using Clock = std::chrono::steady_clock;
   const OnDevice scope(device);
-  const auto deadline = Clock::now() + std::chrono::nanoseconds(link.timeout_ns);
+  const auto deadline = Clock::now() + std::chrono::nanoseconds(handle.timeout_ns);
   check(nvshmem::enqueue_quiet(), "wait for the network");
   cudaError_t state;
   while ((state = cudaStreamQuery(nullptr)) == cudaErrorNotReady) {
@@ -87,11 +88,11 @@ bool drain_network(const Link& link, int device) {
 }  // namespace
 
 cudaError_t Endpoint::launch(cudaStream_t stream,
-                             const std::function<cudaError_t(const Link&)>& enqueue) const {
-  if (!gate) return enqueue(link);
-  const std::chrono::nanoseconds timeout(link.timeout_ns);
-  return gate->launch(link.rank, stream, timeout, [&](Admission admission) {
-    Link gated = link;
+                             const std::function<cudaError_t(const DeviceHandle&)>& enqueue) const {
+  if (!gate) return enqueue(handle);
+  const std::chrono::nanoseconds timeout(handle.timeout_ns);
+  return gate->launch(handle.rank, stream, timeout, [&](Admission admission) {
+    DeviceHandle gated = handle;
     gated.admission = admission;
     return enqueue(gated);
   });
@@ -110,22 +111,22 @@ Endpoint open_endpoint(const EndpointOptions& options) {
   const StatusCell cell = borrow_status(options.device, options.group);
 
   constexpr double kCentury = 3e9;  // Longer timeouts would overflow the clock.
-  Link link{.shape = shape,
-            .layout = layout,
-            .rank = options.rank,
-            .node = options.rank / shape.ranks_per_node,
-            .place = options.rank % shape.ranks_per_node,
-            .bulk_copies = options.bulk_copies,
-            .keeps_counters = options.keeps_counters,
-            .simulation = options.simulation,
-            .timeout_ns = uint64_t(std::min(options.timeout_seconds, kCentury) * 1e9),
-            .group = options.group,
-            .status = cell.status,
-            .fault = cell.fault};
-  std::copy_n(&options.windows[link.first_of_node()], shape.ranks_per_node, link.windows);
+  DeviceHandle handle{.shape = shape,
+                      .layout = layout,
+                      .rank = options.rank,
+                      .node = options.rank / shape.ranks_per_node,
+                      .local_rank = options.rank % shape.ranks_per_node,
+                      .bulk_copies = options.bulk_copies,
+                      .keeps_counters = options.keeps_counters,
+                      .simulation = options.simulation,
+                      .timeout_ns = uint64_t(std::min(options.timeout_seconds, kCentury) * 1e9),
+                      .group = options.group,
+                      .status = cell.status,
+                      .fault = cell.fault};
+  std::copy_n(&options.windows[handle.first_of_node()], shape.ranks_per_node, handle.windows);
 
   const std::scoped_lock lock(registry().mutex);
-  return registry().endpoints[{options.group, options.device}] = {link, options.gate};
+  return registry().endpoints[{options.group, options.device}] = {handle, options.gate};
 }
 
 void close_endpoint(uint64_t group, int device) {
@@ -133,21 +134,21 @@ void close_endpoint(uint64_t group, int device) {
   const auto entry = registry().endpoints.extract({group, device});
   lock.unlock();
   if (entry.empty()) return;
-  const Link& link = entry.mapped().link;
+  const DeviceHandle& handle = entry.mapped().handle;
   synchronize(device);
   // After a fault the last credits may never arrive, and the process is about to end.
-  if (link.shape.has_network() && !link.simulation.enabled && describe(*link.fault).empty()) {
-    if (!drain_network(link, device))
-      return record_unsent(*link.fault, link.rank, link.group, link.timeout_ns);
+  if (handle.shape.has_network() && !handle.simulation.enabled && describe(*handle.fault).empty()) {
+    if (!drain_network(handle, device))
+      return record_unsent(*handle.fault, handle.rank, handle.group, handle.timeout_ns);
   }
-  return_status({device, link.status, link.fault});
+  return_status({device, handle.status, handle.fault});
 }
 
 Counts read_counts(uint64_t group, int device) {
-  const Link link = find_endpoint(group, device).value().link;
+  const DeviceHandle handle = find_endpoint(group, device).value().handle;
   const OnDevice scope(device);
   synchronize(device);
-  return {download(link.layout.peers, link), download(link.layout.loads, link)};
+  return {download(handle.layout.peers, handle), download(handle.layout.loads, handle)};
 }
 
 std::optional<Endpoint> find_endpoint(uint64_t group, int device) {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "csrc/runtime/launch_gate.h"
-#include "csrc/transport/link.h"
+#include "csrc/transport/device_handle.h"
 
 namespace jax_ep {
 
@@ -30,12 +30,12 @@ struct EndpointOptions {
 };
 
 struct Endpoint {
-  Link link;
+  DeviceHandle handle;
   std::shared_ptr<LaunchGate> gate;
 
-  // Launches one call. `enqueue` puts its kernels on `stream`, with the link that it is given.
+  // Launches one call. `enqueue` puts its kernels on `stream`, with the handle that it is given.
   cudaError_t launch(cudaStream_t stream,
-                     const std::function<cudaError_t(const Link&)>& enqueue) const;
+                     const std::function<cudaError_t(const DeviceHandle&)>& enqueue) const;
 };
 
 // Clears the rank's own window. No rank may make a call until all have done this.

@@ -20,7 +20,7 @@
 #include <thread>
 #include <vector>
 
-#include "csrc/transport/link.h"
+#include "csrc/transport/device_handle.h"
 
 namespace jax_ep {
 

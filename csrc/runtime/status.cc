@@ -70,7 +70,7 @@ const char* name(Operation operation) {
 
 const char* name(Phase phase) {
   switch (phase) {
-    case Phase::kGreeting:
+    case Phase::kHandshake:
       return "to begin the call";
     case Phase::kQuotas:
       return "to place its rows";

@@ -5,7 +5,7 @@
 #include <cuda/ptx>
 
 #include "csrc/protocol/stamps.h"
-#include "csrc/transport/link.h"
+#include "csrc/transport/device_handle.h"
 
 namespace jax_ep {
 
@@ -38,8 +38,9 @@ class Call {
   // The whole block takes part. Unless ok(), the windows must not be touched.
   // One thread calls `prepare`, once the call has its number.
   template <typename Prepare>
-  __device__ Call(const Link& link, Mode mode, Signature signature, State& state, Prepare prepare)
-      : link_(link), mode_(mode), signature_(signature), state_(state) {
+  __device__ Call(const DeviceHandle& handle, Mode mode, Signature signature, State& state,
+                  Prepare prepare)
+      : handle_(handle), mode_(mode), signature_(signature), state_(state) {
     if (threadIdx.x == 0) enter(), prepare();
     __syncthreads();
   }
@@ -47,7 +48,7 @@ class Call {
   // Ends the call, and says whether it succeeded. The whole block takes part.
   __device__ bool finish() const {
     __syncthreads();
-    if (threadIdx.x == 0 && state_.entered) turn().store(2 * number(), kRelaxed);
+    if (threadIdx.x == 0 && state_.entered) call_counter().store(2 * number(), kRelaxed);
     return ok();
   }
 
@@ -56,8 +57,8 @@ class Call {
   // A barrier with one verdict for the block: a thread that reads ok() later may see a new fault.
   __device__ bool all_ok() const { return __syncthreads_and(ok()); }
 
-  __device__ const Link& link() const { return link_; }
-  __device__ const Shape& shape() const { return link_.shape; }
+  __device__ const DeviceHandle& handle() const { return handle_; }
+  __device__ const Shape& shape() const { return handle_.shape; }
   __device__ uint64_t number() const { return state_.number; }
   __device__ Signature signature() const { return signature_; }
 
@@ -67,8 +68,8 @@ class Call {
   __device__ void wait_until(IsOver is_over, All all, int peer, Phase phase) const {
     constexpr int kPollsPerClockRead = 64;
     uint64_t deadline = 0;
-    // The first look starts the stopwatch, and can wait if there is none.
-    const unsigned first = !link_.keeps_counters;
+    // The first look starts the timer, and can wait if there is none.
+    const unsigned first = !handle_.keeps_counters;
     unsigned polls = first;
     while (!all(is_over()) && all(ok())) {
       if (polls++ % kPollsPerClockRead == 0) [[unlikely]]
@@ -85,54 +86,57 @@ class Call {
 
   __device__ void fail(Cause cause, int peer = -1, Phase phase = {}, Operation theirs = {}) const {
     BlockAtomic<int>(state_.failed).store(1, kRelaxed);
-    if (status().fetch_or(Link::kFailed, kRelaxed) & Link::kFailed) return;
-    Fault& fault = *link_.fault;
+    if (status().fetch_or(DeviceHandle::kFailed, kRelaxed) & DeviceHandle::kFailed) return;
+    Fault& fault = *handle_.fault;
     fault.operation = signature_.operation(), fault.peer_operation = theirs, fault.phase = phase;
-    fault.rank = link_.rank, fault.peer = peer;
-    fault.group = link_.group, fault.timeout_ns = link_.timeout_ns;
-    if (state_.entered) copy(fault.history, link_.ledger().history);
+    fault.rank = handle_.rank, fault.peer = peer;
+    fault.group = handle_.group, fault.timeout_ns = handle_.timeout_ns;
+    if (state_.entered) copy(fault.history, handle_.local_state().history);
     // Pairs with the acquire in runtime/status.cc. System scope: the reader is the host.
-    SystemAtomic<Cause>(link_.fault->cause).store(cause, cuda::memory_order_release);
+    SystemAtomic<Cause>(handle_.fault->cause).store(cause, cuda::memory_order_release);
   }
 
  private:
   // The host decides well within this, whatever the timeout, unless its process has been stopped.
   static constexpr uint64_t kGateGraceNs = 1'000'000'000;
 
-  __device__ DeviceAtomic<uint64_t> status() const { return DeviceAtomic<uint64_t>(*link_.status); }
-  __device__ DeviceAtomic<uint64_t> turn() const {
-    return DeviceAtomic<uint64_t>(link_.layout.turns.in(link_.window(), int(mode_))[blockIdx.x]);
+  __device__ DeviceAtomic<uint64_t> status() const {
+    return DeviceAtomic<uint64_t>(*handle_.status);
+  }
+  __device__ DeviceAtomic<uint64_t> call_counter() const {
+    return DeviceAtomic<uint64_t>(
+        handle_.layout.call_counters.in(handle_.window(), int(mode_))[blockIdx.x]);
   }
 
   __device__ void enter() const {
     state_ = {};
-    if (link_.admission.verdict && !await_admission()) [[unlikely]] {
+    if (handle_.admission.verdict && !await_admission()) [[unlikely]] {
       state_.failed = true;  // With no fault on record: the call will be launched again.
       return;
     }
     // If the group failed earlier, that fault is on record already and this one is not added.
-    if (status().load(kRelaxed) != link_.group) [[unlikely]]
+    if (status().load(kRelaxed) != handle_.group) [[unlikely]]
       return fail(Cause::kClosed);
-    const uint64_t turns = turn().fetch_add(1, kRelaxed);
+    const uint64_t call_counters = call_counter().fetch_add(1, kRelaxed);
     if (blockIdx.x == 0 && signature_.tokens > 0) {
-      History& history = link_.ledger().history;
+      History& history = handle_.local_state().history;
       const uint64_t call = DeviceAtomic<uint64_t>(history.calls).fetch_add(1, kRelaxed);
       history.entries[call % History::kSize] = {signature_.operation(), signature_.tokens};
     }
     state_.entered = true;
-    state_.number = turns / 2 + 1;
-    if (turns % 2 != 0) [[unlikely]]
+    state_.number = call_counters / 2 + 1;
+    if (call_counters % 2 != 0) [[unlikely]]
       fail(Cause::kOverlap);
   }
 
   __device__ bool await_admission() const {
-    const SystemAtomic<uint64_t> verdict(*link_.admission.verdict);
-    const uint64_t deadline = now_ns() + link_.timeout_ns + kGateGraceNs;
+    const SystemAtomic<uint64_t> verdict(*handle_.admission.verdict);
+    const uint64_t deadline = now_ns() + handle_.timeout_ns + kGateGraceNs;
     uint64_t seen;
-    while (!link_.admission.is_decided(seen = verdict.load(kRelaxed))) {
-      if (now_ns() > deadline) return fail(Cause::kDeadline, link_.rank), false;
+    while (!handle_.admission.is_decided(seen = verdict.load(kRelaxed))) {
+      if (now_ns() > deadline) return fail(Cause::kDeadline, handle_.rank), false;
     }
-    return link_.admission.admits(seen);
+    return handle_.admission.admits(seen);
   }
 
   // Word by word, so that this rare path takes no registers from the others.
@@ -144,32 +148,32 @@ class Call {
   }
 
   // A call's first message is a sign of arrival, and a layer's first call is its plan.
-  __device__ Stopwatch& stopwatch(int peer, Phase phase) const {
+  __device__ WaitTimer& wait_timer(int peer, Phase phase) const {
     Awaited awaited = Awaited::kRows;
-    if (phase == Phase::kGreeting || signature_.operation() == Operation::kPlan)
+    if (phase == Phase::kHandshake || signature_.operation() == Operation::kPlan)
       awaited = Awaited::kArrival;
     if (phase == Phase::kFreeSlot || phase == Phase::kCredit) awaited = Awaited::kRoom;
-    return link_.peer(peer).waited[int(awaited)];
+    return handle_.peer(peer).waited[int(awaited)];
   }
 
   // Returns the deadline, which is 0 at first.
   __device__ uint64_t look_at_clock(uint64_t deadline, int peer, Phase phase) const {
-    if (deadline == 0 && link_.keeps_counters) count_waiter(1, peer, phase);
-    if (deadline == 0) return now_ns() + link_.timeout_ns;
+    if (deadline == 0 && handle_.keeps_counters) count_waiter(1, peer, phase);
+    if (deadline == 0) return now_ns() + handle_.timeout_ns;
     // A changed status means that another block has given up, and has recorded why.
-    if (now_ns() > deadline || status().load(kRelaxed) != link_.group)
+    if (now_ns() > deadline || status().load(kRelaxed) != handle_.group)
       fail(Cause::kDeadline, peer, phase);
     return deadline;
   }
 
-  // The first to wait starts the stopwatch, and the last stops it.
+  // The first to wait starts the timer, and the last stops it.
   __device__ void count_waiter(int change, int peer, Phase phase) const {
-    Stopwatch& watch = stopwatch(peer, phase);
+    WaitTimer& watch = wait_timer(peer, phase);
     if (DeviceAtomic<uint64_t>(watch.waiting).fetch_add(change, kRelaxed) == (change < 0))
       DeviceAtomic<uint64_t>(watch.ns).fetch_sub(change * now_ns(), kRelaxed);
   }
 
-  const Link& link_;
+  const DeviceHandle& handle_;
   const Mode mode_;
   const Signature signature_;
   State& state_;

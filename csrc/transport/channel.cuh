@@ -1,5 +1,5 @@
 // Throughput mode: a block's connection to the blocks of the same index in its node, through peer
-// memory. Peers are named by their place in the node.
+// memory. Peers are named by their local rank.
 #pragma once
 
 #include "csrc/transport/call.cuh"
@@ -14,26 +14,28 @@ class Channel : public Call {
     size_t to;
     size_t ring;
     size_t weights;
-    int greeted;
+    int handshake_done;
   };
 
-  __device__ Channel(const Link& link, Signature signature, State& state)
-      : Call(link, Mode::kThroughput, signature, state, [&] { find_offsets(link, state); }),
+  __device__ Channel(const DeviceHandle& handle, Signature signature, State& state)
+      : Call(handle, Mode::kThroughput, signature, state, [&] { find_offsets(handle, state); }),
         state_(state) {}
 
   __device__ int index() const { return blockIdx.x; }
-  __device__ int place() const { return link().place; }
+  __device__ int local_rank() const { return handle().local_rank; }
   __device__ int peers() const { return shape().ranks_per_node; }
 
   __device__ Signals& to(int peer) const { return *at<Signals>(peer, state_.to); }
   __device__ Signals& from(int peer) const { return state_.from[peer]; }
   __device__ std::byte* ring(int owner) const { return at<std::byte>(owner, state_.ring); }
   __device__ Quota* quotas(int owner) const { return at(layout().quotas, owner, index()); }
-  __device__ Tally* tallies(int owner) const { return at(layout().tallies, owner, by_parity()); }
-  __device__ Choice* own_choices() const { return at(layout().own_choices, place(), 0); }
+  __device__ ExpertCount* counts(int owner) const {
+    return at(layout().counts, owner, by_parity());
+  }
+  __device__ Choice* own_choices() const { return at(layout().own_choices, local_rank(), 0); }
   __device__ Choice* choices(int owner) const { return at(layout().choices, owner, parity()); }
-  __device__ int8_t* places(int owner, int item) const {
-    return at(layout().places, owner, parity()) + size_t(item) * round_up(shape().top_k, 8);
+  __device__ int8_t* local_ranks(int owner, int item) const {
+    return at(layout().local_ranks, owner, parity()) + size_t(item) * round_up(shape().top_k, 8);
   }
   __device__ float* weights(int owner) const { return at<float>(owner, state_.weights); }
   __device__ int32_t* directory(int owner) const {
@@ -69,65 +71,68 @@ class Channel : public Call {
     };
     wait_until(
         is_over, [](bool flag) { return __all_sync(kAllLanes, flag); },
-        link().first_of_node() + __shfl_sync(kAllLanes, peer, first), phase);
+        handle().first_of_node() + __shfl_sync(kAllLanes, peer, first), phase);
     return has_come;
   }
 
-  // Whether the block has written anything for its peers before a greeting.
-  enum Offers { kNothing, kWrites };
+  // Whether the block has written anything for its peers before a handshake.
+  enum Writes { kNothing, kWrites };
 
   // Meets this channel on the node's ranks, and checks that they are in the same call. Afterwards
   // their earlier calls are over, and what their blocks offer is visible to this one. The whole
   // block takes part.
-  __device__ bool greet(Offers offers) const {
-    if (all_ok() && threadIdx.x < kWarpSize) greet_for_block(offers);
+  __device__ bool handshake(Writes writes) const {
+    if (all_ok() && threadIdx.x < kWarpSize) handshake_for_block(writes);
     return all_ok();
   }
 
   // The same by one warp, after all_ok(), while the others load what they will need.
-  __device__ void greet_for_block(Offers offers) const {
+  __device__ void handshake_for_block(Writes writes) const {
 #pragma unroll 1
     for (int peer = this_lane(); peer < peers(); peer += kWarpSize) {
-      uint64_t& word = to(peer).hello[parity()];
-      offers == kWrites ? signal(word, signature().bits) : credit(word, signature().bits);
+      uint64_t& word = to(peer).handshake[parity()];
+      writes == kWrites ? signal(word, signature().bits) : credit(word, signature().bits);
     }
 #pragma unroll 1
     for (int peer = this_lane(); peer < peers(); peer += kWarpSize) {
-      const uint64_t hello = poll(from(peer).hello[parity()], 0, peer, Phase::kGreeting);
-      expect(Signature{count_of(hello)}, link().first_of_node() + peer);
+      const uint64_t handshake = poll(from(peer).handshake[parity()], 0, peer, Phase::kHandshake);
+      expect(Signature{count_of(handshake)}, handle().first_of_node() + peer);
     }
     __syncwarp();
-    // Pairs with the acquire in await_greeting(). Block scope.
-    if (this_lane() == 0) BlockAtomic<int>(state_.greeted).store(1, cuda::memory_order_release);
+    // Pairs with the acquire in await_handshake(). Block scope.
+    if (this_lane() == 0)
+      BlockAtomic<int>(state_.handshake_done).store(1, cuda::memory_order_release);
   }
 
-  // Before a warp touches a peer's window, or waits for one: a late rank is blamed in the greeting.
-  __device__ void await_greeting() const {
-    while (!BlockAtomic<int>(state_.greeted).load(cuda::memory_order_acquire)) __nanosleep(32);
+  // Before a warp touches a peer's window, or waits for one: a late rank is blamed in the
+  // handshake.
+  __device__ void await_handshake() const {
+    while (!BlockAtomic<int>(state_.handshake_done).load(cuda::memory_order_acquire))
+      __nanosleep(32);
   }
 
  private:
-  __device__ const NodeLayout& layout() const { return link().layout.node; }
+  __device__ const NodeLayout& layout() const { return handle().layout.node; }
   __device__ int parity() const { return number() & 1; }
   __device__ int by_parity() const { return parity() * shape().num_channels + index(); }
 
-  __device__ static void find_offsets(const Link& link, State& state) {
-    const NodeLayout& layout = link.layout.node;
-    state.from = layout.signals.in(link.window(), blockIdx.x);
-    state.to = layout.signals.offset_of(blockIdx.x) + link.place * sizeof(Signals);
+  __device__ static void find_offsets(const DeviceHandle& handle, State& state) {
+    const NodeLayout& layout = handle.layout.node;
+    state.from = layout.signals.in(handle.window(), blockIdx.x);
+    state.to = layout.signals.offset_of(blockIdx.x) + handle.local_rank * sizeof(Signals);
     state.ring = layout.rings.offset_of(blockIdx.x);
-    state.greeted = 0;
+    state.handshake_done = 0;
     state.weights = layout.weights.offset_of(state.number & 1);
   }
 
   template <typename Element>
   __device__ Element* at(int owner, size_t offset) const {
-    return reinterpret_cast<Element*>(link().windows[owner] + offset);
+    return reinterpret_cast<Element*>(handle().windows[owner] + offset);
   }
 
   template <typename Element>
   __device__ Element* at(const Region<Element>& region, int owner, int index) const {
-    return region.in(link().windows[owner], index);
+    return region.in(handle().windows[owner], index);
   }
 
   // Pairs with the release in signal(). System scope: the writer is another GPU.
@@ -139,7 +144,7 @@ class Channel : public Call {
     const uint64_t wanted = stamp(number(), count);
     uint64_t seen;
     const auto is_over = [&] { return reached(seen = acquire(word), wanted); };
-    wait_until(is_over, [](bool flag) { return flag; }, link().first_of_node() + peer, phase);
+    wait_until(is_over, [](bool flag) { return flag; }, handle().first_of_node() + peer, phase);
     return seen;
   }
 

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "csrc/protocol/mailbox.h"
-#include "csrc/transport/link.h"
+#include "csrc/transport/device_handle.h"
 
 namespace jax_ep {
 
 namespace nvshmem {
 
-// Copies the load to the peer, and then adds to its `signal`. It does not wait for either.
-__device__ void put(int pe, Load load, uint64_t* signal, uint64_t add);
+// Copies the data to the peer, and then adds to its `signal`. It does not wait for either.
+__device__ void put(int pe, Put request, uint64_t* signal, uint64_t add);
 
-// Makes the load visible whose signal was seen to hold `value`.
+// Makes the data visible whose signal was seen to hold `value`.
 __device__ void acquire(uint64_t* signal, uint64_t value);
 
 }  // namespace nvshmem
@@ -20,10 +20,10 @@ __device__ void acquire(uint64_t* signal, uint64_t value);
 namespace simulated {
 
 // As above. False if a real network could not do it safely.
-__device__ bool put(const Link& link, int peer, Load load, Flag& theirs, uint64_t add);
+__device__ bool put(const DeviceHandle& handle, int peer, Put request, Flag& theirs, uint64_t add);
 
 // Delivers the peer's message for `ours`, if there is one and it is due.
-__device__ void deliver(const Link& link, int peer, Flag& ours);
+__device__ void deliver(const DeviceHandle& handle, int peer, Flag& ours);
 
 }  // namespace simulated
 

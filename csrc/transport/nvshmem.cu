@@ -12,10 +12,10 @@ __global__ void quiet_kernel() { nvshmem_quiet(); }
 
 }  // namespace
 
-__device__ void put(int pe, Load load, uint64_t* signal, uint64_t add) {
-  if (load.bytes > 0) {
-    nvshmemx_putmem_signal_nbi_warp(load.to, load.from, load.bytes, signal, add, NVSHMEM_SIGNAL_ADD,
-                                    pe);
+__device__ void put(int pe, Put request, uint64_t* signal, uint64_t add) {
+  if (request.bytes > 0) {
+    nvshmemx_putmem_signal_nbi_warp(request.to, request.from, request.bytes, signal, add,
+                                    NVSHMEM_SIGNAL_ADD, pe);
   } else if (threadIdx.x % kWarpSize == 0) {  // Some transports mishandle an empty put.
     nvshmemx_signal_op(signal, add, NVSHMEM_SIGNAL_ADD, pe);
   }

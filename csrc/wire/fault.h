@@ -8,7 +8,7 @@ namespace jax_ep {
 enum class Operation : uint32_t { kPlan, kDispatch, kCombine, kDispatchWeights, kCollectWeights };
 
 // What a rank was waiting for.
-enum class Phase : uint32_t { kGreeting, kQuotas, kRow, kFreeSlot, kMessage, kCredit };
+enum class Phase : uint32_t { kHandshake, kQuotas, kRow, kFreeSlot, kMessage, kCredit };
 
 enum class Cause : uint32_t {
   kNone,

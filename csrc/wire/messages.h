@@ -10,7 +10,7 @@ namespace jax_ep {
 
 // The words that one peer of the node writes to one channel. Each holds a stamp.
 struct alignas(128) Signals {
-  uint64_t hello[2];          // The peer has begun a call. Indexed by the call's parity.
+  uint64_t handshake[2];      // The peer has begun a call. Indexed by the call's parity.
   uint64_t answer;            // plan: its quotas have been written.
   uint64_t consumed;          // combine: it has read all partial sums below this ticket.
   uint64_t ready[kMaxSlots];  // It has filled this slot.
@@ -21,7 +21,7 @@ struct alignas(128) Signals {
 struct alignas(64) Flag {
   uint64_t seen;        // The stamp to which the peer has raised it here.
   uint64_t raised;      // The stamp to which this rank has raised it there.
-  uint64_t flushed;     // The stamp whose load this rank has already made visible.
+  uint64_t flushed;     // The stamp whose data this rank has already made visible.
   uint64_t scratch[5];  // For the simulated network.
 };
 
@@ -40,7 +40,7 @@ struct Choice {
 };
 
 // Throughput plan: the assignments of one source to one expert.
-struct alignas(8) Tally {
+struct alignas(8) ExpertCount {
   int32_t earlier;  // In the channels before this one.
   int32_t total;
 };
@@ -52,13 +52,13 @@ struct alignas(8) Quota {
 };
 
 // Throughput plan: the tokens of one round that go from one node to another.
-struct alignas(8) Crossing {
+struct alignas(8) RoundTokens {
   uint32_t tokens;  // A bit for each.
   int32_t before;   // How many went in earlier rounds.
 };
 
 // Latency plan: begins a message, and is followed by its requests.
-struct alignas(16) Manifest {
+struct alignas(16) PlanHeader {
   Range slots;  // The receiver's part of the source's rows, which are sorted by receiver.
   int32_t requests;
   int32_t unused;
@@ -67,7 +67,7 @@ struct alignas(16) Manifest {
 // Latency plan: an assignment. They come in the order of tokens and positions.
 struct alignas(8) Request {
   int32_t local_expert;
-  int32_t slot;  // Its token's place in a message of rows.
+  int32_t slot;  // Its token's row in a message of rows.
 };
 
 }  // namespace jax_ep

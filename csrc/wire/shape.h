@@ -56,7 +56,7 @@ struct Range {
   constexpr int32_t size() const { return end - begin; }
 };
 
-// A warp's place among the warps that share a job.
+// A warp's index among the warps that share a job.
 struct Team {
   int member = 0;
   int size = 1;
@@ -78,7 +78,7 @@ struct Shape {
   int round_tokens;  // A channel's tokens that share one message to another node.
 
   int latency_tokens;
-  int spare_row_bytes;  // As row_bytes, in the spare lane.
+  int spare_row_bytes;  // As row_bytes, in the spare set.
 
   constexpr int num_nodes() const { return num_ranks / ranks_per_node; }
   constexpr int local_experts() const { return num_experts / num_ranks; }

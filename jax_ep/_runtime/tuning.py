@@ -15,7 +15,7 @@ _PIPE_SLOTS = 8  # As kRowPipeSlots.
 
 @dataclasses.dataclass(frozen=True)
 class Simulation:
-    """Replaces the network between nodes, on one machine. See csrc/transport/simulated.cu."""
+    """Replaces the network between nodes, on one machine. See csrc/testing/simulated_network.cu."""
 
     hostile: bool = False
     latency_us: float = 0

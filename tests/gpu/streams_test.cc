@@ -53,7 +53,7 @@ void a_replayed_graph_names_the_fault(bool closed) {
   world.draw_inputs();
   for (int rank : {0, 1}) check(cudaGraphLaunch(graphs[rank], world[rank].stream), "replay");
   world.expect_right_results();
-  if (closed) close_endpoint(world[0].endpoint.link.group, 0);
+  if (closed) close_endpoint(world[0].endpoint.handle.group, 0);
   check(cudaGraphLaunch(graphs[0], world[0].stream), "replay");
   synchronize(0);
   const std::string fault = world.fault(0);
@@ -73,7 +73,7 @@ void two_calls_at_once_are_a_fault() {
   EXPECT(has(world.fault(0), "ran beside another call"));
 }
 
-void more_sends_than_lanes_are_received_in_any_order(int nodes, int hidden) {
+void more_sends_than_buffer_sets_are_received_in_any_order(int nodes, int hidden) {
   World world({.ranks = 4, .tokens = 9, .hidden = hidden, .nodes = nodes, .latency = true});
   for (const Operation operation : {kDispatch, kCombine, kDispatchWeights}) {
     world.draw_inputs();
@@ -186,7 +186,7 @@ int main(int argc, char** argv) {
   if (small) return 0;
   for (const int nodes : {1, 2}) {
     for (const int hidden : {64, 3000})
-      RUN(more_sends_than_lanes_are_received_in_any_order(nodes, hidden));
+      RUN(more_sends_than_buffer_sets_are_received_in_any_order(nodes, hidden));
   }
   for (const bool closed : {false, true}) RUN(a_replayed_graph_names_the_fault(closed));
   RUN(two_calls_at_once_are_a_fault());

@@ -7,7 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "csrc/kernels/calls.h"
+#include "csrc/kernels/ops.h"
+#include "csrc/protocol/latency_routes.h"
+#include "csrc/protocol/throughput_routes.h"
 #include "csrc/runtime/device.h"
 #include "csrc/runtime/endpoint.h"
 #include "csrc/runtime/status.h"
@@ -73,9 +75,10 @@ struct Rank {
   const size_t assignments = test.tokens * kTopK;
   Array<int32_t> ids{assignments}, demand{kLocalExperts}, counts{kLocalExperts},
       sizes{kLocalExperts};
-  Array<std::byte> routes{test.latency ? SentRoutes(shape, test.tokens).bytes()
-                                       : ThroughputRoutes(shape, test.tokens, test.rows()).bytes()};
-  Array<std::byte> received{ReceivedRoutes(shape, test.tokens).bytes()};
+  Array<std::byte> routes{test.latency
+                              ? latency::SentRoutes(shape, test.tokens).bytes()
+                              : throughput::Routes(shape, test.tokens, test.rows()).bytes()};
+  Array<std::byte> received{latency::ReceivedRoutes(shape, test.tokens).bytes()};
   Array<Receipt> receipts{8};
   Array<float> x{size_t(test.tokens) * test.hidden}, y{size_t(test.tokens) * test.hidden};
   Array<float> rows{size_t(test.rows()) * test.hidden};
@@ -85,34 +88,37 @@ struct Rank {
 
   // `pair` tells apart the calls whose halves are in flight together.
   void enqueue(Operation operation, Half half, int pair = 0) const {
-    const auto run = [&](const Link& link) { return enqueue(link, operation, half, pair); };
+    const auto run = [&](const DeviceHandle& handle) {
+      return enqueue(handle, operation, half, pair);
+    };
     check(endpoint.launch(stream, run), "launch");
   }
 
-  cudaError_t enqueue(const Link& link, Operation operation, Half half, int pair = 0) const {
-    const Site site{stream,
-                    link,
-                    half,
-                    test.tokens,
-                    test.rows(),
-                    routes.bytes(),
-                    received.bytes(),
-                    receipts.data() + pair};
-    const auto launch = [&](const auto& call) { return jax_ep::enqueue(site, call); };
+  cudaError_t enqueue(const DeviceHandle& handle, Operation operation, Half half,
+                      int pair = 0) const {
+    const LaunchContext context{stream,
+                                handle,
+                                half,
+                                test.tokens,
+                                test.rows(),
+                                routes.bytes(),
+                                received.bytes(),
+                                receipts.data() + pair};
+    const auto launch = [&](const auto& call) { return jax_ep::enqueue(context, call); };
     const int64_t bytes = sizeof(float) * test.hidden;
     switch (operation) {
       case Operation::kPlan:
-        return launch(PlanCall{ids.data(), test.rows(), 1, false, demand.data(), counts.data(),
-                               sizes.data()});
+        return launch(
+            PlanOp{ids.data(), test.rows(), 1, false, demand.data(), counts.data(), sizes.data()});
       case Operation::kDispatch:
-        return launch(DispatchCall{{{{x.bytes(), rows.bytes(), bytes, bytes}}}, true});
+        return launch(DispatchOp{{{{x.bytes(), rows.bytes(), bytes, bytes}}}, true});
       case Operation::kDispatchWeights:
-        return launch(WeightsCall{weights.data(), row_weights.data(), false});
+        return launch(WeightsOp{weights.data(), row_weights.data(), false});
       case Operation::kCombine:
-        return launch(CombineCall{
+        return launch(CombineOp{
             {rows.bytes(), y.bytes(), bytes, bytes}, Element::kFloat32, row_weights.data()});
       case Operation::kCollectWeights:
-        return launch(WeightsCall{row_weights.data(), returned.data(), true});
+        return launch(WeightsOp{row_weights.data(), returned.data(), true});
     }
     return cudaErrorInvalidValue;
   }
@@ -161,7 +167,7 @@ class World {
   }
 
   ~World() {
-    for (const auto& rank : ranks_) close_endpoint(rank->endpoint.link.group, 0);
+    for (const auto& rank : ranks_) close_endpoint(rank->endpoint.handle.group, 0);
     for (const auto& rank : ranks_) cudaStreamDestroy(rank->stream);
     for (std::byte* window : windows_) free_window(0, window);
   }
@@ -210,7 +216,7 @@ class World {
     EXPECT(wrong.empty());
   }
 
-  std::string fault(int rank) { return describe(*ranks_[rank]->endpoint.link.fault); }
+  std::string fault(int rank) { return describe(*ranks_[rank]->endpoint.handle.fault); }
 
  private:
   template <typename T>

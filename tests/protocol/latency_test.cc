@@ -1,5 +1,5 @@
 // The halves of latency calls in any order that XLA may choose, as in csrc/kernels/latency.
-#include "csrc/protocol/lanes.h"
+#include "csrc/protocol/buffer_sets.h"
 #include "tests/expect.h"
 #include "tests/protocol/model.h"
 
@@ -31,7 +31,7 @@ std::vector<Half> draw_program(int calls, std::minstd_rand random) {
 class Rank {
  public:
   static size_t window_bytes(int ranks) {
-    return kRowLanes * ranks * (sizeof(Flags) + 2 * sizeof(uint64_t));
+    return kRowSets * ranks * (sizeof(Flags) + 2 * sizeof(uint64_t));
   }
 
   Rank(Machine& machine, int ranks, int rank) : machine_(machine), ranks_(ranks), rank_(rank) {}
@@ -40,54 +40,53 @@ class Rank {
     std::vector<Receipt> receipts(program.size());
     for (const auto [call, sends] : program) {
       if (sends) {
-        const int lane = send(call, Errand::kEarly, {});
-        receipts[call] = lane == kNoLane ? Receipt{0, kNoLane} : pool_.take(lane);
+        const int set = send(call, SendPolicy::kEarly, {});
+        receipts[call] = set == kNoSet ? Receipt{0, kNoSet} : pool_.take(set);
       } else {
-        send(call, Errand::kIfNotEarly, receipts[call]);
-        receive(call, pool_.lane_for(Errand::kEitherWay, receipts[call]));
+        send(call, SendPolicy::kIfNotEarly, receipts[call]);
+        receive(call, pool_.set_for(SendPolicy::kEitherWay, receipts[call]));
       }
     }
   }
 
  private:
-  int send(int call, Errand errand, const Receipt& receipt) {
-    const int lane = pool_.lane_for(errand, receipt);
-    if (lane == kNoLane) return lane;
-    const Wire wire{machine_, rank_, sign(Operation::kDispatch, 1, {call})};
-    for (int peer = 0; peer < ranks_; ++peer) mailbox(wire, lane, peer).await_room();
+  int send(int call, SendPolicy policy, const Receipt& receipt) {
+    const int set = pool_.set_for(policy, receipt);
+    if (set == kNoSet) return set;
+    const Transport transport{machine_, rank_, sign(Operation::kDispatch, 1, {call})};
+    for (int peer = 0; peer < ranks_; ++peer) mailbox(transport, set, peer).await_room();
     for (int peer = 0; peer < ranks_; ++peer) {
-      *rows_at(staging(lane, peer)) = tag(call, rank_, peer);
-      mailbox(wire, lane, peer).post({landing(lane, rank_), staging(lane, peer), sizeof(uint64_t)});
+      *rows_at(staging(set, peer)) = tag(call, rank_, peer);
+      mailbox(transport, set, peer)
+          .post({receive_buffer(set, rank_), staging(set, peer), sizeof(uint64_t)});
     }
-    return lane;
+    return set;
   }
 
-  void receive(int call, int lane) {
-    const Wire wire{machine_, rank_, sign(Operation::kDispatch, 1, {call})};
-    for (int peer = 0; peer < ranks_; ++peer) mailbox(wire, lane, peer).await_message();
+  void receive(int call, int set) {
+    const Transport transport{machine_, rank_, sign(Operation::kDispatch, 1, {call})};
+    for (int peer = 0; peer < ranks_; ++peer) mailbox(transport, set, peer).await_message();
     for (int peer = 0; peer < ranks_; ++peer) {
-      machine_.expect_data(*rows_at(landing(lane, peer)) == tag(call, peer, rank_));
-      mailbox(wire, lane, peer).release();
+      machine_.expect_data(*rows_at(receive_buffer(set, peer)) == tag(call, peer, rank_));
+      mailbox(transport, set, peer).release();
     }
-    pool_.give_back(lane);
+    pool_.give_back(set);
   }
 
-  Flags* flags(int lane) {
-    return reinterpret_cast<Flags*>(machine_.window(rank_)) + lane * ranks_;
+  Flags* flags(int set) { return reinterpret_cast<Flags*>(machine_.window(rank_)) + set * ranks_; }
+  std::byte* staging(int set, int peer) {
+    return reinterpret_cast<std::byte*>(flags(kRowSets)) +
+           2 * (set * ranks_ + peer) * sizeof(uint64_t);
   }
-  std::byte* staging(int lane, int peer) {
-    return reinterpret_cast<std::byte*>(flags(kRowLanes)) +
-           2 * (lane * ranks_ + peer) * sizeof(uint64_t);
-  }
-  std::byte* landing(int lane, int peer) { return staging(lane, peer) + sizeof(uint64_t); }
-  Mailbox<Wire> mailbox(const Wire& wire, int lane, int peer) {
-    return {wire, peer, flags(lane)[peer], flags(lane)[rank_], pool_.use(lane)};
+  std::byte* receive_buffer(int set, int peer) { return staging(set, peer) + sizeof(uint64_t); }
+  Mailbox<Transport> mailbox(const Transport& transport, int set, int peer) {
+    return {transport, peer, flags(set)[peer], flags(set)[rank_], pool_.use(set)};
   }
 
   Machine& machine_;
   const int ranks_;
   const int rank_;
-  LanePool<kRowLanes> pool_;
+  BufferSetPool<kRowSets> pool_;
 };
 
 Outcome run(int ranks, int calls, Bug bug, unsigned seed) {
@@ -108,12 +107,12 @@ void bugs_are_found() {
   expect_each_bug_found([](Bug bug, unsigned seed) { return run(4, 30, bug, seed); });
 }
 
-void calls_in_turn_alternate_between_lanes() {
-  LanePool<kRowLanes> pool;
+void calls_in_turn_alternate_between_sets() {
+  BufferSetPool<kRowSets> pool;
   for (int call = 0; call < 10; ++call) {
-    const int lane = pool.lane_for(Errand::kEarly, {});
-    EXPECT(lane == 1 + call % 2 && pool.lane_for(Errand::kEitherWay, pool.take(lane)) == lane);
-    pool.give_back(lane);
+    const int set = pool.set_for(SendPolicy::kEarly, {});
+    EXPECT(set == 1 + call % 2 && pool.set_for(SendPolicy::kEitherWay, pool.take(set)) == set);
+    pool.give_back(set);
   }
 }
 
@@ -127,5 +126,5 @@ int main() {
   RUN(every_schedule_is_exact(16, 20, 20));
   RUN(every_schedule_is_exact(256, 7, 2));
   RUN(bugs_are_found());
-  RUN(calls_in_turn_alternate_between_lanes());
+  RUN(calls_in_turn_alternate_between_sets());
 }

@@ -3,7 +3,7 @@
 #include <stdexcept>
 
 #include "csrc/protocol/limits.h"
-#include "csrc/protocol/slabs.h"
+#include "csrc/protocol/packed_row.h"
 #include "tests/expect.h"
 
 namespace jax_ep {
@@ -49,21 +49,21 @@ void channels_cover_every_token_once() {
 
 void parcels_carry_every_byte_once(int limit) {
   std::vector<std::byte> row(200'000);
-  Cargo cargo;
+  Payload payload;
   size_t total = 0;
   for (const int bytes : {7168, 224, 0, 1, 3, 5, 9, kMaxSlotBytes, kMaxSlotBytes + 1, 100'001}) {
-    cargo.slabs.push_back({&row[total], &row[total], bytes, bytes});
+    payload.parts.push_back({&row[total], &row[total], bytes, bytes});
     total += bytes;
   }
   const std::byte* next = row.data();
-  for (const Parcel& parcel : pack(cargo, limit)) {
+  for (const PackedRow& packed : pack(payload, limit)) {
     int used = 0;
-    for (const Slab& slab : parcel) {
-      EXPECT(slab.from == next && slab.offset >= used && slab.offset % kVectorBytes == 0);
-      next += slab.bytes;
-      used = slab.offset + slab.bytes;
+    for (const Columns& columns : packed) {
+      EXPECT(columns.from == next && columns.offset >= used && columns.offset % kVectorBytes == 0);
+      next += columns.bytes;
+      used = columns.offset + columns.bytes;
     }
-    EXPECT(used <= parcel.bytes && parcel.bytes <= limit && repack(parcel, limit).size() == 1);
+    EXPECT(used <= packed.bytes && packed.bytes <= limit && repack(packed, limit).size() == 1);
   }
   EXPECT(next == row.data() + total);
 }
@@ -74,16 +74,17 @@ void quantized_parcels_hold_whole_blocks(int limit) {
   for (const Element element : {Element::kFloat32, Element::kBFloat16}) {
     for (const int count : {1, 128, 2880, 7168, 8193, 20'001}) {
       const int scale_bytes = 4 * ceil_div(count, kScaleBlock);
-      const Cargo cargo{{{nullptr, row, count, count}, {nullptr, row, scale_bytes, scale_bytes}},
-                        {row, 0, count, element}};
+      const Payload payload{
+          {{nullptr, row, count, count}, {nullptr, row, scale_bytes, scale_bytes}},
+          {row, 0, count, element}};
       int done = 0;
-      for (const Parcel& parcel : pack(cargo, limit)) {
-        EXPECT(parcel.bytes <= limit && parcel.stage_bytes() <= kMaxSlotBytes &&
+      for (const PackedRow& packed : pack(payload, limit)) {
+        EXPECT(packed.bytes <= limit && packed.stage_bytes() <= kMaxSlotBytes &&
                done % kScaleBlock == 0);
-        EXPECT(parcel.quantized.from == row + done * size_of(element) &&
-               parcel.slabs[0].to == row + done);
-        EXPECT(parcel.slabs[1].to == row + done / kScaleBlock * 4);
-        done += parcel.quantized.count;
+        EXPECT(packed.quantized.from == row + done * size_of(element) &&
+               packed.parts[0].to == row + done);
+        EXPECT(packed.parts[1].to == row + done / kScaleBlock * 4);
+        done += packed.quantized.count;
       }
       EXPECT(done == count);
     }
@@ -92,8 +93,8 @@ void quantized_parcels_hold_whole_blocks(int limit) {
 
 void fp8_from_another_dtype_is_another_call() {
   const auto bits = [](Element element, bool power_of_two) {
-    const Parcel parcel{.bytes = 4224, .quantized = {nullptr, 0, 4096, element, power_of_two}};
-    return parcel.signature(Operation::kDispatch, 8, 64, 0).bits;
+    const PackedRow packed{.bytes = 4224, .quantized = {nullptr, 0, 4096, element, power_of_two}};
+    return packed.signature(Operation::kDispatch, 8, 64, 0).bits;
   };
   EXPECT(bits(Element::kBFloat16, false) != bits(Element::kFloat32, false));
   EXPECT(bits(Element::kBFloat16, false) != bits(Element::kBFloat16, true));

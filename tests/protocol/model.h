@@ -136,9 +136,9 @@ class Machine {
   bool wrong_ = false;
 };
 
-// As transport/wire.cuh, for one rank in one call.
-struct Wire {
-  static std::byte* outbox(int, const Load& load) { return load.from; }
+// As transport/transport.cuh, for one rank in one call.
+struct Transport {
+  static std::byte* send_buffer(int, const Put& request) { return request.from; }
 
   Machine& machine;
   int rank;
@@ -159,10 +159,10 @@ struct Wire {
     return flag.seen;
   }
 
-  void put(int peer, const Load& load, Flag& theirs, Flag& ours, uint64_t stamp) const {
-    if (load.to == nullptr && machine.bug() == Bug::kLoseCredit) return;
+  void put(int peer, const Put& request, Flag& theirs, Flag& ours, uint64_t stamp) const {
+    if (request.to == nullptr && machine.bug() == Bug::kLoseCredit) return;
     const ptrdiff_t there = machine.window(peer) - machine.window(rank);
-    machine.put(load.to ? load.to + there : nullptr, load.from, load.bytes,
+    machine.put(request.to ? request.to + there : nullptr, request.from, request.bytes,
                 reinterpret_cast<uint64_t*>(reinterpret_cast<std::byte*>(&theirs.seen) + there),
                 stamp - std::exchange(ours.raised, stamp));
   }

@@ -18,7 +18,7 @@ constexpr int kTopK = 4, kRoundTokens = 2, kStages = 2;
 constexpr Ring kRing{2 * kStages, 1};
 
 struct Item {
-  Timetable::Entry entry;
+  Schedule::Entry entry;
   std::vector<int> peers;  // The other ranks of the node that want it.
   int first_ticket;
 };
@@ -99,10 +99,10 @@ class Cluster {
     routing.items.resize(ranks);
     routing.incoming.resize(ranks);
     std::vector<int> tickets(ranks);
-    const Timetable timetable(shape_, tokens);
-    for (int index = 0; index < timetable.size(); ++index) {
+    const Schedule schedule(shape_, tokens);
+    for (int index = 0; index < schedule.size(); ++index) {
       for (int relay = 0; relay < ranks; ++relay) {
-        const Timetable::Entry entry = timetable.entry(index, node_of(relay));
+        const Schedule::Entry entry = schedule.entry(index, node_of(relay));
         const int source = relay_of(relay, entry.node);
         if (!entry.exists ||
             (source != relay && !visits(routing, source, entry.token, node_of(relay))))
@@ -131,9 +131,9 @@ class Cluster {
     const Routing& routing = cluster.routings_[call];
     const std::vector<Item>& items = routing.items[rank];
     const int node = cluster.node_of(rank);
-    const int rounds = Timetable(cluster.shape_, routing.tokens).rounds();
-    const Wire wire{machine, rank,
-                    sign(combines ? Operation::kCombine : Operation::kDispatch, 1, {call})};
+    const int rounds = Schedule(cluster.shape_, routing.tokens).rounds();
+    const Transport transport{
+        machine, rank, sign(combines ? Operation::kCombine : Operation::kDispatch, 1, {call})};
     std::byte* const staging = machine.window(rank) + cluster.mailboxes_ * sizeof(Flags);
     const PipeMemory memory{reinterpret_cast<Flags*>(machine.window(rank)),
                             staging,
@@ -141,7 +141,7 @@ class Cluster {
                             std::countr_zero(unsigned{kRowPipeSlots}),
                             kSlotBytes,
                             cluster.states_[rank].rounds_done};
-    const Pipes<Wire> pipes{wire, cluster.shape_, rank, node, memory};
+    const Pipes<Transport> pipes{transport, cluster.shape_, rank, node, memory};
     int written[kStages] = {}, read[kStages] = {};  // The step that each stage has begun.
     int with_room = 0, arrived = 0;                 // Rounds.
 
@@ -152,7 +152,7 @@ class Cluster {
     Signals& signals(int owner, int writer) {
       const auto [entry, is_new] = cluster.states_[owner].from.try_emplace(writer);
       if (is_new)
-        std::fill_n(&entry->second.hello[0], sizeof(Signals) / 8,
+        std::fill_n(&entry->second.handshake[0], sizeof(Signals) / 8,
                     stamp((uint64_t{1} << 39) - 3, 0));
       return entry->second;
     }
@@ -175,12 +175,12 @@ class Cluster {
     }
     void write(int other, int source, int token, int visited) {
       await_more(with_room, token / kRoundTokens);
-      row_in(pipes.outbox(token / kRoundTokens, other), source, token, visited) =
+      row_in(pipes.send_buffer(token / kRoundTokens, other), source, token, visited) =
           tag(call, source, token);
     }
     void check(int other, int source, int token, int visited) {
       await_more(arrived, token / kRoundTokens);
-      machine.expect_data(row_in(pipes.landing(token / kRoundTokens, other), source, token,
+      machine.expect_data(row_in(pipes.receive_buffer(token / kRoundTokens, other), source, token,
                                  visited) == tag(call, source, token));
     }
     template <typename Visit>
@@ -249,7 +249,7 @@ class Cluster {
     // Credit and finished sums wait until the whole batch is in. A batch ends with its step.
     void sum() {
       int terms = 0, consumed = 0;
-      std::vector<Timetable::Entry> homebound;
+      std::vector<Schedule::Entry> homebound;
       const auto end_batch = [&] {
         for_each_peer([&](int each) { to(each).consumed = stamped(consumed); });
         for (const auto& each : std::exchange(homebound, {}))
@@ -301,19 +301,19 @@ class Cluster {
     void acknowledge() {
       pipes.acknowledge_rows(rounds, [&](int round) {
         await_more(arrived, round);
-        await_past(read, round + (combines ? Timetable::kLag : 0));
+        await_past(read, round + (combines ? Schedule::kLag : 0));
       });
     }
 
     template <typename Visit>
     void for_each_peer(Visit visit) {
-      for (int place = 0; place < cluster.shape_.ranks_per_node; ++place)
-        visit(cluster.relay_of(place, node));
+      for (int local_rank = 0; local_rank < cluster.shape_.ranks_per_node; ++local_rank)
+        visit(cluster.relay_of(local_rank, node));
     }
 
     void run() {
-      for_each_peer([&](int peer) { to(peer).hello[call % 2] = stamped(0); });
-      for_each_peer([&](int peer) { wait(from(peer).hello[call % 2], 0); });
+      for_each_peer([&](int peer) { to(peer).handshake[call % 2] = stamped(0); });
+      for_each_peer([&](int peer) { wait(from(peer).handshake[call % 2], 0); });
       std::vector<std::function<void()>> warps{[&] { combines ? fold() : receive(); }};
       if (combines) warps.push_back([&] { sum(); });
       for (int i = 0; i < kStages && !combines; ++i) {

@@ -20,7 +20,7 @@ from jax_ep._tools.traffic.parcels import Parcel
 ROOT = Path(__file__).resolve().parents[1]
 HEADERS_SAY = r"""
 #include <cstdio>
-#include "csrc/protocol/slabs.h"
+#include "csrc/protocol/packed_row.h"
 #include "csrc/protocol/window.h"
 using namespace jax_ep;
 

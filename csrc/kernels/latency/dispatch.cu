@@ -1,12 +1,12 @@
 // Dispatch. Each token is loaded once, and stored once for each rank that it chose.
-#include "csrc/kernels/latency/lane.cuh"
-#include "csrc/kernels/rows.cuh"
+#include "csrc/kernels/common/rows.cuh"
+#include "csrc/kernels/latency/buffer_set.cuh"
 
 namespace jax_ep::latency {
 namespace {
 
 struct DispatchArgs : Args {
-  Parcels parcels;
+  PackedRows packed_rows;
   int stage_bytes;
   bool zero_tail;
 };
@@ -15,68 +15,69 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
     dispatch_send_kernel(const __grid_constant__ DispatchArgs args) {
   __shared__ Call::State state;
   __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
-  const RowLane lane(args, state);
-  const Parcel& parcel = args.parcels.on(lane);
-  const size_t bytes = parcel.bytes;
-  const int top_k = args.link.shape.top_k;
-  const auto load_for = [&](int peer) {
-    const Range slots = args.manifests()[peer].slots;
-    return lane.outward(slots.begin * bytes, slots.size() * bytes);
+  const RowBuffers buffers(args, state);
+  const PackedRow& packed = args.packed_rows.on(buffers);
+  const size_t bytes = packed.bytes;
+  const int top_k = args.handle.shape.top_k;
+  const auto put_for = [&](int peer) {
+    const Range slots = args.headers()[peer].slots;
+    return buffers.to_experts(slots.begin * bytes, slots.size() * bytes);
   };
 
-  if (lane.await_room()) {
-    Stage stage(stage_buffer(this_warp(), args.stage_bytes), loaded[this_warp()], args.link);
+  if (buffers.await_room()) {
+    Stage stage(stage_buffer(this_warp(), args.stage_bytes), loaded[this_warp()], args.handle);
     for_each_in_team({0, args.num_tokens}, all_warps_of_grid(), [&](int token) {
-      load_token(stage, parcel, token);
+      load_token(stage, packed, token);
       deal(
-          args.departures(), {token * top_k, (token + 1) * top_k}, Team{},
-          [](const Departure& departure) { return departure.is_first; },
-          [&](const Departure& departure, int) {
-            std::byte* message = lane.outbox(departure.rank, load_for(departure.rank));
-            stage.store_slot(message + departure.slot * bytes, bytes, ptx::Reuse::kShort);
+          args.outgoing(), {token * top_k, (token + 1) * top_k}, Team{},
+          [](const Outgoing& outgoing) { return outgoing.is_first; },
+          [&](const Outgoing& outgoing, int) {
+            std::byte* message = buffers.send_buffer(outgoing.rank, put_for(outgoing.rank));
+            stage.store_slot(message + outgoing.slot * bytes, bytes, ptx::Reuse::kShort);
           });
       stage.await_loads();
     });
   }
-  lane.post(load_for);
+  buffers.post(put_for);
 }
 
 __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
     dispatch_receive_kernel(const __grid_constant__ DispatchArgs args) {
   __shared__ Call::State state;
   __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
-  const RowLane lane(args, state);
-  const Parcel& parcel = args.parcels.on(lane);
+  const RowBuffers buffers(args, state);
+  const PackedRow& packed = args.packed_rows.on(buffers);
 
-  if (lane.await_messages()) {
-    Stage stage(stage_buffer(this_warp(), args.stage_bytes), loaded[this_warp()], args.link);
+  if (buffers.await_messages()) {
+    Stage stage(stage_buffer(this_warp(), args.stage_bytes), loaded[this_warp()], args.handle);
     deal(
         args.incoming(), share_of_block(args), all_warps_of_block(),
         [](const Incoming& entry) { return entry.closes != 0; },
         [&](const Incoming& last, int index) {
-          stage.load_slot(lane.from_rank(last.rank) + size_t(last.ticket) * parcel.bytes,
-                          parcel.bytes);
-          place_token(stage, parcel, args.incoming(), last, index);
+          stage.load_slot(buffers.from_rank(last.rank) + size_t(last.slot) * packed.bytes,
+                          packed.bytes);
+          scatter_token(stage, packed, args.incoming(), last, index);
         });
-    pad(parcel, args.extents(), args.link.shape.local_experts(), args.zero_tail);
+    pad(packed, args.extents(), args.handle.shape.local_experts(), args.zero_tail);
   }
-  if (!lane.release()) poison(args.parcels.early, args.num_rows);
+  if (!buffers.release()) poison(args.packed_rows.early, args.num_rows);
 }
 
 const bool kListed = list_kernels(dispatch_send_kernel, dispatch_receive_kernel);
 
 }  // namespace
 
-cudaError_t enqueue(const Site& site, const DispatchCall& call) {
-  const Shape& shape = site.link.shape;
-  return enqueue_rows(site, call.cargo, [&](bool sends, Errand errand, const Parcels& parcels) {
-    const int bytes = parcels.early.stage_bytes(),
-              stages = max_stages(shape, bytes, kMaxDispatchWarps);
-    const Signature signature = signature_of(Operation::kDispatch, site, parcels.early);
-    const auto kernel = sends ? dispatch_send_kernel : dispatch_receive_kernel;
-    return launch(site, kernel, stages * kWarpSize, stages * bytes,
-                  {Args::of(site, signature, errand), parcels, bytes, call.zero_tail});
-  });
+cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op) {
+  const Shape& shape = context.handle.shape;
+  return enqueue_rows(
+      context, op.payload, [&](bool sends, SendPolicy policy, const PackedRows& packed_rows) {
+        const int bytes = packed_rows.early.stage_bytes(),
+                  stages = max_stages(shape, bytes, kMaxDispatchWarps);
+        const Signature signature = signature_of(Operation::kDispatch, context, packed_rows.early);
+        const auto kernel = sends ? dispatch_send_kernel : dispatch_receive_kernel;
+        return launch(context, kernel, stages * kWarpSize, stages * bytes,
+                      {Args::of(context, signature, policy), packed_rows, bytes, op.zero_tail});
+      });
 }
 
 }  // namespace jax_ep::latency

@@ -6,11 +6,11 @@
 
 namespace jax_ep::throughput {
 
-__device__ inline Tally& tally_at_holder(const PlanArgs& args, const Channel& channel,
-                                         int source_node, int node_expert) {
+__device__ inline ExpertCount& count_at_holder(const PlanArgs& args, const Channel& channel,
+                                               int source_node, int node_expert) {
   const Divider& local = args.local_experts;
-  const int source = source_node * channel.peers() + channel.place();
-  return channel.tallies(node_expert / local)[source * local + node_expert % local];
+  const int source = source_node * channel.peers() + channel.local_rank();
+  return channel.counts(node_expert / local)[source * local + node_expert % local];
 }
 
 // There is a histogram for the earlier channels, one for each counter, and one for the later.
@@ -22,7 +22,7 @@ __device__ inline Range own_assignments(const PlanArgs& args) {
 
 // Fills the histograms, while the first warp enters the call. A barrier must follow.
 __device__ inline void count_choices(const PlanArgs& args, int* histograms) {
-  const int experts = args.link.shape.num_experts, all = args.num_tokens * args.top_k;
+  const int experts = args.handle.shape.num_experts, all = args.num_tokens * args.top_k;
   const Range own = own_assignments(args);
   clear(histograms, {0, (args.counters + kOuterHistograms) * experts});
   __syncthreads();
@@ -35,7 +35,7 @@ __device__ inline void count_choices(const PlanArgs& args, int* histograms) {
     unsigned ids[kInFlight];
 #pragma unroll
     for (int j = 0, i = first; j < kInFlight; ++j, i += threads)
-      ids[j] = i < all ? __ldg(args.call.expert_ids + i) : -1;
+      ids[j] = i < all ? __ldg(args.op.expert_ids + i) : -1;
 #pragma unroll
     for (int j = 0, i = first; j < kInFlight; ++j, i += threads) {
       const int histogram = i < own.begin ? 0
@@ -46,21 +46,21 @@ __device__ inline void count_choices(const PlanArgs& args, int* histograms) {
   }
 }
 
-// Sends the rank's tally for each expert, and numbers the channel's assignments in order.
+// Sends the rank's count for each expert, and numbers the channel's assignments in order.
 template <bool kNetwork>
-__device__ void number_choices(const PlanArgs& args, const Channel& channel, const Notes& notes,
-                               int* histograms) {
+__device__ void number_choices(const PlanArgs& args, const Channel& channel,
+                               const ControlMessages& messages, int* histograms) {
   const int experts = channel.shape().num_experts;
   for_each_by_threads({0, experts}, [&](int expert) {
-    Tally tally{histograms[expert], histograms[expert]};
+    ExpertCount count{histograms[expert], histograms[expert]};
 #pragma unroll 1
     for (int i = 1; i < args.counters + kOuterHistograms; ++i)
-      tally.total += std::exchange(histograms[i * experts + expert], tally.total);
+      count.total += std::exchange(histograms[i * experts + expert], count.total);
     const int node = kNetwork ? expert / args.node_experts : 0;
     const int there = kNetwork ? expert % args.node_experts : expert;
-    (!kNetwork || node == args.link.node
-         ? tally_at_holder(args, channel, node, there)
-         : PlanNote(channel.shape(), 0).tallies.in(notes.to(node))[there]) = tally;
+    (!kNetwork || node == args.handle.node
+         ? count_at_holder(args, channel, node, there)
+         : PlanMessage(channel.shape(), 0).counts.in(messages.to(node))[there]) = count;
   });
   __syncthreads();
 
@@ -69,7 +69,7 @@ __device__ void number_choices(const PlanArgs& args, const Channel& channel, con
 #pragma unroll 1
   for (int base = first; base < end; base += kWarpSize) {
     const int i = base + this_lane();
-    const unsigned expert = i < end ? __ldg(args.call.expert_ids + i) : -1;
+    const unsigned expert = i < end ? __ldg(args.op.expert_ids + i) : -1;
     const unsigned ordinal =
         take_number(histograms + (1 + warp) * experts, expert, expert < experts);
     if (i < end)
@@ -80,19 +80,19 @@ __device__ void number_choices(const PlanArgs& args, const Channel& channel, con
 
 // Calls `visit(i, node)` for each i below `size` and each node but this rank's.
 template <typename Visit>
-__device__ void for_each_with_other_node(const Link& link, int size, Visit visit) {
-  const int others = link.shape.num_nodes() - 1;
+__device__ void for_each_with_other_node(const DeviceHandle& handle, int size, Visit visit) {
+  const int others = handle.shape.num_nodes() - 1;
   for_each_by_threads({0, size * others},
-                      [&](int i) { visit(i / others, i % others + (i % others >= link.node)); });
+                      [&](int i) { visit(i / others, i % others + (i % others >= handle.node)); });
 }
 
-// Finds which tokens go to each other node, and puts their choices in its note.
-__device__ inline void write_notes(const PlanArgs& args, const Channel& channel,
-                                   const Notes& notes) {
+// Finds which tokens go to each other node, and puts their choices in its message.
+__device__ inline void write_messages(const PlanArgs& args, const Channel& channel,
+                                      const ControlMessages& messages) {
   const Shape& shape = channel.shape();
-  const int tokens = args.tokens().size(), rounds = args.timetable().rounds(), top_k = shape.top_k;
+  const int tokens = args.tokens().size(), rounds = args.schedule().rounds(), top_k = shape.top_k;
   const Choice* choices = channel.own_choices() + args.tokens().begin * top_k;
-  const PlanNote note(shape, tokens);
+  const PlanMessage message(shape, tokens);
 
   clear(args.leaving(0), {0, int(args.layout.leaving.size)});
   clear(args.arriving(0), {0, int(args.layout.arriving.size)});
@@ -100,111 +100,112 @@ __device__ inline void write_notes(const PlanArgs& args, const Channel& channel,
   // An OR has no order.
   for_each_by_threads({0, tokens * top_k}, [&](int i) {
     const int node = args.node_of(choices[i]), token = i / top_k;
-    if (node < 0 || node == args.link.node) return;
+    if (node < 0 || node == args.handle.node) return;
     atomicOr(&args.leaving(args.round_of(token))[node].tokens, 1u << token % shape.round_tokens);
   });
   __syncthreads();
   for_each_in_team({0, shape.num_nodes()}, all_warps_of_block(), [&](int node) {
-    for (int base = 0, sent = 0; base < rounds && node != args.link.node; base += kWarpSize) {
+    for (int base = 0, sent = 0; base < rounds && node != args.handle.node; base += kWarpSize) {
       const int round = base + this_lane();
       const unsigned bits = round < rounds ? __ldcg(&args.leaving(round)[node].tokens) : 0;
-      const Crossing crossing{bits, sent + cg::exclusive_scan(warp_group(), __popc(bits))};
+      const RoundTokens tokens_sent{bits, sent + cg::exclusive_scan(warp_group(), __popc(bits))};
       if (round < rounds)
-        note.crossings.in(notes.to(node))[round] = args.leaving(round)[node] = crossing;
+        message.by_round.in(messages.to(node))[round] = args.leaving(round)[node] = tokens_sent;
       sent += __reduce_add_sync(kAllLanes, __popc(bits));
     }
   });
   __syncthreads();
-  for_each_with_other_node(args.link, tokens * top_k, [&](int i, int node) {
+  for_each_with_other_node(args.handle, tokens * top_k, [&](int i, int node) {
     const int token = i / top_k;
-    const Crossing crossing = args.leaving(args.round_of(token))[node];
-    if (!args.holds(crossing, token)) return;
-    Choice* copy =
-        note.choices.in(notes.to(node), crossing.before + args.place_in(crossing, token));
+    const RoundTokens tokens_sent = args.leaving(args.round_of(token))[node];
+    if (!args.holds(tokens_sent, token)) return;
+    Choice* copy = message.choices.in(messages.to(node),
+                                      tokens_sent.before + args.row_in_message(tokens_sent, token));
     copy[i % top_k] = choices[i];
   });
 }
 
-__device__ inline void read_notes(const PlanArgs& args, const Channel& channel,
-                                  const Notes& notes) {
-  const PlanNote note(channel.shape(), args.tokens().size());
-  for_each_with_other_node(args.link, args.node_experts, [&](int expert, int node) {
-    tally_at_holder(args, channel, node, expert) = note.tallies.in(notes.from(node))[expert];
+__device__ inline void read_messages(const PlanArgs& args, const Channel& channel,
+                                     const ControlMessages& messages) {
+  const PlanMessage message(channel.shape(), args.tokens().size());
+  for_each_with_other_node(args.handle, args.node_experts, [&](int expert, int node) {
+    count_at_holder(args, channel, node, expert) = message.counts.in(messages.from(node))[expert];
   });
-  for_each_with_other_node(args.link, args.timetable().rounds(), [&](int round, int node) {
-    args.arriving(round)[node] = note.crossings.in(notes.from(node))[round];
+  for_each_with_other_node(args.handle, args.schedule().rounds(), [&](int round, int node) {
+    args.arriving(round)[node] = message.by_round.in(messages.from(node))[round];
   });
   __syncthreads();
 }
 
-// Lists the tokens that are here, in the timetable's order, and returns their items' numbers. An
+// Lists the tokens that are here, in the schedule's order, and returns their items' numbers. An
 // item takes one ticket for each other rank of the node that it chose, in order of first mention.
 template <bool kNetwork>
-__device__ Range offer_items(const PlanArgs& args, const Channel& channel, const Notes& notes,
-                             const Seat& seat) {
-  const Link& link = args.link;
-  const int top_k = link.shape.top_k;
+__device__ Range offer_items(const PlanArgs& args, const Channel& channel,
+                             const ControlMessages& messages, const ItemThread& thread) {
+  const DeviceHandle& handle = args.handle;
+  const int top_k = handle.shape.top_k;
 
   // Returns the entry's choices, or null if it has no token here.
   const auto look_up = [&](int index, Item& item) -> const Choice* {
     const auto [node, token, step, exists] =
-        kNetwork ? args.timetable().entry(index, link.node) : Timetable::Entry{0, index, 0, true};
+        kNetwork ? args.schedule().entry(index, handle.node) : Schedule::Entry{0, index, 0, true};
     if (!exists) return nullptr;
     item = {token, step, 0, int16_t(node), 0};
-    if (!kNetwork || node == link.node)
+    if (!kNetwork || node == handle.node)
       return channel.own_choices() + (args.tokens().begin + token) * top_k;
-    const Crossing crossing = args.arriving(args.round_of(token))[node];
-    item.place = args.place_in(crossing, token);
-    item.visit = crossing.before + item.place;
-    if (!args.holds(crossing, token)) return nullptr;
-    return PlanNote(link.shape, args.tokens().size()).choices.in(notes.from(node), item.visit);
+    const RoundTokens tokens_sent = args.arriving(args.round_of(token))[node];
+    item.message_row = args.row_in_message(tokens_sent, token);
+    item.visit = tokens_sent.before + item.message_row;
+    if (!args.holds(tokens_sent, token)) return nullptr;
+    return PlanMessage(handle.shape, args.tokens().size())
+        .choices.in(messages.from(node), item.visit);
   };
 
   int next_item = args.first_item(), next_ticket = 0;
-  seat.for_each_item({0, args.timetable_size<kNetwork>()}, [&](int index, bool is_real) {
+  thread.for_each_item({0, args.schedule_size<kNetwork>()}, [&](int index, bool is_real) {
     Item item;
     const Choice* choices = is_real ? look_up(index, item) : nullptr;
-    Choice choice = choices ? choices[seat.position()] : Choice{Choice::kNoExpert, 0, 0};
-    const int place = args.place_of(choice);
-    seat.show(place);
-    const bool takes_ticket = place >= 0 && place != link.place &&
-                              !seat.any_before([&](int other) { return other == place; });
+    Choice choice = choices ? choices[thread.position()] : Choice{Choice::kNoExpert, 0, 0};
+    const int local_rank = args.local_rank_of(choice);
+    thread.show(local_rank);
+    const bool takes_ticket = local_rank >= 0 && local_rank != handle.local_rank &&
+                              !thread.any_before([&](int other) { return other == local_rank; });
 
     // One sum numbers both: items in the upper half of a word, and tickets in the lower.
     constexpr int kOneItem = 1 << 16;
-    const bool is_last = seat.position() == top_k - 1;
+    const bool is_last = thread.position() == top_k - 1;
     const Sums sums = sum_over_threads((choices && is_last) * kOneItem + takes_ticket);
     const int number = next_item + sums.before / kOneItem;
     if (takes_ticket) choice.ticket = next_ticket + sums.before % kOneItem;
-    if (choices) channel.choices(link.place)[number * top_k + seat.position()] = choice;
-    if (choices) channel.places(link.place, number)[seat.position()] = place;
+    if (choices) channel.choices(handle.local_rank)[number * top_k + thread.position()] = choice;
+    if (choices) channel.local_ranks(handle.local_rank, number)[thread.position()] = local_rank;
     if (choices && is_last) args.items()[number] = item;
     if (kNetwork && is_real && is_last)
-      channel.directory(link.place)[index] = choices ? number : -1;
+      channel.directory(handle.local_rank)[index] = choices ? number : -1;
     next_item += sums.all / kOneItem;
     next_ticket += sums.all % kOneItem;
   });
   return {args.first_item(), next_item};
 }
 
-// Returns the channel's items. The whole block takes part, and greets its peers next.
+// Returns the channel's items. The whole block takes part, and the handshake follows.
 template <bool kNetwork>
-__device__ Range choose(const PlanArgs& args, const Channel& channel, const Seat& seat,
+__device__ Range choose(const PlanArgs& args, const Channel& channel, const ItemThread& thread,
                         int* histograms) {
-  const Notes notes(channel);
-  if (kNetwork && !notes.await_room()) return {};
-  number_choices<kNetwork>(args, channel, notes, histograms);
+  const ControlMessages messages(channel);
+  if (kNetwork && !messages.await_room()) return {};
+  number_choices<kNetwork>(args, channel, messages, histograms);
   if (kNetwork) {
-    write_notes(args, channel, notes);
-    const Region<Choice> choices = PlanNote(channel.shape(), args.tokens().size()).choices;
+    write_messages(args, channel, messages);
+    const Region<Choice> choices = PlanMessage(channel.shape(), args.tokens().size()).choices;
     const auto bytes_for = [&](int node) {
       return choices.offset + args.visits(args.leaving(0), node) * choices.size * sizeof(Choice);
     };
-    if (!notes.swap(bytes_for)) return {};
-    read_notes(args, channel, notes);
+    if (!messages.swap(bytes_for)) return {};
+    read_messages(args, channel, messages);
   }
-  const Range items = offer_items<kNetwork>(args, channel, notes, seat);
-  if (kNetwork) notes.release();
+  const Range items = offer_items<kNetwork>(args, channel, messages, thread);
+  if (kNetwork) messages.release();
   return items;
 }
 

@@ -1,27 +1,27 @@
 // Combine, as two pipelines in each block. One folds the rows that another rank's item has here
 // into a partial sum, and writes that to a ring on that rank. The other sums this rank's items, and
 // sends those of other nodes home. So a token's rows in a node cross the network as one.
-#include "csrc/kernels/pipeline.cuh"
-#include "csrc/kernels/rows.cuh"
-#include "csrc/kernels/throughput/freight.cuh"
+#include "csrc/kernels/common/pipeline.cuh"
+#include "csrc/kernels/common/rows.cuh"
+#include "csrc/kernels/throughput/network_staging.cuh"
 
 namespace jax_ep::throughput {
 namespace {
 
 struct CombineArgs : Args {
-  Parcel parcel;
+  PackedRow packed;
   Element element;
   const float* weights;
   bool weights_by_token;
   CombineTeams teams;
 
-  __device__ const Slab& slab() const { return parcel.slabs[0]; }
+  __device__ const Columns& columns() const { return packed.parts[0]; }
 };
 
 __device__ void offer_weights(const CombineArgs& args, const Channel& channel) {
   const int top_k = channel.shape().top_k;
   for_each_by_threads({args.tokens().begin * top_k, args.tokens().end * top_k},
-                      [&](int i) { channel.weights(channel.place())[i] = args.weights[i]; });
+                      [&](int i) { channel.weights(channel.local_rank())[i] = args.weights[i]; });
 }
 
 __device__ float weight_of(const CombineArgs& args, const Channel& channel, const Incoming& entry) {
@@ -30,8 +30,8 @@ __device__ float weight_of(const CombineArgs& args, const Channel& channel, cons
 }
 
 // In shared memory.
-struct Board {
-  Handover handovers[kMaxPipelineStages];
+struct SharedState {
+  StageSync syncs[kMaxPipelineStages];
   Progress progress;
   int consumed;  // The tickets whose partial sums have been read.
   PipeMemory pipes;
@@ -39,54 +39,55 @@ struct Board {
 
 constexpr int kAllConsumed = -1;
 
-__device__ void fold(const CombineArgs& args, const Channel& channel, Feeder& feeder, Team team) {
+__device__ void fold(const CombineArgs& args, const Channel& channel, Producer& producer,
+                     Team team) {
   const Ring& ring = args.teams.ring;
 
   // Partial sums are announced after the next loads have been issued, so that the two overlap.
   int peer = -1, ticket = 0;
   const auto announce = [&] {
     if (!__any_sync(kAllLanes, peer >= 0)) return;
-    feeder.stage.await_stores();
+    producer.stage.await_stores();
     if (peer >= 0) channel.signal(channel.to(peer).ready[ring.slot(ticket)], Ring::done(ticket));
     peer = -1;
   };
 
   // The credit for one sum may depend on an earlier one of its batch, so those go before any wait.
-  const auto store_sums = [&](const Incoming& entry, Turn turn) {
-    for (bool waits = turn.is_taken() && entry.closes; __any_sync(kAllLanes, waits);) {
+  const auto store_sums = [&](const Incoming& entry, BatchLane lane) {
+    for (bool waits = lane.is_taken() && entry.closes; __any_sync(kAllLanes, waits);) {
       announce();
-      const bool has_room = channel.wait_for_first(waits, channel.from(entry.rank).consumed,
+      const bool has_room = channel.wait_for_first(waits, channel.from(entry.sender).consumed,
                                                    Ring::done(ring.predecessor(entry.ticket)),
-                                                   entry.rank, Phase::kFreeSlot);
+                                                   entry.sender, Phase::kFreeSlot);
       // After a fault the slot is left alone, since a late peer may yet read it.
       if (!__all_sync(kAllLanes, channel.ok())) return;
-      std::byte* slot = channel.ring(entry.rank) + ring.offset(entry.ticket);
-      feeder.stage.order_against_signals();
-      feeder.stage.store_each(feeder.copy(turn, has_room, slot, ring.slot_bytes),
-                              ptx::Reuse::kRing);
-      if (has_room) peer = entry.rank, ticket = entry.ticket, waits = false;
+      std::byte* slot = channel.ring(entry.sender) + ring.offset(entry.ticket);
+      producer.stage.order_against_signals();
+      producer.stage.store_each(producer.copy(lane, has_room, slot, ring.slot_bytes),
+                                ptx::Reuse::kRing);
+      if (has_room) peer = entry.sender, ticket = entry.ticket, waits = false;
     }
   };
 
-  const auto fold_rows = [&](const Incoming& entry, Turn turn) {
-    feeder.load_rows(turn, true, args.slab(), entry.row);
-    channel.await_greeting();
-    const float weight = turn.is_taken() && channel.ok() ? weight_of(args, channel, entry) : 0;
+  const auto fold_rows = [&](const Incoming& entry, BatchLane lane) {
+    producer.load_rows(lane, true, args.columns(), entry.row);
+    channel.await_handshake();
+    const float weight = lane.is_taken() && channel.ok() ? weight_of(args, channel, entry) : 0;
     announce();
-    feeder.add(turn, {weight, true, entry.closes != 0, -1});
-    store_sums(entry, turn);
+    producer.add(lane, {weight, true, entry.closes != 0, -1});
+    store_sums(entry, lane);
   };
   const bool is_next = deal_batches(args.incoming(), args.spans().incoming, team,
                                     args.teams.stages.batch, Everything{}, fold_rows);
   announce();
-  feeder.stop(is_next);
+  producer.stop(is_next);
 }
 
 // A term of a sum, in as few registers as may be.
-struct Addend {
-  int row;  // Or its place in a message.
+struct SumTerm {
+  int row;  // Or its row in a message.
   int ticket;
-  int destination;  // A token of the channel, or a place in a message.
+  int destination;  // A token of the channel, or a row in a message.
   int step;
   uint32_t source : 13;  // A rank of this node, or another node.
   uint32_t home : 13;    // The token's node.
@@ -95,17 +96,17 @@ struct Addend {
 };
 
 template <bool kNetwork>
-struct Addends {
+struct SumTerms {
   const CombineArgs& args;
 
-  __device__ Addend operator[](int index) const {
+  __device__ SumTerm operator[](int index) const {
     const Outgoing entry = args.outgoing()[index];
-    const Item item = args.item<kNetwork>(index / args.link.shape.top_k);
+    const Item item = args.item<kNetwork>(index / args.handle.shape.top_k);
     const bool remote = kNetwork && entry.term == Term::kRemote;
-    const bool stays = !kNetwork || item.node == args.link.node;
-    return {remote ? entry.place : entry.row,
+    const bool stays = !kNetwork || item.node == args.handle.node;
+    return {remote ? entry.message_row : entry.row,
             entry.ticket,
-            stays ? item.token : item.place,
+            stays ? item.token : item.message_row,
             item.step,
             uint32_t(remote ? entry.node : entry.rank),
             uint32_t(item.node),
@@ -115,65 +116,65 @@ struct Addends {
 };
 
 template <bool kNetwork>
-__device__ void sum(const CombineArgs& args, const Channel& channel, const Docks& docks,
-                    Progress& progress, Feeder& feeder, Team team) {
+__device__ void sum(const CombineArgs& args, const Channel& channel, const NetworkStaging& staging,
+                    Progress& progress, Producer& producer, Team team) {
   const Ring& ring = args.teams.ring;
-  const Slab& slab = args.slab();
-  const int top_k = channel.shape().top_k, bytes = args.parcel.bytes;
-  Stage& stage = feeder.stage;
+  const Columns& columns = args.columns();
+  const int top_k = channel.shape().top_k, bytes = args.packed.bytes;
+  Stage& stage = producer.stage;
   int step = 0;
-  const auto any = [](Turn turn, bool flag) {
-    return __any_sync(kAllLanes, turn.is_taken() && flag);
+  const auto any = [](BatchLane lane, bool flag) {
+    return __any_sync(kAllLanes, lane.is_taken() && flag);
   };
 
-  const auto load_sums = [&](const Addend& each, Turn turn) {
+  const auto load_sums = [&](const SumTerm& each, BatchLane lane) {
     const bool is_partial = each.term == Term::kPartial;
     const bool is_remote = kNetwork && each.term == Term::kRemote;
-    if (!any(turn, is_partial || is_remote)) return;
-    const std::byte* slot = channel.ring(channel.place()) + ring.offset(max(each.ticket, 0));
-    if (turn.is_taken() && is_partial) {
+    if (!any(lane, is_partial || is_remote)) return;
+    const std::byte* slot = channel.ring(channel.local_rank()) + ring.offset(max(each.ticket, 0));
+    if (lane.is_taken() && is_partial) {
       channel.wait(channel.from(each.source).ready[ring.slot(each.ticket)], Ring::done(each.ticket),
                    each.source, Phase::kRow);
     }
-    if (kNetwork && any(turn, is_remote)) {
-      const std::byte* landed = docks.arrived(step - Timetable::kLag, each.source, each.row);
+    if (kNetwork && any(lane, is_remote)) {
+      const std::byte* landed = staging.arrived(step - Schedule::kLag, each.source, each.row);
       if (is_remote) slot = landed;
     }
     stage.order_against_signals();
-    stage.load_each(feeder.copy(turn, is_partial || is_remote, slot, bytes));
+    stage.load_each(producer.copy(lane, is_partial || is_remote, slot, bytes));
   };
-  const auto store_sums = [&](const Addend& each, Turn turn) {
-    if (!any(turn, each.closes)) return;
-    const bool leaves = kNetwork && each.home != args.link.node;
-    std::byte* to = slab.output(args.tokens().begin + each.destination);
-    if (kNetwork && any(turn, each.closes && leaves)) {
-      std::byte* slot = docks.leaving(step, each.home, each.destination);
+  const auto store_sums = [&](const SumTerm& each, BatchLane lane) {
+    if (!any(lane, each.closes)) return;
+    const bool leaves = kNetwork && each.home != args.handle.node;
+    std::byte* to = columns.output(args.tokens().begin + each.destination);
+    if (kNetwork && any(lane, each.closes && leaves)) {
+      std::byte* slot = staging.leaving(step, each.home, each.destination);
       if (leaves) to = slot;
       stage.order_against_signals();
     }
-    stage.store_each(feeder.copy(turn, each.closes && to, to, leaves ? bytes : slab.bytes),
+    stage.store_each(producer.copy(lane, each.closes && to, to, leaves ? bytes : columns.bytes),
                      ptx::Reuse::kStream);
   };
-  const auto add_terms = [&](const Addend& each, Turn turn) {
+  const auto add_terms = [&](const SumTerm& each, BatchLane lane) {
     if (const int now = kNetwork ? __shfl_sync(kAllLanes, each.step, 0) : 0; now != step) {
       stage.await_stores();
       progress.begin(step = now);
     }
-    const bool is_own = turn.is_taken() && each.term == Term::kOwnRow;
-    feeder.load_rows(turn, is_own, slab, each.row);
+    const bool is_own = lane.is_taken() && each.term == Term::kOwnRow;
+    producer.load_rows(lane, is_own, columns, each.row);
     const float weight =
-        is_own && args.weights ? args.weights[args.weights_by_token ? turn.index : each.row] : 1.0f;
-    channel.await_greeting();
-    load_sums(each, turn);
-    feeder.add(turn, {weight, each.term != Term::kZero, each.closes != 0, each.ticket});
-    store_sums(each, turn);
+        is_own && args.weights ? args.weights[args.weights_by_token ? lane.index : each.row] : 1.0f;
+    channel.await_handshake();
+    load_sums(each, lane);
+    producer.add(lane, {weight, each.term != Term::kZero, each.closes != 0, each.ticket});
+    store_sums(each, lane);
   };
 
   const Range items = args.spans().items;
-  feeder.stop(deal_batches(
-      Addends<kNetwork>{args}, {items.begin * top_k, items.end * top_k}, team,
-      args.teams.stages.batch, [](const Addend& each) { return each.term != Term::kNone; },
-      add_terms, [](const Addend& each) { return each.step; }));
+  producer.stop(deal_batches(
+      SumTerms<kNetwork>{args}, {items.begin * top_k, items.end * top_k}, team,
+      args.teams.stages.batch, [](const SumTerm& each) { return each.term != Term::kNone; },
+      add_terms, [](const SumTerm& each) { return each.step; }));
   stage.await_stores();
   progress.begin(Progress::kDone);
 }
@@ -199,44 +200,45 @@ __device__ void give_credit(const Channel& channel, int& consumed) {
 }
 
 // One lane of the summing pipeline `reports` what it has consumed.
-__device__ void add(const CombineArgs& args, Board& board, Range stages, Team team, bool reports) {
-  const auto observe = [&](const Step& step) {
+__device__ void add(const CombineArgs& args, SharedState& shared, Range stages, Team team,
+                    bool reports) {
+  const auto observe = [&](const BatchHeader& step) {
     if (!reports || (step.ticket < 0 && step.size > 0)) return;
     // Pairs with the acquire in give_credit(). Steps come in ticket order.
-    BlockAtomic<int>(board.consumed)
+    BlockAtomic<int>(shared.consumed)
         .store(step.size == 0 ? kAllConsumed : Ring::done(step.ticket), cuda::memory_order_release);
   };
-  run_adder(args.element, args.teams.stages, board.handovers, stages, team, observe);
+  run_adder(args.element, args.teams.stages, shared.syncs, stages, team, observe);
 }
 
 // Warps in order: folding stages, summing stages, folding adders, summing adders, credit,
 // and those that serve the pipes.
 template <bool kNetwork>
-__device__ void play_role(const CombineArgs& args, const Channel& channel, Board& board) {
+__device__ void play_role(const CombineArgs& args, const Channel& channel, SharedState& shared) {
   const CombineTeams& teams = args.teams;
   const Range folding{0, teams.fold_stages}, summing{teams.fold_stages, teams.stages.count};
   const int warp = this_warp(), adder = warp - teams.stages.count,
             helper = adder - 2 * teams.adders;
   if (helper == 0) {
-    channel.greet_for_block(args.weights_by_token ? Channel::kWrites : Channel::kNothing);
-    return give_credit(channel, board.consumed);
+    channel.handshake_for_block(args.weights_by_token ? Channel::kWrites : Channel::kNothing);
+    return give_credit(channel, shared.consumed);
   }
 
   const bool folds = adder < 0 ? warp < folding.end : adder < teams.adders;
   const Range stages = folds ? folding : summing;
   if (adder >= 0 && helper < 0) {
     const bool reports = adder == teams.adders && this_lane() == 0;
-    return add(args, board, stages, {folds ? adder : adder - teams.adders, teams.adders}, reports);
+    return add(args, shared, stages, {folds ? adder : adder - teams.adders, teams.adders}, reports);
   }
 
-  const Docks docks(args, channel, board.progress, board.pipes, args.parcel.bytes);
-  if (kNetwork && docks.is_served_by(warp))
-    return docks.serve({args.arriving(0), summing, summing, Timetable::kLag}, warp);
+  const NetworkStaging staging(args, channel, shared.progress, shared.pipes, args.packed.bytes);
+  if (kNetwork && staging.is_served_by(warp))
+    return staging.serve({args.arriving(0), summing, summing, Schedule::kLag}, warp);
 
   const Team team{warp - stages.begin, stages.size()};
-  Feeder feeder(teams.stages, board.handovers, warp, args.link);
-  if (folds) return fold(args, channel, feeder, team);
-  sum<kNetwork>(args, channel, docks, board.progress, feeder, team);
+  Producer producer(teams.stages, shared.syncs, warp, args.handle);
+  if (folds) return fold(args, channel, producer, team);
+  sum<kNetwork>(args, channel, staging, shared.progress, producer, team);
 }
 
 // Without the network's code, everything fits in registers.
@@ -244,36 +246,37 @@ template <bool kNetwork>
 __global__ void __launch_bounds__(max_combine_warps(kNetwork) * kWarpSize, 1)
     combine_kernel(const __grid_constant__ CombineArgs args) {
   __shared__ Channel::State state;
-  __shared__ Board board;
-  if (threadIdx.x < args.teams.stages.count) board.handovers[threadIdx.x].init(args.teams.adders);
-  if (threadIdx.x == 0) board.consumed = 0;
-  board.progress.reset();
-  const Channel channel(args.link, args.signature, state);
+  __shared__ SharedState shared;
+  if (threadIdx.x < args.teams.stages.count) shared.syncs[threadIdx.x].init(args.teams.adders);
+  if (threadIdx.x == 0) shared.consumed = 0;
+  shared.progress.reset();
+  const Channel channel(args.handle, args.signature, state);
 
   if (args.weights_by_token && channel.ok()) offer_weights(args, channel);
-  if (kNetwork) Docks::prepare(channel, board.pipes);
+  if (kNetwork) NetworkStaging::prepare(channel, shared.pipes);
   if (channel.all_ok()) {
-    play_role<kNetwork>(args, channel, board);
-    if (kNetwork) advance_pipes(args.link, args.link.layout.row_pipes, args.timetable().rounds());
+    play_role<kNetwork>(args, channel, shared);
+    if (kNetwork)
+      advance_pipes(args.handle, args.handle.layout.row_pipes, args.schedule().rounds());
   }
-  if (!channel.finish()) poison(args.parcel, args.num_tokens);
+  if (!channel.finish()) poison(args.packed, args.num_tokens);
 }
 
 const bool kListed = list_kernels(combine_kernel<false>, combine_kernel<true>);
 
 }  // namespace
 
-cudaError_t enqueue(const Site& site, const CombineCall& call) {
-  const Shape& shape = site.link.shape;
-  for (const Parcel& parcel : pack({{call.slab}}, slot_limit(shape))) {
-    const CombineTeams teams = combine_teams(shape, parcel);
-    const Signature signature = signature_of(Operation::kCombine, site, parcel,
-                                             2 * int(call.element) + call.weights_by_token);
-    const CombineArgs args{Args::of(site, signature), parcel, call.element, call.weights,
-                           call.weights_by_token,     teams};
+cudaError_t enqueue(const LaunchContext& context, const CombineOp& op) {
+  const Shape& shape = context.handle.shape;
+  for (const PackedRow& packed : pack({{op.columns}}, slot_limit(shape))) {
+    const CombineTeams teams = combine_teams(shape, packed);
+    const Signature signature = signature_of(Operation::kCombine, context, packed,
+                                             2 * int(op.element) + op.weights_by_token);
+    const CombineArgs args{Args::of(context, signature), packed, op.element, op.weights,
+                           op.weights_by_token,          teams};
     const auto kernel = shape.has_network() ? combine_kernel<true> : combine_kernel<false>;
     const cudaError_t error =
-        launch(site, kernel, teams.warps() * kWarpSize, teams.shared_bytes(), args);
+        launch(context, kernel, teams.warps() * kWarpSize, teams.shared_bytes(), args);
     if (error) return error;
   }
   return cudaSuccess;

@@ -1,14 +1,14 @@
 // Dispatch. A rank sends each token once to each other node that wants it, and writes each item
 // once into a ring of its own. Every peer that wants the item reads it from there once, and writes
 // it to each row that needs it.
-#include "csrc/kernels/rows.cuh"
-#include "csrc/kernels/throughput/freight.cuh"
+#include "csrc/kernels/common/rows.cuh"
+#include "csrc/kernels/throughput/network_staging.cuh"
 
 namespace jax_ep::throughput {
 namespace {
 
 struct DispatchArgs : Args {
-  Parcel parcel;
+  PackedRow packed;
   DispatchTeams teams;
   bool zero_tail;
 };
@@ -20,7 +20,7 @@ class Assignments {
   // There are none if `item` is negative.
   __device__ Assignments(const DispatchArgs& args, int item)
       : all_(args.outgoing(max(item, 0))),
-        size_(item < 0 ? 0 : args.link.shape.top_k),
+        size_(item < 0 ? 0 : args.handle.shape.top_k),
         first_(at(this_lane())) {}
 
   // Lanes call `visit(peer)` for each row on a rank other than `own`. Says if there was any.
@@ -68,19 +68,20 @@ class Assignments {
   const Target first_;
 };
 
-__device__ void export_tokens(const DispatchArgs& args, const Docks& docks, Progress& progress,
-                              Stage& stage, Team team) {
+__device__ void export_tokens(const DispatchArgs& args, const NetworkStaging& staging,
+                              Progress& progress, Stage& stage, Team team) {
   for_each_in_team({0, args.tokens().size()}, team, [&](int token) {
     const int round = args.round_of(token);
     stage.await_stores();
     progress.begin(round);
-    load_token(stage, args.parcel, args.tokens().begin + token);
+    load_token(stage, args.packed, args.tokens().begin + token);
     deal(
-        args.leaving(round), {0, args.link.shape.num_nodes()}, Team{},
-        [&](Crossing crossing) { return args.holds(crossing, token); },
-        [&](Crossing crossing, int node) {
-          if (std::byte* slot = docks.leaving(round, node, args.place_in(crossing, token)))
-            stage.store_slot(slot, args.parcel.bytes, ptx::Reuse::kStream);
+        args.leaving(round), {0, args.handle.shape.num_nodes()}, Team{},
+        [&](RoundTokens tokens_sent) { return args.holds(tokens_sent, token); },
+        [&](RoundTokens tokens_sent, int node) {
+          if (std::byte* slot =
+                  staging.leaving(round, node, args.row_in_message(tokens_sent, token)))
+            stage.store_slot(slot, args.packed.bytes, ptx::Reuse::kStream);
         });
     stage.await_loads();
   });
@@ -88,26 +89,27 @@ __device__ void export_tokens(const DispatchArgs& args, const Docks& docks, Prog
 }
 
 template <bool kNetwork>
-__device__ void load_item(const DispatchArgs& args, const Docks& docks, Progress& progress,
-                          Stage& stage, const Item& item) {
+__device__ void load_item(const DispatchArgs& args, const NetworkStaging& staging,
+                          Progress& progress, Stage& stage, const Item& item) {
   if (kNetwork) progress.begin(item.step);
-  if (!kNetwork || item.node == args.link.node)
-    return load_token(stage, args.parcel, args.tokens().begin + item.token);
-  stage.load_slot(docks.arrived(item.step, item.node, item.place), args.parcel.bytes);
+  if (!kNetwork || item.node == args.handle.node)
+    return load_token(stage, args.packed, args.tokens().begin + item.token);
+  stage.load_slot(staging.arrived(item.step, item.node, item.message_row), args.packed.bytes);
 }
 
 template <bool kNetwork>
-__device__ void send(const DispatchArgs& args, const Channel& channel, const Docks& docks,
-                     Progress& progress, Stage& stage, Team team) {
+__device__ void send(const DispatchArgs& args, const Channel& channel,
+                     const NetworkStaging& staging, Progress& progress, Stage& stage, Team team) {
   const Ring ring = args.teams.ring;
   const Range items = args.spans().items;
-  const int own = channel.place();
+  const int own = channel.local_rank();
 
-  for_each_in_team({0, items.size()}, team, [&](int turn) {
-    const int item = items.begin + turn, slot = ring.slot(turn), previous = ring.predecessor(turn);
+  for_each_in_team({0, items.size()}, team, [&](int number) {
+    const int item = items.begin + number, slot = ring.slot(number),
+              previous = ring.predecessor(number);
     const Assignments next(args, item), last(args, previous < 0 ? -1 : items.begin + previous);
-    load_item<kNetwork>(args, docks, progress, stage, args.item<kNetwork>(item));
-    channel.await_greeting();
+    load_item<kNetwork>(args, staging, progress, stage, args.item<kNetwork>(item));
+    channel.await_handshake();
 
     // Also when this item stays at home: the slot's next user looks back only one turn.
     last.for_each_peer(own, [&](int peer) {
@@ -115,28 +117,29 @@ __device__ void send(const DispatchArgs& args, const Channel& channel, const Doc
     });
     // After a fault the slot is left alone, since a late peer may yet read it.
     if (next.for_each_peer(own, [](int) {}) && __all_sync(kAllLanes, channel.ok())) {
-      stage.store_slot(channel.ring(own) + ring.offset(turn), args.parcel.bytes, ptx::Reuse::kRing);
+      stage.store_slot(channel.ring(own) + ring.offset(number), args.packed.bytes,
+                       ptx::Reuse::kRing);
       stage.await_stores();
     }
     stage.await_loads();
-    next.for_each_row(own, [&](int row) { store_row(stage, args.parcel, row); });
+    next.for_each_row(own, [&](int row) { store_row(stage, args.packed, row); });
     next.for_each_peer(
-        own, [&](int peer) { channel.signal(channel.to(peer).ready[slot], Ring::done(turn)); });
+        own, [&](int peer) { channel.signal(channel.to(peer).ready[slot], Ring::done(number)); });
   });
 }
 
 __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage& stage, Team team) {
   const Ring ring = args.teams.ring;
   const auto take_item = [&](const Incoming& last, int index) {
-    const int peer = last.rank, turn = last.index, slot = ring.slot(turn);
-    channel.await_greeting();
+    const int peer = last.sender, number = last.item, slot = ring.slot(number);
+    channel.await_handshake();
     if (this_lane() == 0)
-      channel.wait(channel.from(peer).ready[slot], Ring::done(turn), peer, Phase::kRow);
+      channel.wait(channel.from(peer).ready[slot], Ring::done(number), peer, Phase::kRow);
     // After a fault the peer may be gone, and its window with it.
     if (!__all_sync(kAllLanes, channel.ok())) return;
-    stage.load_slot(channel.ring(peer) + ring.offset(turn), args.parcel.bytes);
-    place_token(stage, args.parcel, args.incoming(), last, index);
-    if (this_lane() == 0) channel.credit(channel.to(peer).freed[slot], Ring::done(turn));
+    stage.load_slot(channel.ring(peer) + ring.offset(number), args.packed.bytes);
+    scatter_token(stage, args.packed, args.incoming(), last, index);
+    if (this_lane() == 0) channel.credit(channel.to(peer).freed[slot], Ring::done(number));
   };
   deal(
       args.incoming(), args.spans().incoming, team,
@@ -151,16 +154,16 @@ __device__ void play_role(const DispatchArgs& args, const Channel& channel, Prog
   const DispatchTeams& teams = args.teams;
   const Range senders{0, teams.senders}, exporters{senders.end, senders.end + teams.exporters};
   const int warp = this_warp();
-  if (warp == teams.warps() - 1) channel.greet_for_block(Channel::kNothing);
-  const Docks docks(args, channel, progress, pipes, args.parcel.bytes);
-  if (kNetwork && docks.is_served_by(warp))
-    return docks.serve({args.leaving(0), exporters, senders, 0}, warp);
+  if (warp == teams.warps() - 1) channel.handshake_for_block(Channel::kNothing);
+  const NetworkStaging staging(args, channel, progress, pipes, args.packed.bytes);
+  if (kNetwork && staging.is_served_by(warp))
+    return staging.serve({args.leaving(0), exporters, senders, 0}, warp);
 
-  Stage stage(stage_memory() + teams.offset_of(warp), loaded[warp], args.link);
+  Stage stage(stage_memory() + teams.offset_of(warp), loaded[warp], args.handle);
   if (warp < senders.end) {
-    send<kNetwork>(args, channel, docks, progress, stage, {warp, teams.senders});
+    send<kNetwork>(args, channel, staging, progress, stage, {warp, teams.senders});
   } else if (kNetwork && warp < exporters.end) {
-    export_tokens(args, docks, progress, stage, {warp - exporters.begin, teams.exporters});
+    export_tokens(args, staging, progress, stage, {warp - exporters.begin, teams.exporters});
   } else {
     receive(args, channel, stage, {warp - exporters.end, teams.receivers});
   }
@@ -176,30 +179,31 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
   __shared__ PipeMemory pipes;
   prefetch_arguments(args);
   progress.reset();
-  const Channel channel(args.link, args.signature, state);
+  const Channel channel(args.handle, args.signature, state);
 
-  if (kNetwork) Docks::prepare(channel, pipes);
+  if (kNetwork) NetworkStaging::prepare(channel, pipes);
   if (channel.all_ok()) {
     play_role<kNetwork>(args, channel, progress, pipes);
-    pad(args.parcel, args.extents(), channel.shape().local_experts(), args.zero_tail);
-    if (kNetwork) advance_pipes(args.link, args.link.layout.row_pipes, args.timetable().rounds());
+    pad(args.packed, args.extents(), channel.shape().local_experts(), args.zero_tail);
+    if (kNetwork)
+      advance_pipes(args.handle, args.handle.layout.row_pipes, args.schedule().rounds());
   }
-  if (!channel.finish()) poison(args.parcel, args.num_rows);
+  if (!channel.finish()) poison(args.packed, args.num_rows);
 }
 
 const bool kListed = list_kernels(dispatch_kernel<false>, dispatch_kernel<true>);
 
 }  // namespace
 
-cudaError_t enqueue(const Site& site, const DispatchCall& call) {
-  const Shape& shape = site.link.shape;
-  for (const Parcel& parcel : pack(call.cargo, slot_limit(shape))) {
-    const DispatchTeams teams = dispatch_teams(shape, parcel);
-    const DispatchArgs args{Args::of(site, signature_of(Operation::kDispatch, site, parcel)),
-                            parcel, teams, call.zero_tail};
+cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op) {
+  const Shape& shape = context.handle.shape;
+  for (const PackedRow& packed : pack(op.payload, slot_limit(shape))) {
+    const DispatchTeams teams = dispatch_teams(shape, packed);
+    const DispatchArgs args{Args::of(context, signature_of(Operation::kDispatch, context, packed)),
+                            packed, teams, op.zero_tail};
     const auto kernel = shape.has_network() ? dispatch_kernel<true> : dispatch_kernel<false>;
     const cudaError_t error =
-        launch(site, kernel, teams.warps() * kWarpSize, teams.shared_bytes(), args);
+        launch(context, kernel, teams.warps() * kWarpSize, teams.shared_bytes(), args);
     if (error) return error;
   }
   return cudaSuccess;

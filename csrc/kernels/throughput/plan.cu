@@ -6,17 +6,17 @@ namespace {
 
 // In shared memory.
 struct Tables {
-  Tally* tallies;  // [source][local expert]
-  Quota* quotas;   // [source][local expert]
-  int* demand;     // [local expert]
-  int* begins;     // [local expert]
+  ExpertCount* counts;  // [source][local expert]
+  Quota* quotas;        // [source][local expert]
+  int* demand;          // [local expert]
+  int* begins;          // [local expert]
 
-  static_assert(sizeof(Tally) + sizeof(Quota) + 2 * sizeof(int) <= kPlanBytesPerExpert);
+  static_assert(sizeof(ExpertCount) + sizeof(Quota) + 2 * sizeof(int) <= kPlanBytesPerExpert);
 
   __device__ Tables(int* memory, const PlanArgs& args)
-      : tallies(reinterpret_cast<Tally*>(memory)),
-        quotas(reinterpret_cast<Quota*>(tallies + args.link.shape.num_experts)),
-        demand(reinterpret_cast<int*>(quotas + args.link.shape.num_experts)),
+      : counts(reinterpret_cast<ExpertCount*>(memory)),
+        quotas(reinterpret_cast<Quota*>(counts + args.handle.shape.num_experts)),
+        demand(reinterpret_cast<int*>(quotas + args.handle.shape.num_experts)),
         begins(demand + args.local_experts) {}
 };
 
@@ -24,19 +24,19 @@ __device__ int row_of(Choice choice, Quota quota) {
   return int(choice.ordinal) < quota.kept ? quota.first_row + int(choice.ordinal) : -1;
 }
 
-// Leaves each source's first place among its expert's assignments in `first_row` of its quota.
-__device__ void add_tallies(const PlanArgs& args, const Channel& channel, const Tables& tables) {
+// Leaves each source's first ordinal among its expert's assignments in `first_row` of its quota.
+__device__ void add_counts(const PlanArgs& args, const Channel& channel, const Tables& tables) {
   const Shape& shape = channel.shape();
   const int local = args.local_experts;
   for_each_by_threads({0, shape.num_experts},
-                      [&](int i) { tables.tallies[i] = channel.tallies(channel.place())[i]; });
+                      [&](int i) { tables.counts[i] = channel.counts(channel.local_rank())[i]; });
   __syncthreads();
   for_each_by_threads({0, local}, [&](int expert) {
     int demand = 0;
 #pragma unroll 1
     for (int i = expert; i < shape.num_experts; i += local) {
       tables.quotas[i].first_row = demand;
-      demand += tables.tallies[i].total;
+      demand += tables.counts[i].total;
     }
     tables.demand[expert] = demand;
   });
@@ -47,28 +47,29 @@ __device__ void add_tallies(const PlanArgs& args, const Channel& channel, const 
 __device__ int peer_of_thread() { return blockDim.x - 1 - threadIdx.x; }
 
 // The rows that come in from other ranks. In shared memory, and 0 at first.
-struct Influx {
+struct IncomingRows {
   int earlier;  // Through earlier channels.
   int all;
 };
 
 __device__ void grant_quotas(const PlanArgs& args, const Channel& channel, const Tables& tables,
-                             int limit, Influx& influx) {
+                             int limit, IncomingRows& incoming_rows) {
   const Divider& local = args.local_experts;
-  Influx own{0, 0};
+  IncomingRows own{0, 0};
   for_each_by_threads({0, channel.shape().num_experts}, [&](int i) {
     const int source = i / local, expert = i % local, start = tables.quotas[i].first_row;
     const Quota quota{tables.begins[expert] + start, max(limit - start, 0)};
     // It goes to the rank that relays the source's tokens here.
     const int node = source / args.peers, relay = source % args.peers;
-    const int there = node * args.node_experts + channel.place() * local + expert;
+    const int there = node * args.node_experts + channel.local_rank() * local + expert;
     tables.quotas[i] = channel.quotas(relay)[there] = quota;
-    if (relay == channel.place()) return;
-    own.earlier += min(quota.kept, tables.tallies[i].earlier);
-    own.all += min(quota.kept, tables.tallies[i].total);
+    if (relay == channel.local_rank()) return;
+    own.earlier += min(quota.kept, tables.counts[i].earlier);
+    own.all += min(quota.kept, tables.counts[i].total);
   });
   own = {__reduce_add_sync(kAllLanes, own.earlier), __reduce_add_sync(kAllLanes, own.all)};
-  if (this_lane() == 0) atomicAdd(&influx.earlier, own.earlier), atomicAdd(&influx.all, own.all);
+  if (this_lane() == 0)
+    atomicAdd(&incoming_rows.earlier, own.earlier), atomicAdd(&incoming_rows.all, own.all);
   __syncthreads();
 
   if (const int peer = peer_of_thread(); peer < channel.peers())
@@ -81,23 +82,23 @@ __device__ Range list_incoming(const PlanArgs& args, const Channel& channel, con
   const Shape& shape = channel.shape();
   const Divider& peers = args.peers;
   const int local = args.local_experts;
-  const int first_expert = args.link.rank * local, first_item = args.first_item();
+  const int first_expert = args.handle.rank * local, first_item = args.first_item();
 
-  // Calls `visit(entry)` for each row that the pair (timetable entry, peer) has here.
+  // Calls `visit(entry)` for each row that the pair (schedule entry, peer) has here.
   const auto for_each_row = [&](int pair, auto visit) {
     const int index = pair / peers, peer = pair % peers;
-    if (peer == channel.place()) return;
+    if (peer == channel.local_rank()) return;
     const int item = kNetwork ? channel.directory(peer)[index] : first_item + index;
     if (item < 0) return;
     const int source = (kNetwork ? index % args.nodes * peers : 0) + peer;
     const Choice* choices = channel.choices(peer) + item * shape.top_k;
-    const auto* places = reinterpret_cast<const uint64_t*>(channel.places(peer, item));
+    const auto* local_ranks = reinterpret_cast<const uint64_t*>(channel.local_ranks(peer, item));
 
-    // Most choices are for other ranks, so it looks at their places first, eight at a time.
+    // Most choices are for other ranks, so it looks at their local ranks first, eight at a time.
 #pragma unroll 1
     for (int base = 0, ticket = -1; base < shape.top_k; base += 8) {
-      const uint64_t eight = places[base / 8];
-      const unsigned own = channel.place() * 0x01010101u;
+      const uint64_t eight = local_ranks[base / 8];
+      const unsigned own = channel.local_rank() * 0x01010101u;
       for (uint64_t here = __vseteq4(eight, own) | uint64_t(__vseteq4(eight >> 32, own)) << 32;
            here != 0; here &= here - 1) {
         const int position = base + __ffsll(here) / 8;
@@ -124,47 +125,49 @@ __device__ Range list_incoming(const PlanArgs& args, const Channel& channel, con
       args.incoming()[next++] = entry;
     });
   };
-  return {first, first + scan_by_threads({0, args.timetable_size<kNetwork>() * peers}, count_rows,
+  return {first, first + scan_by_threads({0, args.schedule_size<kNetwork>() * peers}, count_rows,
                                          write_rows)};
 }
 
 template <bool kNetwork>
-__device__ void list_outgoing(const PlanArgs& args, const Channel& channel, const Seat& seat,
-                              Range items) {
-  const Link& link = args.link;
-  seat.for_each_item(items, [&](int number, bool is_real) {
+__device__ void list_outgoing(const PlanArgs& args, const Channel& channel,
+                              const ItemThread& thread, Range items) {
+  const DeviceHandle& handle = args.handle;
+  thread.for_each_item(items, [&](int number, bool is_real) {
     const Item item = args.item<kNetwork>(is_real ? number : items.begin);
     const Choice choice =
-        is_real ? channel.choices(link.place)[number * link.shape.top_k + seat.position()]
-                : Choice{Choice::kNoExpert, 0, 0};
-    Outgoing entry{-1, -1, int16_t(args.place_of(choice)), -1, 0, Term::kNone, 0};
+        is_real
+            ? channel.choices(handle.local_rank)[number * handle.shape.top_k + thread.position()]
+            : Choice{Choice::kNoExpert, 0, 0};
+    Outgoing entry{-1, -1, int16_t(args.local_rank_of(choice)), -1, 0, Term::kNone, 0};
     if (entry.rank >= 0) {
-      const Quota* quotas = channel.quotas(link.place) + item.node * args.node_experts;
+      const Quota* quotas = channel.quotas(handle.local_rank) + item.node * args.node_experts;
       entry.row = row_of(choice, quotas[args.node_expert_of(choice)]);
-    } else if (kNetwork && item.node == link.node && (entry.node = args.node_of(choice)) >= 0) {
-      entry.place = args.place_in(args.leaving(args.round_of(item.token))[entry.node], item.token);
+    } else if (kNetwork && item.node == handle.node && (entry.node = args.node_of(choice)) >= 0) {
+      entry.message_row =
+          args.row_in_message(args.leaving(args.round_of(item.token))[entry.node], item.token);
     }
 
     // A key is a rank of this node or another node, and then a bit for whether there is a row.
     const int target = entry.rank >= 0   ? entry.rank
                        : entry.node >= 0 ? kMaxNodeRanks + entry.node
                                          : -1;
-    seat.show(2 * target + (entry.row >= 0));
-    if (entry.rank == link.place) {
+    thread.show(2 * target + (entry.row >= 0));
+    if (entry.rank == handle.local_rank) {
       if (entry.row >= 0) entry.term = Term::kOwnRow;
-    } else if (target >= 0 && !seat.any_before([&](int key) { return key >> 1 == target; })) {
+    } else if (target >= 0 && !thread.any_before([&](int key) { return key >> 1 == target; })) {
       const bool has_rows =
-          entry.row >= 0 || seat.any_after([&](int key) { return key == 2 * target + 1; });
+          entry.row >= 0 || thread.any_after([&](int key) { return key == 2 * target + 1; });
       entry.term = entry.node >= 0 ? Term::kRemote : has_rows ? Term::kPartial : Term::kZero;
       if (entry.rank >= 0) entry.ticket = choice.ticket;
     }
 
-    seat.show(entry.term != Term::kNone);
+    thread.show(entry.term != Term::kNone);
     if (!is_real) return;
-    const bool is_last = !seat.any_after([](int has_term) { return has_term; });
-    if (is_last && entry.term == Term::kNone && seat.position() == 0) entry.term = Term::kZero;
+    const bool is_last = !thread.any_after([](int has_term) { return has_term; });
+    if (is_last && entry.term == Term::kNone && thread.position() == 0) entry.term = Term::kZero;
     entry.closes = is_last && entry.term != Term::kNone;
-    args.outgoing(number)[seat.position()] = entry;
+    args.outgoing(number)[thread.position()] = entry;
   });
 }
 
@@ -182,49 +185,50 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
     plan_kernel(const __grid_constant__ PlanArgs args) {
   extern __shared__ __align__(16) int memory[];
   __shared__ Channel::State state;
-  __shared__ Influx influx;
-  int* rest = memory + kSeatBytes / sizeof(int);
-  if (threadIdx.x == 0) influx = {0, 0};
+  __shared__ IncomingRows incoming_rows;
+  int* rest = memory + kItemKeyBytes / sizeof(int);
+  if (threadIdx.x == 0) incoming_rows = {0, 0};
   count_choices(args, rest);
   prefetch_arguments(args);
-  const Channel channel(args.link, args.signature, state);
-  const Seat seat(args.top_k, reinterpret_cast<int16_t*>(memory));
+  const Channel channel(args.handle, args.signature, state);
+  const ItemThread thread(args.top_k, reinterpret_cast<int16_t*>(memory));
 
-  const Range items = channel.all_ok() ? choose<kNetwork>(args, channel, seat, rest) : Range{};
-  if (channel.greet(Channel::kWrites)) {
+  const Range items = channel.all_ok() ? choose<kNetwork>(args, channel, thread, rest) : Range{};
+  if (channel.handshake(Channel::kWrites)) {
     const Tables tables(rest, args);
-    add_tallies(args, channel, tables);
-    const int limit = lay_out_rows(args.call, args.link, args.num_rows, args.local_experts,
+    add_counts(args, channel, tables);
+    const int limit = lay_out_rows(args.op, args.handle, args.num_rows, args.local_experts,
                                    tables.demand, tables.begins, args.extents());
-    grant_quotas(args, channel, tables, limit, influx);
-    const Range incoming = list_incoming<kNetwork>(args, channel, tables, influx.earlier);
+    grant_quotas(args, channel, tables, limit, incoming_rows);
+    const Range incoming = list_incoming<kNetwork>(args, channel, tables, incoming_rows.earlier);
     if (threadIdx.x == 0) args.spans() = {items, incoming};
-    clear_unused(args, items, influx.all);
+    clear_unused(args, items, incoming_rows.all);
     if (const int peer = peer_of_thread(); peer < channel.peers())
       channel.wait(channel.from(peer).answer, 0, peer, Phase::kQuotas);
-    if (channel.all_ok()) list_outgoing<kNetwork>(args, channel, seat, items);
+    if (channel.all_ok()) list_outgoing<kNetwork>(args, channel, thread, items);
   }
-  if (!channel.finish()) poison(args.call, args.local_experts);
+  if (!channel.finish()) poison(args.op, args.local_experts);
 }
 
 const bool kListed = list_kernels(plan_kernel<false>, plan_kernel<true>);
 
 }  // namespace
 
-cudaError_t enqueue(const Site& site, const PlanCall& call) {
-  const Shape& shape = site.link.shape;
+cudaError_t enqueue(const LaunchContext& context, const PlanOp& op) {
+  const Shape& shape = context.handle.shape;
   const int histogram_bytes = shape.num_experts * sizeof(int);
-  const int histograms = (shape.shared_bytes - kStaticSharedBytes - kSeatBytes) / histogram_bytes;
-  const int assignments = shape.tokens_per_channel(site.num_tokens) * shape.top_k;
+  const int histograms =
+      (shape.shared_bytes - kStaticSharedBytes - kItemKeyBytes) / histogram_bytes;
+  const int assignments = shape.tokens_per_channel(context.num_tokens) * shape.top_k;
   const int threads = plan_threads(assignments * shape.num_nodes());
   const int counters = std::min(
       {threads / kWarpSize, ceil_div(assignments, kWarpSize), histograms - kOuterHistograms});
   const int part = round_up(ceil_div(assignments, counters), kWarpSize);
   const int bytes = std::max((counters + kOuterHistograms) * histogram_bytes,
                              shape.num_experts * kPlanBytesPerExpert);
-  return launch(site, shape.has_network() ? plan_kernel<true> : plan_kernel<false>, threads,
-                kSeatBytes + bytes,
-                {Args::of(site, signature_of(site, call)), call, counters, part});
+  return launch(context, shape.has_network() ? plan_kernel<true> : plan_kernel<false>, threads,
+                kItemKeyBytes + bytes,
+                {Args::of(context, signature_of(context, op)), op, counters, part});
 }
 
 }  // namespace jax_ep::throughput

@@ -7,19 +7,19 @@
 // same channel of its peers, and no block waits for one that has yet to get an SM on its own GPU.
 #pragma once
 
-#include "csrc/kernels/layout.cuh"
+#include "csrc/kernels/common/layout.cuh"
 #include "csrc/kernels/throughput/relay.cuh"
 
 namespace jax_ep::throughput {
 
 struct PlanArgs : Args {
-  PlanCall call;
+  PlanOp op;
   int counters;  // Warps that number the channel's assignments,
   Divider part;  // and how many each takes.
-  Divider top_k = link.shape.top_k;
-  Divider peers = link.shape.ranks_per_node;
-  Divider local_experts = link.shape.local_experts();
-  Divider node_experts = link.shape.node_experts();
+  Divider top_k = handle.shape.top_k;
+  Divider peers = handle.shape.ranks_per_node;
+  Divider local_experts = handle.shape.local_experts();
+  Divider node_experts = handle.shape.node_experts();
 
   // -1 for an assignment with no expert.
   __device__ int node_of(Choice choice) const {
@@ -28,24 +28,24 @@ struct PlanArgs : Args {
 
   // The expert's number within this rank's node, or -1 if it is not there.
   __device__ int node_expert_of(Choice choice) const {
-    const int expert = int(choice.expert) - link.node * node_experts;
+    const int expert = int(choice.expert) - handle.node * node_experts;
     return unsigned(expert) < unsigned(node_experts) ? expert : -1;
   }
 
-  // The place in this node of the expert's rank, or -1.
-  __device__ int place_of(Choice choice) const {
+  // The local rank that holds the expert, or -1.
+  __device__ int local_rank_of(Choice choice) const {
     const int expert = node_expert_of(choice);
     return expert < 0 ? -1 : expert / local_experts;
   }
 };
 
-inline constexpr int kSeatBytes = kMaxPlanThreads * sizeof(int16_t);
+inline constexpr int kItemKeyBytes = kMaxPlanThreads * sizeof(int16_t);
 
 // A thread's assignment, among those of the items that the block is working on.
-class Seat {
+class ItemThread {
  public:
-  // `keys` has a place for each thread, in shared memory.
-  __device__ Seat(const Divider& top_k, int16_t* keys)
+  // `keys` has an element for each thread, in shared memory.
+  __device__ ItemThread(const Divider& top_k, int16_t* keys)
       : top_k_(top_k), item_(int(threadIdx.x) / top_k), keys_(keys + item_ * top_k) {}
 
   // All threads call `visit(index, is_real)` together, until each of the range has had its turn.

@@ -24,7 +24,7 @@ def look(rendezvous: Rendezvous) -> tuple[str | None, int]:
 def share(rendezvous: Rendezvous) -> tuple[int, int | None]:
     """The ranks on this GPU, and the SMs that each now has to itself, if MPS lets it see them all.
 
-    csrc/runtime/partition.h says why.
+    csrc/testing/sm_partition.h says why.
     """
     gpu, _ = look(rendezvous)
     gpus = rendezvous.gather("name their GPUs", gpu)

@@ -1,4 +1,4 @@
-"""How a row is cut up to travel, as in csrc/protocol/slabs.h."""
+"""How a row is cut up to travel, as in csrc/protocol/packed_row.h."""
 
 from typing import NamedTuple
 

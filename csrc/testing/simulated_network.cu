@@ -11,7 +11,7 @@
 namespace jax_ep::simulated {
 namespace {
 
-struct Letter {
+struct PendingPut {
   enum : uint64_t { kNone, kBeingDelivered };
 
   uint64_t due;  // A time, or one of the above.
@@ -20,14 +20,16 @@ struct Letter {
   uint64_t bytes;
   uint64_t add;
 };
-static_assert(sizeof(Letter) <= sizeof(Flag::scratch));
+static_assert(sizeof(PendingPut) <= sizeof(Flag::scratch));
 
-__device__ Letter& letter_of(Flag& flag) { return reinterpret_cast<Letter&>(flag.scratch); }
+__device__ PendingPut& pending_put(Flag& flag) {
+  return reinterpret_cast<PendingPut&>(flag.scratch);
+}
 
 __device__ bool leader() { return this_lane() == 0; }
 
-__device__ bool in_window(const Link& link, const std::byte* begin, size_t bytes) {
-  return link.window() <= begin && begin + bytes <= link.window() + link.layout.bytes;
+__device__ bool in_window(const DeviceHandle& handle, const std::byte* begin, size_t bytes) {
+  return handle.window() <= begin && begin + bytes <= handle.window() + handle.layout.bytes;
 }
 
 __device__ void spoil(std::byte* begin, size_t bytes) {
@@ -57,21 +59,21 @@ __device__ void copy(std::byte* to, const std::byte* from, size_t bytes) {
 }
 
 // Counts a message, queues it on this rank's link, and returns when it arrives.
-__device__ uint64_t book(const Link& link, int peer, const Load& load) {
+__device__ uint64_t book(const DeviceHandle& handle, int peer, const Put& request) {
   const auto count = [](uint64_t& counter, uint64_t n) {
     DeviceAtomic<uint64_t>(counter).fetch_add(n, kRelaxed);
   };
-  Peer& counters = link.peer(peer);
-  count(load.is_rows ? counters.row_bytes : counters.control_bytes, load.bytes);
+  Peer& counters = handle.peer(peer);
+  count(request.is_rows ? counters.row_bytes : counters.control_bytes, request.bytes);
   count(counters.control_bytes, sizeof(Flag::seen));
   count(counters.messages, 1);
 
-  const Simulation& simulation = link.simulation;
+  const Simulation& simulation = handle.simulation;
   const bool slow = peer == simulation.slow_peer;
   const int slowdown = slow ? Simulation::kSlowdown : 1;
-  const uint64_t now = now_ns(),
-                 duration = (load.bytes + sizeof(Flag::seen)) * simulation.ns_per_byte * slowdown;
-  const DeviceAtomic<uint64_t> free_at(link.ledger().link_free_at[slow]);
+  const uint64_t now = now_ns(), duration = (request.bytes + sizeof(Flag::seen)) *
+                                            simulation.ns_per_byte * slowdown;
+  const DeviceAtomic<uint64_t> free_at(handle.local_state().link_free_at[slow]);
   free_at.fetch_max(now, kRelaxed);
   const uint64_t sent = free_at.fetch_add(duration, kRelaxed) + duration;
 
@@ -82,59 +84,60 @@ __device__ uint64_t book(const Link& link, int peer, const Load& load) {
 
 }  // namespace
 
-__device__ bool put(const Link& link, int peer, Load load, Flag& theirs, uint64_t add) {
-  const Sabotage sabotage = link.simulation.sabotage;
-  std::byte* window = link.peer(peer).window;
-  Flag& flag = *link.translate(&theirs, window);
-  Letter& letter = letter_of(flag);
-  const SystemAtomic<uint64_t> due(letter.due);
+__device__ bool put(const DeviceHandle& handle, int peer, Put request, Flag& theirs, uint64_t add) {
+  const Sabotage sabotage = handle.simulation.sabotage;
+  std::byte* window = handle.peer(peer).window;
+  Flag& flag = *handle.translate(&theirs, window);
+  PendingPut& pending = pending_put(flag);
+  const SystemAtomic<uint64_t> due(pending.due);
 
-  if (sabotage == Sabotage::kForeignSource) load.from += link.layout.bytes;
-  if (load.bytes > 0 &&
-      !(in_window(link, load.from, load.bytes) && in_window(link, load.to, load.bytes)))
+  if (sabotage == Sabotage::kForeignSource) request.from += handle.layout.bytes;
+  if (request.bytes > 0 && !(in_window(handle, request.from, request.bytes) &&
+                             in_window(handle, request.to, request.bytes)))
     return false;
   // Two signals in flight on one flag: the receiver could not tell which had come.
-  if (__any_sync(kAllLanes, due.load(cuda::memory_order_acquire) != Letter::kNone)) return false;
-  if (sabotage == Sabotage::kLoseCredit && load.to == nullptr) return true;
-  if (link.simulation.hostile) spoil(link.translate(load.to, window), load.bytes);
-  if (sabotage == Sabotage::kReuseSource && load.is_rows) spoil(load.from, load.bytes);
-  if (sabotage == Sabotage::kSignalFirst && load.is_rows) load.bytes = 0;
+  if (__any_sync(kAllLanes, due.load(cuda::memory_order_acquire) != PendingPut::kNone))
+    return false;
+  if (sabotage == Sabotage::kLoseCredit && request.to == nullptr) return true;
+  if (handle.simulation.hostile) spoil(handle.translate(request.to, window), request.bytes);
+  if (sabotage == Sabotage::kReuseSource && request.is_rows) spoil(request.from, request.bytes);
+  if (sabotage == Sabotage::kSignalFirst && request.is_rows) request.bytes = 0;
   __syncwarp();
 
   if (leader()) {
-    letter.to = load.to - link.window();
-    letter.from = load.from - link.window();
-    letter.bytes = link.simulation.is_timed() ? 0 : load.bytes;
-    letter.add = add;
+    pending.to = request.to - handle.window();
+    pending.from = request.from - handle.window();
+    pending.bytes = handle.simulation.is_timed() ? 0 : request.bytes;
+    pending.add = add;
     // Pairs with the acquire in deliver(). System scope: the reader is another process.
-    due.store(book(link, peer, load), cuda::memory_order_release);
+    due.store(book(handle, peer, request), cuda::memory_order_release);
   }
   __syncwarp();
   return true;
 }
 
-__device__ void deliver(const Link& link, int peer, Flag& ours) {
-  Letter& letter = letter_of(ours);
-  const SystemAtomic<uint64_t> due(letter.due);
+__device__ void deliver(const DeviceHandle& handle, int peer, Flag& ours) {
+  PendingPut& pending = pending_put(ours);
+  const SystemAtomic<uint64_t> due(pending.due);
   bool claimed = false;
   if (uint64_t time;
-      leader() && (time = due.load(kRelaxed)) > Letter::kBeingDelivered && time <= now_ns()) {
+      leader() && (time = due.load(kRelaxed)) > PendingPut::kBeingDelivered && time <= now_ns()) {
     claimed =
-        due.compare_exchange_strong(time, Letter::kBeingDelivered, cuda::memory_order_acquire);
+        due.compare_exchange_strong(time, PendingPut::kBeingDelivered, cuda::memory_order_acquire);
   }
   __syncwarp();
   if (!__any_sync(kAllLanes, claimed)) return;
 
-  const Letter claim = letter;
-  std::byte* to = link.window() + claim.to;
-  const std::byte* from = link.peer(peer).window + claim.from;
+  const PendingPut claim = pending;
+  std::byte* to = handle.window() + claim.to;
+  const std::byte* from = handle.peer(peer).window + claim.from;
   const size_t whole = claim.bytes / sizeof(uint4) * sizeof(uint4);
   copy<uint4>(to, from, whole);
   copy<unsigned char>(to + whole, from + whole, claim.bytes - whole);
   __syncwarp();
   if (leader()) {
-    due.store(Letter::kNone, kRelaxed);
-    // Pairs with the acquire in Wire::wait().
+    due.store(PendingPut::kNone, kRelaxed);
+    // Pairs with the acquire in Transport::wait().
     SystemAtomic<uint64_t>(ours.seen).fetch_add(claim.add, cuda::memory_order_release);
   }
 }

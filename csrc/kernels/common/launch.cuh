@@ -1,7 +1,7 @@
 // The one way to launch a kernel: a block for each channel.
 #pragma once
 
-#include "csrc/kernels/calls.h"
+#include "csrc/kernels/ops.h"
 #include "csrc/protocol/teams.h"
 
 namespace jax_ep {
@@ -15,12 +15,12 @@ inline cudaLaunchAttribute highest_priority() {
 }
 
 template <typename... Parameters>
-cudaError_t launch(const Site& site, void (*kernel)(Parameters...), int threads, int shared_bytes,
-                   const std::type_identity_t<Parameters>&... arguments) {
+cudaError_t launch(const LaunchContext& context, void (*kernel)(Parameters...), int threads,
+                   int shared_bytes, const std::type_identity_t<Parameters>&... arguments) {
   cudaLaunchAttribute priority = highest_priority();
-  const dim3 blocks(site.link.shape.num_channels);
+  const dim3 blocks(context.handle.shape.num_channels);
   const size_t bytes = shared_bytes + kStageAlignment;
-  const cudaLaunchConfig_t config{blocks, dim3(threads), bytes, site.stream, &priority, 1};
+  const cudaLaunchConfig_t config{blocks, dim3(threads), bytes, context.stream, &priority, 1};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -76,8 +76,8 @@ __device__ void deal(List list, Range span, Team team, Wanted wanted, Visit visi
     const auto entry = list[min(base + this_lane(), span.end - 1)];
     const bool picked = base + this_lane() < span.end && wanted(entry);
     const unsigned picks = __ballot_sync(kAllLanes, picked);
-    const int turn = (dealt + __popc(picks & lanes_below())) % team.size;
-    for (unsigned own = __ballot_sync(kAllLanes, picked && turn == team.member); own != 0;
+    const int lane = (dealt + __popc(picks & lanes_below())) % team.size;
+    for (unsigned own = __ballot_sync(kAllLanes, picked && lane == team.member); own != 0;
          own &= own - 1) {
       const int lane = __ffs(own) - 1;
       visit(of_lane(entry, lane), base + lane);
@@ -87,11 +87,11 @@ __device__ void deal(List list, Range span, Team team, Wanted wanted, Visit visi
 }
 
 // One lane's entry, while its warp visits a batch.
-struct Turn {
-  int index;  // In the list.
-  int place;  // In the batch, or -1 if the entry is not part of it.
+struct BatchLane {
+  int index;     // In the list.
+  int in_batch;  // In the batch, or -1 if the entry is not part of it.
 
-  __device__ bool is_taken() const { return place >= 0; }
+  __device__ bool is_taken() const { return in_batch >= 0; }
 };
 
 struct OneStep {
@@ -116,8 +116,8 @@ __device__ bool deal_batches(List list, Range span, Team team, int size, Wanted 
     const unsigned picks = __ballot_sync(kAllLanes, picked);
     span.begin += __popc(__ballot_sync(kAllLanes, in_step));
     for (; next < __popc(picks); next += team.size * size) {
-      const unsigned place = __popc(picks & lanes_below()) - next;
-      visit(entry, Turn{index, picked && place < size ? int(place) : -1});
+      const unsigned in_batch = __popc(picks & lanes_below()) - next;
+      visit(entry, BatchLane{index, picked && in_batch < size ? int(in_batch) : -1});
     }
     next -= round_up(__popc(picks), size);
   }

@@ -1,4 +1,4 @@
-#include "csrc/runtime/partition.h"
+#include "csrc/testing/sm_partition.h"
 
 #include <cuda.h>
 

@@ -24,7 +24,7 @@ struct Simulation {
 
   static constexpr int kSlowdown = 10;
 
-  // A NIC copies with no help from the SMs. So loads are written in place, and only signals wait.
+  // A NIC copies with no help from the SMs. So data are written in place, and only signals wait.
   constexpr bool is_timed() const { return enabled && !hostile; }
 };
 
@@ -39,7 +39,7 @@ struct Admission {
   constexpr bool admits(uint64_t seen) const { return seen != verdict_for(false); }
 };
 
-struct Link {
+struct DeviceHandle {
   // Set in `*status` once a kernel has recorded a fault.
   static constexpr uint64_t kFailed = uint64_t{1} << 63;
 
@@ -47,7 +47,7 @@ struct Link {
   WindowLayout layout;
   int rank;
   int node;
-  int place;  // In its node.
+  int local_rank;  // In its node.
   bool bulk_copies;
   bool keeps_counters;
   Simulation simulation;
@@ -56,17 +56,17 @@ struct Link {
   uint64_t* status;  // Equals `group` while it is open and sound. Outlives the windows.
   Fault* fault;      // In host memory. Outlives the windows.
   Admission admission;
-  std::byte* windows[kMaxNodeRanks];  // Of this node, by place.
+  std::byte* windows[kMaxNodeRanks];  // Of this node, by local rank.
 
-  constexpr std::byte* window() const { return windows[place]; }
-  constexpr int first_of_node() const { return rank - place; }
+  constexpr std::byte* window() const { return windows[local_rank]; }
+  constexpr int first_of_node() const { return rank - local_rank; }
   constexpr bool is_near(int peer) const {
     return unsigned(peer - first_of_node()) < unsigned(shape.ranks_per_node);
   }
-  constexpr Ledger& ledger() const { return *layout.ledger.in(window()); }
+  constexpr LocalState& local_state() const { return *layout.local_state.in(window()); }
   constexpr Peer& peer(int peer) const { return layout.peers.in(window())[peer]; }
 
-  // The same place in another window.
+  // The same offset in another window.
   template <typename T>
   constexpr T* translate(T* ours, std::byte* theirs) const {
     return reinterpret_cast<T*>(theirs + (reinterpret_cast<const std::byte*>(ours) - window()));

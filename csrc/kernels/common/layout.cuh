@@ -3,8 +3,9 @@
 
 #include <cooperative_groups/scan.h>
 
-#include "csrc/kernels/calls.h"
-#include "csrc/kernels/warp.cuh"
+#include "csrc/kernels/common/warp.cuh"
+#include "csrc/kernels/ops.h"
+#include "csrc/protocol/extent.h"
 
 namespace jax_ep {
 
@@ -61,20 +62,20 @@ __device__ inline int take_number(int* counters, int key, bool has_key) {
 }
 
 // The most rows that any expert keeps. Each warp works it out for itself.
-__device__ inline int row_limit(const PlanCall& call, const int* demand, int local) {
-  if (call.batched) return call.capacity - call.capacity % call.alignment;
+__device__ inline int row_limit(const PlanOp& op, const int* demand, int local) {
+  if (op.batched) return op.capacity - op.capacity % op.alignment;
   const auto fits = [&](int limit) {
     int rows = 0;
 #pragma unroll 1
     for (int expert = this_lane(); expert < local; expert += kWarpSize) {
-      rows += call.aligned(min(demand[expert], limit));
+      rows += op.aligned(min(demand[expert], limit));
     }
-    return __reduce_add_sync(kAllLanes, rows) <= call.capacity;
+    return __reduce_add_sync(kAllLanes, rows) <= op.capacity;
   };
-  if (fits(call.capacity)) [[likely]]
-    return call.capacity;
+  if (fits(op.capacity)) [[likely]]
+    return op.capacity;
   int low = 0;
-  for (int high = call.capacity; low < high;) {
+  for (int high = op.capacity; low < high;) {
     const int middle = high - (high - low) / 2;
     fits(middle) ? low = middle : high = middle - 1;
   }
@@ -82,23 +83,23 @@ __device__ inline int row_limit(const PlanCall& call, const int* demand, int loc
 }
 
 // Finds each local expert's first row, and returns the limit. Every block does, and one reports.
-__device__ inline int lay_out_rows(const PlanCall& call, const Link& link, int num_rows, int local,
-                                   const int* demand, int* begins, Extent* extents) {
-  const int limit = row_limit(call, demand, local);
+__device__ inline int lay_out_rows(const PlanOp& op, const DeviceHandle& handle, int num_rows,
+                                   int local, const int* demand, int* begins, Extent* extents) {
+  const int limit = row_limit(op, demand, local);
   const auto count = [&](int expert) { return min(demand[expert], limit); };
-  const auto size = [&](int expert) { return call.aligned(count(expert)); };
-  const auto room = [&](int expert) { return call.batched ? call.capacity : size(expert); };
+  const auto size = [&](int expert) { return op.aligned(count(expert)); };
+  const auto room = [&](int expert) { return op.batched ? op.capacity : size(expert); };
 
   scan_by_threads({0, local}, room, [&](int expert, int begin, int rows) {
     begins[expert] = begin;
     if (blockIdx.x != 0) return;
     const int end = expert + 1 == local ? num_rows : begin + rows;
     extents[expert] = {begin, begin + count(expert), begin + size(expert), end};
-    call.demand[expert] = demand[expert];
-    call.counts[expert] = count(expert);
-    call.group_sizes[expert] = size(expert);
-    if (link.keeps_counters)
-      DeviceAtomic<uint64_t>(link.layout.loads.in(link.window())[expert])
+    op.demand[expert] = demand[expert];
+    op.counts[expert] = count(expert);
+    op.group_sizes[expert] = size(expert);
+    if (handle.keeps_counters)
+      DeviceAtomic<uint64_t>(handle.layout.loads.in(handle.window())[expert])
           .fetch_add(demand[expert], kRelaxed);
   });
   __syncthreads();
@@ -106,15 +107,15 @@ __device__ inline int lay_out_rows(const PlanCall& call, const Link& link, int n
 }
 
 // No later call of a failed group reads its routes. Empty groups keep a GEMM in bounds.
-__device__ inline void poison(const PlanCall& call, int local) {
+__device__ inline void poison(const PlanOp& op, int local) {
   for_each_by_threads({0, local}, [&](int expert) {
-    call.demand[expert] = call.counts[expert] = -1;
-    call.group_sizes[expert] = 0;
+    op.demand[expert] = op.counts[expert] = -1;
+    op.group_sizes[expert] = 0;
   });
 }
 
-inline Signature signature_of(const Site& site, const PlanCall& call) {
-  return sign(Operation::kPlan, site.num_tokens, {call.capacity, call.alignment, call.batched});
+inline Signature signature_of(const LaunchContext& context, const PlanOp& op) {
+  return sign(Operation::kPlan, context.num_tokens, {op.capacity, op.alignment, op.batched});
 }
 
 }  // namespace jax_ep

@@ -1,4 +1,4 @@
-// How rows of any number and width are cut and packed to fit a slot. Each parcel is one launch.
+// How rows of any number and width are cut and packed to fit a slot. Each packed row is one launch.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@ constexpr int size_of(Element element) { return element == Element::kFloat32 ? 4
 inline constexpr int kScaleBlock = 128;  // FP8 values that share a scale.
 
 // Some columns of an array that a call reads, and of the array that it writes.
-struct Slab {
+struct Columns {
   const std::byte* from;
   std::byte* to;
   int64_t stride;
@@ -38,43 +38,43 @@ struct Quantized {
   Element element;
   bool power_of_two;
 
-  constexpr Slab slab() const { return {from, nullptr, stride, count * size_of(element)}; }
+  constexpr Columns columns() const { return {from, nullptr, stride, count * size_of(element)}; }
 };
 
-// The slabs that travel together in one slot. With `quantized`, they are its values and scales.
-struct Parcel {
-  static constexpr int kMaxSlabs = 4;
+// The columns that travel together in one slot. With `quantized`, they are its values and scales.
+struct PackedRow {
+  static constexpr int kMaxParts = 4;
 
-  Slab slabs[kMaxSlabs];
-  int num_slabs;
+  Columns parts[kMaxParts];
+  int num_parts;
   int bytes;
   Quantized quantized;
 
-  constexpr const Slab* begin() const { return slabs; }
-  constexpr const Slab* end() const { return slabs + num_slabs; }
+  constexpr const Columns* begin() const { return parts; }
+  constexpr const Columns* end() const { return parts + num_parts; }
 
   // What it needs of shared memory.
   constexpr int stage_bytes() const {
-    return round_up<int>(std::max<int>(bytes, quantized.slab().bytes), 128);
+    return round_up<int>(std::max<int>(bytes, quantized.columns().bytes), 128);
   }
 
   // All that decides how ranks read each other's slots.
   constexpr Signature signature(Operation operation, int tokens, int rows, int kind) const {
     return sign(operation, tokens,
-                {rows, kind, num_slabs, bytes, slabs[0].stride, quantized.count,
+                {rows, kind, num_parts, bytes, parts[0].stride, quantized.count,
                  int(quantized.element), quantized.power_of_two});
   }
 
-  constexpr void add(Slab slab) {
-    slab.offset = bytes;
-    slabs[num_slabs++] = slab;
-    bytes += round_up<int>(slab.bytes, kVectorBytes);
+  constexpr void add(Columns columns) {
+    columns.offset = bytes;
+    parts[num_parts++] = columns;
+    bytes += round_up<int>(columns.bytes, kVectorBytes);
   }
 };
 
 // All that one call moves.
-struct Cargo {
-  std::vector<Slab> slabs;
+struct Payload {
+  std::vector<Columns> parts;
   Quantized quantized = {};
 };
 
@@ -86,53 +86,55 @@ void for_each_piece(int64_t size, int64_t limit, Visit visit) {
   for (int64_t begin = 0; begin < size; begin += each) visit(begin, std::min(each, size - begin));
 }
 
-constexpr Slab columns_of(Slab slab, int64_t begin, int64_t bytes) {
-  return {slab.from ? slab.from + begin : nullptr,
-          slab.to ? slab.to + begin : nullptr,
-          slab.stride,
+constexpr Columns slice(Columns columns, int64_t begin, int64_t bytes) {
+  return {columns.from ? columns.from + begin : nullptr,
+          columns.to ? columns.to + begin : nullptr,
+          columns.stride,
           bytes,
           0,
-          slab.padding};
+          columns.padding};
 }
 
-inline std::vector<Parcel> pack_quantized(const Cargo& cargo, int limit) {
-  const Quantized& whole = cargo.quantized;
+inline std::vector<PackedRow> pack_quantized(const Payload& payload, int limit) {
+  const Quantized& whole = payload.quantized;
   const int element = size_of(whole.element);
   const int blocks = (limit - kVectorBytes) / (kScaleBlock + sizeof(float));
-  std::vector<Parcel> parcels;
+  std::vector<PackedRow> packed_rows;
   for_each_piece(whole.count, std::min(blocks * kScaleBlock, kMaxSlotBytes / element),
                  [&](int64_t begin, int64_t count) {
                    const auto scale_bytes = [](int64_t values) {
                      return 4 * ceil_div<int64_t>(values, kScaleBlock);
                    };
-                   Parcel& parcel = parcels.emplace_back();
-                   parcel.quantized = {whole.from + begin * element, whole.stride, count,
+                   PackedRow& packed = packed_rows.emplace_back();
+                   packed.quantized = {whole.from + begin * element, whole.stride, count,
                                        whole.element, whole.power_of_two};
-                   parcel.add(columns_of(cargo.slabs[0], begin, count));
-                   parcel.add(columns_of(cargo.slabs[1], scale_bytes(begin), scale_bytes(count)));
+                   packed.add(slice(payload.parts[0], begin, count));
+                   packed.add(slice(payload.parts[1], scale_bytes(begin), scale_bytes(count)));
                  });
-  return parcels;
+  return packed_rows;
 }
 
-// `limit` is a multiple of 128, from 256 to kMaxSlotBytes. No parcel holds two pieces of one slab.
-inline std::vector<Parcel> pack(const Cargo& cargo, int limit) {
-  if (cargo.quantized.count > 0) return pack_quantized(cargo, limit);
-  std::vector<Parcel> parcels;
-  for (const Slab& slab : cargo.slabs) {
-    for_each_piece(slab.bytes, limit, [&](int64_t begin, int64_t bytes) {
-      if (parcels.empty() || begin > 0 || parcels.back().num_slabs == Parcel::kMaxSlabs ||
-          parcels.back().bytes + bytes > limit) {
-        parcels.emplace_back();
+// `limit` is a multiple of 128, from 256 to kMaxSlotBytes. No packed row holds two pieces of one
+// slab.
+inline std::vector<PackedRow> pack(const Payload& payload, int limit) {
+  if (payload.quantized.count > 0) return pack_quantized(payload, limit);
+  std::vector<PackedRow> packed_rows;
+  for (const Columns& columns : payload.parts) {
+    for_each_piece(columns.bytes, limit, [&](int64_t begin, int64_t bytes) {
+      if (packed_rows.empty() || begin > 0 ||
+          packed_rows.back().num_parts == PackedRow::kMaxParts ||
+          packed_rows.back().bytes + bytes > limit) {
+        packed_rows.emplace_back();
       }
-      parcels.back().add(columns_of(slab, begin, bytes));
+      packed_rows.back().add(slice(columns, begin, bytes));
     });
   }
-  return parcels;
+  return packed_rows;
 }
 
 // The same columns, in narrower parcels.
-inline std::vector<Parcel> repack(const Parcel& parcel, int limit) {
-  return pack({{parcel.begin(), parcel.end()}, parcel.quantized}, limit);
+inline std::vector<PackedRow> repack(const PackedRow& packed, int limit) {
+  return pack({{packed.begin(), packed.end()}, packed.quantized}, limit);
 }
 
 }  // namespace jax_ep

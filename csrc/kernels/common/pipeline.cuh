@@ -7,13 +7,13 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "csrc/kernels/stage.cuh"
+#include "csrc/kernels/common/stage.cuh"
 #include "csrc/protocol/teams.h"
 
 namespace jax_ep {
 
 // What a stage asks of the adders: a batch of terms, with a bit for each in a mask.
-struct alignas(8) Step {
+struct alignas(8) BatchHeader {
   int ticket;    // For the adders' observer.
   uint8_t size;  // 0 if there is no more work.
   uint8_t has_row;
@@ -22,7 +22,7 @@ struct alignas(8) Step {
 static_assert(kMaxBatch <= 8);
 
 // One lane's term of a batch.
-struct Summand {
+struct BatchTerm {
   float weight;
   bool has_row;
   bool closes;
@@ -30,11 +30,11 @@ struct Summand {
 };
 
 // Between one stage and its adders, in shared memory.
-struct Handover {
+struct StageSync {
   ptx::Barrier loaded;
   ptx::Barrier posted;
   ptx::Barrier added;
-  Step step;
+  BatchHeader header;
   float weights[kMaxBatch];
 
   __device__ void init(int adders) {
@@ -44,36 +44,36 @@ struct Handover {
 };
 
 // A stage's side of the pipeline. The whole warp calls every method.
-class Feeder {
+class Producer {
  public:
-  __device__ Feeder(const Stages& stages, Handover* handovers, int index, const Link& link)
-      : stage(stage_buffer(index, stages.buffer_bytes()), handovers[index].loaded, link),
+  __device__ Producer(const Stages& stages, StageSync* syncs, int index, const DeviceHandle& handle)
+      : stage(stage_buffer(index, stages.buffer_bytes()), syncs[index].loaded, handle),
         stages_(stages),
-        handover_(handovers[index]) {}
+        sync_(syncs[index]) {}
 
-  // A lane's copy to or from its place in the batch, if it `takes_part`.
+  // A lane's copy to or from its row of the batch, if it `takes_part`.
   template <typename Byte>
-  __device__ Copy<Byte> copy(Turn turn, bool takes_part, Byte* global, int bytes) const {
-    return {global, turn.place * stages_.slot_bytes, turn.is_taken() && takes_part ? bytes : 0};
+  __device__ Copy<Byte> copy(BatchLane lane, bool takes_part, Byte* global, int bytes) const {
+    return {global, lane.in_batch * stages_.slot_bytes, lane.is_taken() && takes_part ? bytes : 0};
   }
 
-  __device__ void load_rows(Turn turn, bool takes_part, const Slab& slab, int row) {
-    stage.load_each(copy(turn, takes_part, slab.input(row), slab.bytes));
+  __device__ void load_rows(BatchLane lane, bool takes_part, const Columns& columns, int row) {
+    stage.load_each(copy(lane, takes_part, columns.input(row), columns.bytes));
   }
 
   // Hands the stage's buffer to the adders, and waits until they are done with it.
-  __device__ void add(Turn turn, const Summand& own) {
-    const bool taken = turn.is_taken();
-    if (taken) handover_.weights[turn.place] = own.weight;
+  __device__ void add(BatchLane lane, const BatchTerm& own) {
+    const bool taken = lane.is_taken();
+    if (taken) sync_.weights[lane.in_batch] = own.weight;
     const unsigned masks =
-        __reduce_or_sync(kAllLanes, taken ? (own.has_row | own.closes << 8) << turn.place : 0);
-    const Step step{__reduce_max_sync(kAllLanes, taken ? own.ticket : -1),
-                    uint8_t(__popc(__ballot_sync(kAllLanes, taken))), uint8_t(masks),
-                    uint8_t(masks >> 8)};
+        __reduce_or_sync(kAllLanes, taken ? (own.has_row | own.closes << 8) << lane.in_batch : 0);
+    const BatchHeader header{__reduce_max_sync(kAllLanes, taken ? own.ticket : -1),
+                             uint8_t(__popc(__ballot_sync(kAllLanes, taken))), uint8_t(masks),
+                             uint8_t(masks >> 8)};
     stage.await_loads();
     stage.reclaim();
-    post(step);
-    handover_.added.wait(parity_);
+    post(header);
+    sync_.added.wait(parity_);
     parity_ ^= 1;
   }
 
@@ -86,14 +86,14 @@ class Feeder {
   Stage stage;
 
  private:
-  __device__ void post(const Step& step) {
+  __device__ void post(const BatchHeader& header) {
     if (this_lane() != 0) return;
-    handover_.step = step;
-    handover_.posted.arrive();
+    sync_.header = header;
+    sync_.posted.arrive();
   }
 
   const Stages& stages_;
-  Handover& handover_;
+  StageSync& sync_;
   uint32_t parity_ = 0;
 };
 
@@ -147,14 +147,14 @@ struct VectorSum {
 
 // A batch in a stage's buffer, as one adder sees it.
 struct Batch {
-  Step step;
+  BatchHeader header;
   const float* weights;
   uint4* rows;
-  int columns;  // Vectors in a row.
+  int vectors;  // Vectors in a row.
 
-  __device__ bool has_row(int place) const { return step.has_row >> place & 1; }
-  __device__ bool closes(int place) const { return step.closes >> place & 1; }
-  __device__ uint4& at(int place, int column) const { return rows[place * columns + column]; }
+  __device__ bool has_row(int in_batch) const { return header.has_row >> in_batch & 1; }
+  __device__ bool closes(int in_batch) const { return header.closes >> in_batch & 1; }
+  __device__ uint4& at(int in_batch, int column) const { return rows[in_batch * vectors + column]; }
 };
 
 // A lane's sums where it has several vectors of each row.
@@ -167,16 +167,17 @@ struct WideSums {
 #pragma unroll
       for (int i = 0; i < kVectorsPerAdderLane; ++i) {
         const int column = (i * team.size + team.member) * kWarpSize + this_lane();
-        if (column < batch.columns) visit(sums[i], column);
+        if (column < batch.vectors) visit(sums[i], column);
       }
     };
 #pragma unroll 1
-    for (int place = 0; place < batch.step.size; ++place) {
-      const float weight = batch.weights[place];
-      if (batch.has_row(place))
-        for_each_vector([&](auto& sum, int column) { sum.add(batch.at(place, column), weight); });
-      if (batch.closes(place))
-        for_each_vector([&](auto& sum, int column) { batch.at(place, column) = sum.take(); });
+    for (int in_batch = 0; in_batch < batch.header.size; ++in_batch) {
+      const float weight = batch.weights[in_batch];
+      if (batch.has_row(in_batch))
+        for_each_vector(
+            [&](auto& sum, int column) { sum.add(batch.at(in_batch, column), weight); });
+      if (batch.closes(in_batch))
+        for_each_vector([&](auto& sum, int column) { batch.at(in_batch, column) = sum.take(); });
     }
   }
 };
@@ -188,47 +189,47 @@ struct NarrowSums {
 
   __device__ void add(const Batch& batch, Team team) {
     const int column = team.member * kWarpSize + this_lane();
-    if (column >= batch.columns) return;
+    if (column >= batch.vectors) return;
     uint4 loaded[kMaxBatch];
 #pragma unroll
-    for (int place = 0; place < kMaxBatch; ++place)
-      loaded[place] = batch.has_row(place) ? batch.at(place, column) : uint4{};
+    for (int in_batch = 0; in_batch < kMaxBatch; ++in_batch)
+      loaded[in_batch] = batch.has_row(in_batch) ? batch.at(in_batch, column) : uint4{};
 #pragma unroll
-    for (int place = 0; place < kMaxBatch; ++place) {
-      sum.add(loaded[place], batch.has_row(place) ? batch.weights[place] : 0);
-      if (batch.closes(place)) batch.at(place, column) = sum.take();
+    for (int in_batch = 0; in_batch < kMaxBatch; ++in_batch) {
+      sum.add(loaded[in_batch], batch.has_row(in_batch) ? batch.weights[in_batch] : 0);
+      if (batch.closes(in_batch)) batch.at(in_batch, column) = sum.take();
     }
   }
 };
 
 // An adder's whole life. `observe(step)` runs once the step's rows are in shared memory.
 template <typename Sums, typename Observe>
-__device__ void run_adder(Sums sums, const Stages& stages, Handover* handovers, Range own,
-                          Team team, Observe observe) {
+__device__ void run_adder(Sums sums, const Stages& stages, StageSync* syncs, Range own, Team team,
+                          Observe observe) {
   for (uint32_t parity = 0;; parity ^= 1) {
     for (int stage = own.begin; stage < own.end; ++stage) {
-      Handover& handover = handovers[stage];
-      handover.posted.wait(parity);
-      const Step step = handover.step;
-      observe(step);
-      if (step.size == 0) return;
+      StageSync& sync = syncs[stage];
+      sync.posted.wait(parity);
+      const BatchHeader header = sync.header;
+      observe(header);
+      if (header.size == 0) return;
 
       uint4* rows = reinterpret_cast<uint4*>(stage_buffer(stage, stages.buffer_bytes()));
-      sums.add({step, handover.weights, rows, stages.slot_bytes / kVectorBytes}, team);
-      if (step.closes) ptx::fence_shared_proxy();  // A bulk store reads the sums next.
+      sums.add({header, sync.weights, rows, stages.slot_bytes / kVectorBytes}, team);
+      if (header.closes) ptx::fence_shared_proxy();  // A bulk store reads the sums next.
       __syncwarp();
-      if (this_lane() == 0) handover.added.arrive();
+      if (this_lane() == 0) sync.added.arrive();
     }
   }
 }
 
 template <typename Observe>
-__device__ void run_adder(Element element, const Stages& stages, Handover* handovers, Range own,
+__device__ void run_adder(Element element, const Stages& stages, StageSync* syncs, Range own,
                           Team team, Observe observe) {
   const auto run = [&]<typename Scalar>(Scalar) {
     if (stages.slot_bytes <= team.size * kWarpSize * kVectorBytes)
-      return run_adder(NarrowSums<Scalar>{}, stages, handovers, own, team, observe);
-    run_adder(WideSums<Scalar>{}, stages, handovers, own, team, observe);
+      return run_adder(NarrowSums<Scalar>{}, stages, syncs, own, team, observe);
+    run_adder(WideSums<Scalar>{}, stages, syncs, own, team, observe);
   };
   switch (element) {
     case Element::kFloat32:

@@ -8,7 +8,7 @@
 
 namespace jax_ep::throughput {
 
-// How far each warp has come through the timetable. In shared memory.
+// How far each warp has come through the schedule. In shared memory.
 class Progress {
  public:
   static constexpr int kDone = INT_MAX;
@@ -40,65 +40,65 @@ class Progress {
 };
 
 // What a call sends and receives.
-struct Freight {
-  const Crossing* crossings;  // Of the rows that this rank sends: leaving(0) or arriving(0).
-  Range writers;              // The warps that fill messages. They write round r in step r.
-  Range readers;              // The warps that empty them,
-  int read_lag;               // in step r + read_lag.
+struct NetworkRows {
+  const RoundTokens* by_round;  // Of the rows that this rank sends: leaving(0) or arriving(0).
+  Range writers;                // The warps that fill messages. They write round r in step r.
+  Range readers;                // The warps that empty them,
+  int read_lag;                 // in step r + read_lag.
 };
 
 // A block's messages of rows. The whole warp calls every method.
-class Docks {
+class NetworkStaging {
  public:
   // Fills `memory`, which is shared. A barrier must follow.
   __device__ static void prepare(const Call& call, PipeMemory& memory) {
     if (threadIdx.x == 0 && call.ok())
-      memory = find_pipes(call.link(), call.link().layout.row_pipes);
+      memory = find_pipes(call.handle(), call.handle().layout.row_pipes);
   }
 
   // The network_warps() are the block's last.
-  __device__ Docks(const Args& args, const Channel& channel, Progress& progress,
-                   const PipeMemory& memory, int row_bytes)
+  __device__ NetworkStaging(const Args& args, const Channel& channel, Progress& progress,
+                            const PipeMemory& memory, int row_bytes)
       : args_(args),
         channel_(channel),
         pipes_(pipes_of(channel, memory)),
         progress_(progress),
         row_bytes_(row_bytes) {}
 
-  // Waits until the row at `place` in a message has arrived.
-  __device__ const std::byte* arrived(int round, int node, int place) const {
+  // Waits until the row at `message_row` in a message has arrived.
+  __device__ const std::byte* arrived(int round, int node, int message_row) const {
     await(kMessageWatcher, round);
-    return pipes_.landing(round, node) + place * row_bytes_;
+    return pipes_.receive_buffer(round, node) + message_row * row_bytes_;
   }
 
   // Waits until it may be written. Null after a fault, since the network may yet read the slot.
-  __device__ std::byte* leaving(int round, int node, int place) const {
+  __device__ std::byte* leaving(int round, int node, int message_row) const {
     await(kRoomWatcher, round);
     if (!__all_sync(kAllLanes, channel_.ok())) return nullptr;
-    return pipes_.outbox(round, node) + place * row_bytes_;
+    return pipes_.send_buffer(round, node) + message_row * row_bytes_;
   }
 
   __device__ bool is_served_by(int warp) const { return warp >= first_warp(); }
 
   // The whole life of such a warp.
-  __device__ void serve(const Freight& freight, int warp) const {
-    const Shape& shape = args_.link.shape;
-    const int rounds = args_.timetable().rounds(), job = warp - first_warp();
+  __device__ void serve(const NetworkRows& rows, int warp) const {
+    const Shape& shape = args_.handle.shape;
+    const int rounds = args_.schedule().rounds(), job = warp - first_warp();
     const auto tell = [&](int done) { progress_.begin(done); };
-    channel_.await_greeting();
+    channel_.await_handshake();
     if (job == kRoomWatcher) return pipes_.watch_room(rounds, tell);
     if (job == kMessageWatcher) return pipes_.watch_messages(rounds, tell);
     if (job == kAcknowledger) {
       return pipes_.acknowledge_rows(rounds, [&](int round) {
         await(kMessageWatcher, round);
-        progress_.await(freight.readers, round + freight.read_lag);
+        progress_.await(rows.readers, round + rows.read_lag);
       });
     }
     pipes_.send_rows(rounds, {job - kFirstPoster, posters(shape)}, [&](int round, int node) {
-      const int rows = __popc(freight.crossings[round * shape.num_nodes() + node].tokens);
+      const int count = __popc(rows.by_round[round * shape.num_nodes() + node].tokens);
       await(kRoomWatcher, round);
-      progress_.await(freight.writers, round);
-      return size_t(rows) * row_bytes_;
+      progress_.await(rows.writers, round);
+      return size_t(count) * row_bytes_;
     });
   }
 
@@ -111,7 +111,7 @@ class Docks {
 
   const Args& args_;
   const Channel channel_;
-  const Pipes<Wire> pipes_;
+  const Pipes<Transport> pipes_;
   Progress& progress_;
   const int row_bytes_;
 };

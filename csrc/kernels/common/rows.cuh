@@ -5,7 +5,8 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
-#include "csrc/kernels/stage.cuh"
+#include "csrc/kernels/common/stage.cuh"
+#include "csrc/protocol/extent.h"
 
 namespace jax_ep {
 
@@ -97,9 +98,9 @@ __device__ void quantize_in_place(std::byte* buffer, int count, float* scales, b
   if ((block + kWarpSize) * kScaleBlock < count) scales[block + kWarpSize] = late;
 }
 
-__device__ inline void quantize(std::byte* buffer, const Parcel& parcel) {
-  const Quantized& source = parcel.quantized;
-  float* scales = reinterpret_cast<float*>(buffer + parcel.slabs[1].offset);
+__device__ inline void quantize(std::byte* buffer, const PackedRow& packed) {
+  const Quantized& source = packed.quantized;
+  float* scales = reinterpret_cast<float*>(buffer + packed.parts[1].offset);
   switch (source.element) {
     case Element::kFloat32:
       return quantize_in_place<float>(buffer, source.count, scales, source.power_of_two);
@@ -111,39 +112,40 @@ __device__ inline void quantize(std::byte* buffer, const Parcel& parcel) {
 }
 
 // Afterwards the stage holds, or is about to hold, the token as it travels.
-__device__ inline void load_token(Stage& stage, const Parcel& parcel, int token) {
-  const Quantized& source = parcel.quantized;
+__device__ inline void load_token(Stage& stage, const PackedRow& packed, int token) {
+  const Quantized& source = packed.quantized;
   if (source.count == 0) {
-    for (const Slab& slab : parcel) stage.load_row(slab, token);
+    for (const Columns& columns : packed) stage.load_row(columns, token);
     return;
   }
-  stage.load_row(source.slab(), token);
+  stage.load_row(source.columns(), token);
   stage.await_loads();
-  quantize(stage.buffer(), parcel);
+  quantize(stage.buffer(), packed);
   ptx::fence_shared_proxy();  // A bulk store reads it next.
   __syncwarp();
 }
 
-__device__ inline void store_row(Stage& stage, const Parcel& parcel, int row) {
-  for (const Slab& slab : parcel) stage.store_row(slab, row);
+__device__ inline void store_row(Stage& stage, const PackedRow& packed, int row) {
+  for (const Columns& columns : packed) stage.store_row(columns, row);
 }
 
 // Writes the stage's token to each of its rows. `last` is at `index` in `incoming`.
-__device__ inline void place_token(Stage& stage, const Parcel& parcel, const Incoming* incoming,
-                                   const Incoming& last, int index) {
+template <typename Incoming>
+__device__ void scatter_token(Stage& stage, const PackedRow& packed, const Incoming* incoming,
+                              const Incoming& last, int index) {
   deal(
       incoming, {index + 1 - last.closes, index + 1}, Team{},
       [](const Incoming& entry) { return entry.row >= 0; },
-      [&](const Incoming& entry, int) { store_row(stage, parcel, entry.row); });
+      [&](const Incoming& entry, int) { store_row(stage, packed, entry.row); });
   stage.await_loads();
 }
 
-// The team's warps set every word of the slab's output in `rows`.
-__device__ inline void fill_rows(const Slab& slab, Range rows, uint32_t value, Team team) {
+// The team's warps set every word of the output in `rows`.
+__device__ inline void fill_rows(const Columns& columns, Range rows, uint32_t value, Team team) {
   // Row r goes to member r % size, so that many short ranges still spread over the team.
   const int skip = (team.member + team.size - rows.begin % team.size) % team.size;
   for (int row = rows.begin + skip; row < rows.end; row += team.size) {
-    fill_by_lanes(slab.output(row), value, slab.bytes);
+    fill_by_lanes(columns.output(row), value, columns.bytes);
   }
 }
 
@@ -159,9 +161,11 @@ __device__ void for_each_padding(const Extent* extents, int local, bool with_tai
 }
 
 // Every warp of the grid takes part.
-__device__ inline void pad(const Parcel& parcel, const Extent* extents, int local, bool with_tail) {
+__device__ inline void pad(const PackedRow& packed, const Extent* extents, int local,
+                           bool with_tail) {
   for_each_padding(extents, local, with_tail, [&](Range rows) {
-    for (const Slab& slab : parcel) fill_rows(slab, rows, slab.padding, all_warps_of_grid());
+    for (const Columns& columns : packed)
+      fill_rows(columns, rows, columns.padding, all_warps_of_grid());
   });
 }
 
@@ -172,22 +176,23 @@ __device__ inline void pad(float* weights, const Extent* extents, int local) {
 }
 
 // A block that fails poisons all of the result, since it cannot know what the others lack.
-__device__ inline void poison(const Parcel& parcel, int rows) {
-  for (const Slab& slab : parcel) fill_rows(slab, {0, rows}, kPoison, all_warps_of_block());
+__device__ inline void poison(const PackedRow& packed, int rows) {
+  for (const Columns& columns : packed)
+    fill_rows(columns, {0, rows}, kPoison, all_warps_of_block());
 }
 
 __device__ inline void poison(float* weights, int size) {
   for_each_by_threads({0, size}, [&](int i) { weights[i] = __uint_as_float(kPoison); });
 }
 
-inline Signature signature_of(Operation operation, const Site& site, const Parcel& parcel,
-                              int kind = 0) {
-  return parcel.signature(operation, site.num_tokens, site.num_rows, kind);
+inline Signature signature_of(Operation operation, const LaunchContext& context,
+                              const PackedRow& packed, int kind = 0) {
+  return packed.signature(operation, context.num_tokens, context.num_rows, kind);
 }
 
-inline Signature signature_of(const Site& site, const WeightsCall& call) {
-  return sign(call.collects ? Operation::kCollectWeights : Operation::kDispatchWeights,
-              site.num_tokens, {site.num_rows});
+inline Signature signature_of(const LaunchContext& context, const WeightsOp& op) {
+  return sign(op.collects ? Operation::kCollectWeights : Operation::kDispatchWeights,
+              context.num_tokens, {context.num_rows});
 }
 
 }  // namespace jax_ep

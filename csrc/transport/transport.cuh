@@ -7,9 +7,9 @@
 
 namespace jax_ep {
 
-class Wire {
+class Transport {
  public:
-  __device__ explicit Wire(const Call& call) : call_(call) {}
+  __device__ explicit Transport(const Call& call) : call_(call) {}
 
   __device__ bool ok() const { return all(call_.ok()); }
   __device__ Signature signature() const { return call_.signature(); }
@@ -19,23 +19,25 @@ class Wire {
     return ok();
   }
 
-  // Where to write a load before it is put: at a near peer itself, or else in this rank's window.
-  __device__ std::byte* outbox(int peer, const Load& load) const {
-    if (link().is_near(peer)) return link().translate(load.to, window_of_near(peer));
-    return link().simulation.is_timed() ? link().translate(load.to, link().peer(peer).window)
-                                        : load.from;
+  // Where to write data before their put: at a near peer itself, or else in this rank's window.
+  __device__ std::byte* send_buffer(int peer, const Put& request) const {
+    if (handle().is_near(peer)) return handle().translate(request.to, window_of_near(peer));
+    return handle().simulation.is_timed()
+               ? handle().translate(request.to, handle().peer(peer).window)
+               : request.from;
   }
 
   __device__ uint64_t wait(Flag& ours, uint64_t wanted, int peer, Phase phase) const {
-    const bool far = !link().is_near(peer), simulated = far && link().simulation.enabled;
-    if (simulated && phase == Phase::kCredit && link().simulation.sabotage == Sabotage::kSkipCredit)
+    const bool far = !handle().is_near(peer), simulated = far && handle().simulation.enabled;
+    if (simulated && phase == Phase::kCredit &&
+        handle().simulation.sabotage == Sabotage::kSkipCredit)
       return wanted;
     uint64_t seen;
     const auto is_over = [&] {
       // Pairs with the release in put(), or with the network's add. System scope.
       seen = SystemAtomic<uint64_t>(ours.seen).load(cuda::memory_order_acquire);
       if (all(reached(seen, wanted))) return true;
-      if (simulated) simulated::deliver(link(), peer, ours);
+      if (simulated) simulated::deliver(handle(), peer, ours);
       if (far) __nanosleep(200);  // Many warps may wait here, for much longer than this.
       return false;
     };
@@ -45,24 +47,25 @@ class Wire {
   }
 
   // Publishes all that this warp has written, or has seen written.
-  __device__ void put(int peer, const Load& load, Flag& theirs, Flag& ours, uint64_t stamp) const {
+  __device__ void put(int peer, const Put& request, Flag& theirs, Flag& ours,
+                      uint64_t stamp) const {
     __syncwarp();
     if (!ok()) return;
-    if (link().is_near(peer)) {
-      uint64_t& word = *link().translate(&theirs.seen, window_of_near(peer));
+    if (handle().is_near(peer)) {
+      uint64_t& word = *handle().translate(&theirs.seen, window_of_near(peer));
       // Pairs with the acquire in wait(). System scope: the reader is another GPU.
       if (this_lane() == 0) SystemAtomic<uint64_t>(word).store(stamp, cuda::memory_order_release);
       return;
     }
-    // Only an addition is ordered after its load under adaptive routing; a store is not.
+    // Only an addition is ordered after its data under adaptive routing; a store is not.
     uint64_t add = 0;
     if (this_lane() == 0)
       add = stamp - DeviceAtomic<uint64_t>(ours.raised).exchange(stamp, kRelaxed);
     add = __shfl_sync(kAllLanes, add, 0);
-    if (load.bytes > 0) __threadfence_system();  // The NIC reads the load.
-    if (!link().simulation.enabled) {
-      nvshmem::put(link().peer(peer).pe, load, &theirs.seen, add);
-    } else if (!simulated::put(link(), peer, load, theirs, add)) {
+    if (request.bytes > 0) __threadfence_system();  // The NIC reads the data.
+    if (!handle().simulation.enabled) {
+      nvshmem::put(handle().peer(peer).pe, request, &theirs.seen, add);
+    } else if (!simulated::put(handle(), peer, request, theirs, add)) {
       call_.fail(Cause::kMisuse, peer);
     }
   }
@@ -79,9 +82,9 @@ class Wire {
     if (this_lane() == 0) flushed.store(seen, cuda::memory_order_release);
   }
 
-  __device__ const Link& link() const { return call_.link(); }
+  __device__ const DeviceHandle& handle() const { return call_.handle(); }
   __device__ std::byte* window_of_near(int peer) const {
-    return link().windows[peer - link().first_of_node()];
+    return handle().windows[peer - handle().first_of_node()];
   }
 
   const Call call_;

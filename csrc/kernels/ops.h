@@ -8,9 +8,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "csrc/protocol/routes.h"
-#include "csrc/protocol/slabs.h"
-#include "csrc/transport/link.h"
+#include "csrc/protocol/packed_row.h"
+#include "csrc/transport/device_handle.h"
 
 namespace jax_ep {
 
@@ -19,18 +18,18 @@ namespace jax_ep {
 enum class Half { kWhole, kSend, kReceive };
 
 // What every call has.
-struct Site {
+struct LaunchContext {
   cudaStream_t stream;
-  const Link& link;
+  const DeviceHandle& handle;
   Half half;
   int num_tokens;
   int num_rows;
-  std::byte* routes;    // ThroughputRoutes, or SentRoutes.
+  std::byte* routes;    // throughput::Routes, or SentRoutes.
   std::byte* received;  // ReceivedRoutes.
   Receipt* receipt;
 };
 
-struct PlanCall {
+struct PlanOp {
   const int32_t* expert_ids;  // [num_tokens][top_k]
   int capacity;
   Divider alignment;
@@ -42,42 +41,43 @@ struct PlanCall {
   constexpr int aligned(int rows) const { return (rows + alignment - 1) / alignment * alignment; }
 };
 
-struct DispatchCall {
-  Cargo cargo;
+struct DispatchOp {
+  Payload payload;
   bool zero_tail;
 };
 
-struct CombineCall {
-  Slab slab;
+struct CombineOp {
+  Columns columns;
   Element element;
   const float* weights;  // One for each row, or null for all ones.
-  // The weights are [num_tokens][top_k], and travel with the greeting. Only on one node.
+  // The weights are [num_tokens][top_k], and travel with the handshake. Only on one node.
   bool weights_by_token = false;
 };
 
-struct WeightsCall {
+struct WeightsOp {
   const float* from;
   float* to;
   bool collects;  // From [num_rows] to [num_tokens][top_k], and not the other way.
 };
 
 namespace throughput {
-cudaError_t enqueue(const Site& site, const PlanCall& call);
-cudaError_t enqueue(const Site& site, const DispatchCall& call);
-cudaError_t enqueue(const Site& site, const CombineCall& call);
-cudaError_t enqueue(const Site& site, const WeightsCall& call);
+cudaError_t enqueue(const LaunchContext& context, const PlanOp& op);
+cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op);
+cudaError_t enqueue(const LaunchContext& context, const CombineOp& op);
+cudaError_t enqueue(const LaunchContext& context, const WeightsOp& op);
 }  // namespace throughput
 
 namespace latency {
-cudaError_t enqueue(const Site& site, const PlanCall& call);
-cudaError_t enqueue(const Site& site, const DispatchCall& call);
-cudaError_t enqueue(const Site& site, const CombineCall& call);
-cudaError_t enqueue(const Site& site, const WeightsCall& call);
+cudaError_t enqueue(const LaunchContext& context, const PlanOp& op);
+cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op);
+cudaError_t enqueue(const LaunchContext& context, const CombineOp& op);
+cudaError_t enqueue(const LaunchContext& context, const WeightsOp& op);
 }  // namespace latency
 
 template <typename Call>
-cudaError_t enqueue(const Site& site, const Call& call) {
-  return site.half == Half::kWhole ? throughput::enqueue(site, call) : latency::enqueue(site, call);
+cudaError_t enqueue(const LaunchContext& context, const Call& op) {
+  return context.half == Half::kWhole ? throughput::enqueue(context, op)
+                                      : latency::enqueue(context, op);
 }
 
 // For loading them ahead of use. Each file of kernels lists its own.

@@ -2,9 +2,9 @@
 // copy where the GPU and the addresses allow it, and by the warp's own vector accesses elsewhere.
 #pragma once
 
-#include "csrc/kernels/calls.h"
-#include "csrc/kernels/ptx.cuh"
-#include "csrc/kernels/warp.cuh"
+#include "csrc/kernels/common/ptx.cuh"
+#include "csrc/kernels/common/warp.cuh"
+#include "csrc/kernels/ops.h"
 #include "csrc/protocol/teams.h"
 
 namespace jax_ep {
@@ -34,8 +34,8 @@ struct Copy {
 // The whole warp calls every method.
 class Stage {
  public:
-  __device__ Stage(std::byte* buffer, ptx::Barrier& loaded, const Link& link)
-      : buffer_(buffer), loaded_(loaded), bulk_(ptx::kHasBulkCopies && link.bulk_copies) {
+  __device__ Stage(std::byte* buffer, ptx::Barrier& loaded, const DeviceHandle& handle)
+      : buffer_(buffer), loaded_(loaded), bulk_(ptx::kHasBulkCopies && handle.bulk_copies) {
     if (leader()) {
       loaded_.init(1);
       ptx::fence_shared_proxy();
@@ -47,12 +47,12 @@ class Stage {
 
   __device__ std::byte* buffer() const { return buffer_; }
 
-  __device__ void load_row(const Slab& slab, int row) {
-    load(slab.offset, slab.input(row), slab.bytes);
+  __device__ void load_row(const Columns& columns, int row) {
+    load(columns.offset, columns.input(row), columns.bytes);
   }
 
-  __device__ void store_row(const Slab& slab, int row) {
-    store(slab.output(row), slab.offset, slab.bytes, ptx::Reuse::kStream);
+  __device__ void store_row(const Columns& columns, int row) {
+    store(columns.output(row), columns.offset, columns.bytes, ptx::Reuse::kStream);
   }
 
   // To be called once a lane has acquired the slot's signal.

@@ -1,0 +1,61 @@
+// What `plan` leaves in XLA's buffers for the other calls of latency mode.
+#pragma once
+
+#include "csrc/protocol/extent.h"
+#include "csrc/wire/messages.h"
+#include "csrc/wire/shape.h"
+
+namespace jax_ep::latency {
+
+// An assignment to this rank. Those of one token are consecutive, and share one row in transit.
+struct alignas(16) Incoming {
+  int32_t row;
+  int32_t slot;     // In the message of rows.
+  int32_t request;  // In the message of plan.
+  uint16_t rank;    // The sender.
+  uint8_t unused;
+  uint8_t closes;  // On a token's last entry, the number of its entries; else 0.
+};
+
+// One for each top-k position of each token.
+struct alignas(16) Outgoing {
+  int32_t rank;     // -1 if it has no expert.
+  int32_t request;  // In the message to that rank.
+  int32_t slot;     // In the message of rows.
+  bool is_first;    // Of the token's assignments to that rank.
+  bool is_last;     // Of all the token's positions.
+  uint16_t unused;
+};
+
+// What one rank sends to this one.
+struct Source {
+  Range incoming;
+  Range slots;  // As in its `PlanHeader`.
+};
+
+// Known from this rank's ids alone, so rows can leave before any peer has been heard from.
+struct SentRoutes {
+  Region<PlanHeader> headers;  // [1][rank]
+  Region<Outgoing> outgoing;
+
+  constexpr SentRoutes(const Shape& shape, int tokens)
+      : headers{0, 1, size_t(shape.num_ranks)},
+        outgoing{headers.end(16), 1, size_t(tokens) * shape.top_k} {}
+
+  constexpr size_t bytes() const { return outgoing.end(16); }
+};
+
+struct ReceivedRoutes {
+  Region<Extent> extents;
+  Region<Source> sources;
+  Region<Incoming> incoming;  // By source. A dropped assignment has row -1.
+
+  constexpr ReceivedRoutes(const Shape& shape, int tokens)
+      : extents{0, 1, size_t(shape.local_experts())},
+        sources{extents.end(16), 1, size_t(shape.num_ranks)},
+        incoming{sources.end(16), 1, size_t(shape.num_ranks) * tokens * shape.top_k} {}
+
+  constexpr size_t bytes() const { return incoming.end(16); }
+};
+
+}  // namespace jax_ep::latency
