@@ -24,7 +24,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED PATHS ${nanobind}/cmake NO_DEFAULT_PATH)
 
 # As in csrc/BUILD, the folders are the list of sources.
-file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cu csrc/runtime/*.cc)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cu csrc/runtime/*.cc csrc/testing/*.cc)
 file(GLOB module_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/python/*.cc)
 # With a static runtime and no link to libcuda, the module loads on a machine with no driver.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

@@ -17,8 +17,8 @@ else
 endif
 # A lone GPU stands in for eight, if it can be shared.
 SHARED := $(and $(filter 1,$(GPUS)),$(shell command -v nvidia-cuda-mps-control))
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard bazel/*.py) $(shell find csrc -type f)
-NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard bazel/*.py) jax_ep/_core/constants.h $(shell find csrc -type f)
+NATIVE := $(shell find csrc jax_ep tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-gpu lint format bazel
 

@@ -2,7 +2,7 @@ load("//bazel:defs.bzl", "cuda_library")
 
 package(default_visibility = ["//visibility:public"])
 
-PROTOCOL = glob(["wire/*.h", "protocol/*.h"])
+PROTOCOL = glob(["wire/*.h", "protocol/*.h"]) + ["//jax_ep:_core/constants.h"]
 
 # Plain C++: no CUDA, NVSHMEM or XLA.
 cc_library(
@@ -13,7 +13,7 @@ cc_library(
 cuda_library(
     name = "kernels",
     srcs = glob(["**/*.cu"]),
-    hdrs = PROTOCOL + glob(["transport/*.h", "kernels/*.h", "**/*.cuh"]),
+    hdrs = PROTOCOL + glob(["transport/*.h", "kernels/*.h", "testing/simulated_network.h", "**/*.cuh"]),
     deps = ["@deps//:nvshmem_libs"],
 )
 
@@ -25,6 +25,13 @@ cc_library(
 )
 
 cc_library(
+    name = "testing",
+    srcs = glob(["testing/*.cc"]),
+    hdrs = glob(["testing/*.h"]),
+    deps = [":runtime"],
+)
+
+cc_library(
     name = "ffi",
     srcs = glob(["ffi/*.cc"]),
     hdrs = glob(["ffi/*.h"]),
@@ -33,7 +40,7 @@ cc_library(
 
 cc_library(
     name = "python",
-    srcs = glob(["python/*.cc"]),
-    deps = [":ffi", "@deps//:nanobind_lib"],
+    srcs = glob(["python/*"]),
+    deps = [":ffi", ":testing", "@deps//:nanobind_lib"],
     alwayslink = True,
 )

@@ -1,5 +1,7 @@
 load("//bazel:defs.bzl", "HAS_CUDA")
 
+exports_files(["_core/constants.h"])
+
 cc_binary(
     name = "_cuda.so",
     linkshared = True,
@@ -8,6 +10,6 @@ cc_binary(
 
 filegroup(
     name = "jax_ep",
-    srcs = glob(["**/*.py", "data/*"]) + ([":_cuda.so"] if HAS_CUDA else []),
+    srcs = glob(["**/*.py", "**/*.h", "data/*"]) + ([":_cuda.so"] if HAS_CUDA else []),
     visibility = ["//visibility:public"],
 )

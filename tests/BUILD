@@ -36,7 +36,7 @@ pytest_test(
         name = name,
         srcs = ["expect.h", "gpu/%s.cc" % name, "gpu/world.h"],
         tags = ["exclusive", "gpu", "local"],
-        deps = ["//csrc:runtime"],
+        deps = ["//csrc:testing"],
     )
     for name in ("streams_test", "threads_test")
 ]

@@ -38,7 +38,7 @@ class Setup(NamedTuple):
             return {}
         # Small buffers too, so that small tests go round every pipe and split every row.
         simulation = tuning.Simulation(hostile=True, latency_us=2)
-        return {"simulation": simulation, "message_bytes": 2048, "spare_lane_bytes": 0}
+        return {"simulation": simulation, "message_bytes": 2048, "spare_set_bytes": 0}
 
 
 class Ranks(contextlib.ExitStack):

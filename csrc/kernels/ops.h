@@ -41,13 +41,15 @@ struct PlanOp {
   constexpr int aligned(int rows) const { return (rows + alignment - 1) / alignment * alignment; }
 };
 
+// In latency mode the first packed row is what the send half sends. The others are for the spare
+// set: the same bytes again, and then the rest.
 struct DispatchOp {
-  Payload payload;
+  std::vector<PackedRow> packed_rows;
   bool zero_tail;
 };
 
 struct CombineOp {
-  Columns columns;
+  std::vector<PackedRow> packed_rows;  // As in `DispatchOp`, with one part each.
   Element element;
   const float* weights;  // One for each row, or null for all ones.
   // The weights are [num_tokens][top_k], and travel with the handshake. Only on one node.
@@ -74,8 +76,8 @@ cudaError_t enqueue(const LaunchContext& context, const CombineOp& op);
 cudaError_t enqueue(const LaunchContext& context, const WeightsOp& op);
 }  // namespace latency
 
-template <typename Call>
-cudaError_t enqueue(const LaunchContext& context, const Call& op) {
+template <typename Op>
+cudaError_t enqueue(const LaunchContext& context, const Op& op) {
   return context.half == Half::kWhole ? throughput::enqueue(context, op)
                                       : latency::enqueue(context, op);
 }

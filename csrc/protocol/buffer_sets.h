@@ -8,20 +8,19 @@
 
 #include <cstdint>
 
+#include "jax_ep/_core/constants.h"
+
 namespace jax_ep {
 
 inline constexpr int kSpareSet = 0;
 inline constexpr int kNoSet = -1;
-// With the spare. Two take turns, so a credit travels beside the next call's rows and costs no
-// time.
-inline constexpr int kRowSets = 3;
-inline constexpr int kControlSets = 5;  // For plan and the weights.
 
 // From a send half to its receive half, through one of XLA's buffers.
 struct alignas(16) Receipt {
   uint64_t number;
   int64_t set;
 };
+static_assert(sizeof(Receipt) == kReceiptBytes);
 
 // What one launch of a kernel is to do.
 enum class SendPolicy {

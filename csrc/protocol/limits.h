@@ -11,8 +11,6 @@
 
 namespace jax_ep {
 
-inline constexpr int kMaxTopK = 255;  // Incoming::closes counts a token's rows in one byte.
-
 inline void check_limits(const Shape& shape) {
   const auto at_most = [](const char* name, int value, int limit) {
     if (value <= limit) return;
@@ -32,11 +30,11 @@ inline void check_limits(const Shape& shape) {
   at_most("`max_tokens`", shape.latency_tokens, tokens);
 
   const auto is_slot = [](int bytes) {
-    return bytes % 128 == 0 && 256 <= bytes && bytes <= kMaxSlotBytes;
+    return bytes % kLineBytes == 0 && kMinSlotBytes <= bytes && bytes <= kMaxSlotBytes;
   };
   if (std::min(shape.dispatch_ring_bytes, shape.combine_ring_bytes) < kMaxSlotBytes ||
       !is_slot(shape.row_bytes) || !is_slot(shape.spare_row_bytes) || shape.round_tokens < 1 ||
-      shape.round_tokens > kWarpSize) {
+      shape.round_tokens > kMaxRoundTokens) {
     throw std::invalid_argument("The rings, rows or rounds of this tuning are out of range.");
   }
 }

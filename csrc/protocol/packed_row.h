@@ -1,9 +1,12 @@
-// How rows of any number and width are cut and packed to fit a slot. Each packed row is one launch.
+// The part of a token that travels in one slot, and so in one launch. jax_ep/_backends/packing.py
+// decides how rows are cut and packed.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "csrc/protocol/stamps.h"
@@ -14,8 +17,6 @@ namespace jax_ep {
 enum class Element { kFloat32, kFloat16, kBFloat16 };
 
 constexpr int size_of(Element element) { return element == Element::kFloat32 ? 4 : 2; }
-
-inline constexpr int kScaleBlock = 128;  // FP8 values that share a scale.
 
 // Some columns of an array that a call reads, and of the array that it writes.
 struct Columns {
@@ -43,8 +44,6 @@ struct Quantized {
 
 // The columns that travel together in one slot. With `quantized`, they are its values and scales.
 struct PackedRow {
-  static constexpr int kMaxParts = 4;
-
   Columns parts[kMaxParts];
   int num_parts;
   int bytes;
@@ -53,9 +52,19 @@ struct PackedRow {
   constexpr const Columns* begin() const { return parts; }
   constexpr const Columns* end() const { return parts + num_parts; }
 
+  constexpr int64_t bytes_without_padding() const {
+    int64_t sum = 0;
+    for (const Columns& part : *this) sum += part.bytes;
+    return sum;
+  }
+
+  constexpr bool fits(int64_t slot_bytes) const {
+    return bytes <= slot_bytes && stage_bytes() <= kMaxSlotBytes;
+  }
+
   // What it needs of shared memory.
   constexpr int stage_bytes() const {
-    return round_up<int>(std::max<int>(bytes, quantized.columns().bytes), 128);
+    return round_up<int>(std::max<int>(bytes, quantized.columns().bytes), kLineBytes);
   }
 
   // All that decides how ranks read each other's slots.
@@ -74,67 +83,38 @@ struct PackedRow {
 
 // All that one call moves.
 struct Payload {
-  std::vector<Columns> parts;
-  Quantized quantized = {};
+  std::vector<Columns> arrays;
+  Quantized quantized = {};  // If so, the arrays are its values and scales.
 };
 
-// Calls `visit(begin, size)` for the fewest pieces of at most `limit`, of about equal size.
-template <typename Visit>
-void for_each_piece(int64_t size, int64_t limit, Visit visit) {
-  if (size == 0) return;
-  const int64_t each = round_up<int64_t>(ceil_div(size, ceil_div(size, limit / 128 * 128)), 128);
-  for (int64_t begin = 0; begin < size; begin += each) visit(begin, std::min(each, size - begin));
-}
+// Some bytes of each row of one array. Pieces come in the order of their packed rows.
+struct Piece {
+  int64_t packed_row;
+  int64_t array;
+  int64_t begin;
+  int64_t bytes;
+};
 
-constexpr Columns slice(Columns columns, int64_t begin, int64_t bytes) {
-  return {columns.from ? columns.from + begin : nullptr,
-          columns.to ? columns.to + begin : nullptr,
-          columns.stride,
-          bytes,
-          0,
-          columns.padding};
-}
-
-inline std::vector<PackedRow> pack_quantized(const Payload& payload, int limit) {
-  const Quantized& whole = payload.quantized;
-  const int element = size_of(whole.element);
-  const int blocks = (limit - kVectorBytes) / (kScaleBlock + sizeof(float));
-  std::vector<PackedRow> packed_rows;
-  for_each_piece(whole.count, std::min(blocks * kScaleBlock, kMaxSlotBytes / element),
-                 [&](int64_t begin, int64_t count) {
-                   const auto scale_bytes = [](int64_t values) {
-                     return 4 * ceil_div<int64_t>(values, kScaleBlock);
-                   };
-                   PackedRow& packed = packed_rows.emplace_back();
-                   packed.quantized = {whole.from + begin * element, whole.stride, count,
-                                       whole.element, whole.power_of_two};
-                   packed.add(slice(payload.parts[0], begin, count));
-                   packed.add(slice(payload.parts[1], scale_bytes(begin), scale_bytes(count)));
-                 });
-  return packed_rows;
-}
-
-// `limit` is a multiple of 128, from 256 to kMaxSlotBytes. No packed row holds two pieces of one
-// slab.
-inline std::vector<PackedRow> pack(const Payload& payload, int limit) {
-  if (payload.quantized.count > 0) return pack_quantized(payload, limit);
-  std::vector<PackedRow> packed_rows;
-  for (const Columns& columns : payload.parts) {
-    for_each_piece(columns.bytes, limit, [&](int64_t begin, int64_t bytes) {
-      if (packed_rows.empty() || begin > 0 ||
-          packed_rows.back().num_parts == PackedRow::kMaxParts ||
-          packed_rows.back().bytes + bytes > limit) {
-        packed_rows.emplace_back();
-      }
-      packed_rows.back().add(slice(columns, begin, bytes));
-    });
+inline std::vector<PackedRow> pack(const Payload& payload, std::span<const Piece> pieces) {
+  std::vector<PackedRow> rows;
+  for (const auto [number, array, begin, bytes] : pieces) {
+    if (number == std::ssize(rows)) rows.emplace_back();
+    PackedRow& row = rows.at(number);
+    const Columns& whole = payload.arrays.at(array);
+    if (begin + bytes > whole.bytes || row.num_parts == kMaxParts)
+      throw std::invalid_argument("a piece lies outside its array or its packed row");
+    row.add({.from = whole.from ? whole.from + begin : nullptr,
+             .to = whole.to ? whole.to + begin : nullptr,
+             .stride = whole.stride,
+             .bytes = bytes,
+             .padding = whole.padding});
+    if (payload.quantized.count > 0 && array == 0) {
+      row.quantized = payload.quantized;
+      row.quantized.from += begin * size_of(row.quantized.element);
+      row.quantized.count = bytes;
+    }
   }
-  return packed_rows;
-}
-
-// The same columns, in narrower parcels.
-inline std::vector<PackedRow> repack(const PackedRow& packed, int limit) {
-  return pack({{packed.begin(), packed.end()}, packed.quantized}, limit);
+  return rows;
 }
 
 }  // namespace jax_ep

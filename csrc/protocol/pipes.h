@@ -7,7 +7,6 @@
 
 namespace jax_ep {
 
-inline constexpr int kRowPipeSlots = 8;
 inline constexpr int kControlPipeSlots =
     2;  // One holds all that plan or the weights send in a call.
 

@@ -128,12 +128,35 @@ constexpr Stages stages_for(const Shape& shape, int slot_bytes, int warps, int m
 // The network's code needs more registers.
 constexpr int max_combine_warps(bool has_network) { return has_network ? 28 : kMaxWarps; }
 
+// Combine has two pipelines, each of stages and adders.
+enum class CombineRole { kFold, kSum, kAddForFold, kAddForSum, kGiveCredit, kServePipes };
+
+struct CombineWarp {
+  CombineRole role;
+  Team team;  // Of the warps with that role.
+};
+
 struct CombineTeams {
   Ring ring;  // No shorter than a batch, whose sums wait for all of its partials.
   Stages stages;
   int fold_stages;  // The others sum.
   int adders;       // In each of the two pipelines.
   int helpers;      // One that gives the node credit, then those that serve the pipes.
+
+  // The stages are the first warps, so these number both.
+  constexpr Range folding() const { return {0, fold_stages}; }
+  constexpr Range summing() const { return {fold_stages, stages.count}; }
+
+  // The warps take the roles in the order of the enumeration.
+  constexpr CombineWarp role_of(int warp) const {
+    using enum CombineRole;
+    if (warp < fold_stages) return {kFold, {warp, fold_stages}};
+    if (warp < stages.count) return {kSum, {warp - fold_stages, summing().size()}};
+    if ((warp -= stages.count) < adders) return {kAddForFold, {warp, adders}};
+    if ((warp -= adders) < adders) return {kAddForSum, {warp, adders}};
+    if ((warp -= adders) == 0) return {kGiveCredit, {}};
+    return {kServePipes, {warp - 1, helpers - 1}};
+  }
 
   constexpr int warps() const { return stages.count + 2 * adders + helpers; }
   constexpr int shared_bytes() const { return stages.shared_bytes(); }

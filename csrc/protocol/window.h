@@ -20,12 +20,8 @@ struct WaitTimer {
 
 // What this rank knows of another.
 struct Peer {
-  std::byte* window;  // Null if it is not mapped.
-  int64_t pe;         // Its number in NVSHMEM.
-  // Sent to it, as the simulated network counts.
-  uint64_t row_bytes;
-  uint64_t control_bytes;
-  uint64_t messages;
+  std::byte* window;                       // Null if it is not mapped.
+  int64_t pe;                              // Its number in NVSHMEM.
   WaitTimer waited[int(Awaited::kCount)];  // If the group keeps counters.
 };
 
@@ -34,8 +30,7 @@ struct LocalState {
   BufferSetPool<kRowSets> row_sets;
   BufferSetPool<kControlSets> control_sets;
   History history;
-  uint32_t blocks_done;      // Of the running latency kernel.
-  uint64_t link_free_at[2];  // In the simulated network: the rank's link, and a slow one.
+  uint32_t blocks_done;  // Of the running latency kernel.
 };
 
 // Regions that are written before a call's handshake exist twice, and alternate with its parity.

@@ -10,11 +10,11 @@
 #include "csrc/protocol/latency_routes.h"
 #include "csrc/protocol/limits.h"
 #include "csrc/protocol/throughput_routes.h"
+#include "csrc/python/testing.h"
 #include "csrc/runtime/device.h"
 #include "csrc/runtime/endpoint.h"
 #include "csrc/runtime/status.h"
 #include "csrc/runtime/symmetric_heap.h"
-#include "csrc/testing/sm_partition.h"
 
 namespace jax_ep {
 namespace {
@@ -38,7 +38,6 @@ void bind_devices(nb::module_& m) {
       .def_ro("shared_bytes", &DeviceInfo::shared_bytes)
       .def_ro("free_bytes", &DeviceInfo::free_bytes);
   m.def("describe_device", describe_device);
-  m.def("confine_kernels", confine_kernels);
   m.def("enable_peer_access", enable_peer_access);
   m.def("allocate_window",
         [](int device, size_t bytes) { return address(allocate_window(device, bytes)); });
@@ -86,6 +85,8 @@ void bind_shape(nb::module_& m) {
       .def("check_limits", check_limits)
       .def_prop_ro("has_network", &Shape::has_network)
       .def_ro("latency_tokens", &Shape::latency_tokens)
+      .def_ro("row_bytes", &Shape::row_bytes)
+      .def_ro("spare_row_bytes", &Shape::spare_row_bytes)
       .def_prop_ro("window_bytes", [](const Shape& shape) { return window_layout(shape).bytes; })
       .def("throughput_route_bytes",
            [](const Shape& shape, int tokens, int rows) {
@@ -97,27 +98,18 @@ void bind_shape(nb::module_& m) {
       });
 }
 
-void bind_simulation(nb::module_& m) {
-  nb::class_<Simulation>(m, "Simulation")
-      .def(nb::init<bool, bool, uint64_t, double, int>(), "enabled"_a, "hostile"_a, "latency_ns"_a,
-           "ns_per_byte"_a, "slow_peer"_a);
-}
-
 void bind_counts(nb::module_& m) {
-  nb::class_<Peer>(m, "Peer")
-      .def_ro("row_bytes", &Peer::row_bytes)
-      .def_ro("control_bytes", &Peer::control_bytes)
-      .def_ro("messages", &Peer::messages)
-      .def_prop_ro("waited_ns", [](const Peer& peer) {
-        std::vector<uint64_t> times;
-        for (const WaitTimer& watch : peer.waited) times.push_back(watch.ns);
-        return times;
-      });
+  nb::class_<Peer>(m, "Peer").def_prop_ro("waited_ns", [](const Peer& peer) {
+    std::vector<uint64_t> times;
+    for (const WaitTimer& watch : peer.waited) times.push_back(watch.ns);
+    return times;
+  });
   nb::class_<Counts>(m, "Counts").def_ro("peers", &Counts::peers).def_ro("loads", &Counts::loads);
   m.def("read_counts", read_counts, kMayBlock);
 }
 
 void bind_endpoints(nb::module_& m) {
+  nb::class_<Rig>(m, "Rig");
   nb::class_<LaunchGate>(m, "LaunchGate").def(nb::new_([](int device, int num_ranks) {
     return std::make_shared<LaunchGate>(device, num_ranks);
   }));
@@ -125,15 +117,14 @@ void bind_endpoints(nb::module_& m) {
       "open_endpoint",
       [](uint64_t group, int device, int rank, const Shape& shape,
          const std::vector<uintptr_t>& addresses, const std::vector<int>& pes, double timeout,
-         bool bulk, uint64_t calls_made, const Simulation& simulation, bool counters,
-         std::shared_ptr<LaunchGate> gate) {
+         bool bulk, bool counters, std::shared_ptr<LaunchGate> gate, std::shared_ptr<Rig> rig) {
         std::vector<std::byte*> windows;
         for (const uintptr_t window : addresses) windows.push_back(pointer(window));
-        open_endpoint({group, device, rank, shape, windows, pes, timeout, bulk, calls_made,
-                       simulation, counters, gate});
+        open_endpoint(
+            {group, device, rank, shape, windows, pes, timeout, bulk, counters, gate, rig});
       },
       "group"_a, "device"_a, "rank"_a, "shape"_a, "windows"_a, "pes"_a, "timeout"_a,
-      "bulk_copies"_a, "calls_made"_a, "simulation"_a, "counters"_a, "gate"_a.none(), kMayBlock);
+      "bulk_copies"_a, "counters"_a, "gate"_a.none(), "rig"_a.none(), kMayBlock);
   m.def("close_endpoint", close_endpoint, kMayBlock);
   m.def("all_faults", all_faults);
 }
@@ -143,6 +134,7 @@ void bind_endpoints(nb::module_& m) {
 
 NB_MODULE(_cuda, m) {
   using namespace jax_ep;
+  nb::set_leak_warnings(false);  // A group may stay open until the process exits.
   m.attr("cuda_version") = std::pair(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
   m.attr("ffi_version") = ffi_version();
   m.def("ffi_handlers", [] {
@@ -154,7 +146,7 @@ NB_MODULE(_cuda, m) {
   bind_devices(m);
   bind_symmetric_heap(m);
   bind_shape(m);
-  bind_simulation(m);
   bind_counts(m);
   bind_endpoints(m);
+  testing::bind(m.def_submodule("testing"));
 }

@@ -40,13 +40,13 @@ void allow_shared_memory(int device) {
   }
 }
 
-void clear_window(const EndpointOptions& options, const WindowLayout& layout) {
+void clear_window(const EndpointOptions& options, const WindowLayout& layout, uint64_t calls_made) {
   const auto upload = [](auto* to, const auto& values) {
     check(cudaMemcpy(to, values.data(), values.size() * sizeof(*to), cudaMemcpyHostToDevice),
           "clear a window");
   };
   // Stamps are compared by difference, so they start beside the call counter.
-  const uint64_t past = stamp(options.calls_made, 0);
+  const uint64_t past = stamp(calls_made, 0);
   const Region<Signals>& signals = layout.node.signals;
   std::vector<Peer> peers;
   for (std::byte* window : options.windows) {
@@ -55,7 +55,7 @@ void clear_window(const EndpointOptions& options, const WindowLayout& layout) {
   std::byte* window = options.windows[options.rank];
   check(cudaMemset(window, 0, layout.bytes), "clear a window");
   upload(layout.call_counters.in(window),
-         std::vector(2 * layout.call_counters.size, 2 * options.calls_made));
+         std::vector(2 * layout.call_counters.size, 2 * calls_made));
   upload(layout.peers.in(window), peers);
   upload(reinterpret_cast<uint64_t*>(signals.in(window)),
          std::vector(signals.count * signals.size * sizeof(Signals) / 8, past));
@@ -87,15 +87,14 @@ bool drain_network(const DeviceHandle& handle, int device) {
 
 }  // namespace
 
-cudaError_t Endpoint::launch(cudaStream_t stream,
-                             const std::function<cudaError_t(const DeviceHandle&)>& enqueue) const {
-  if (!gate) return enqueue(handle);
+cudaError_t Endpoint::launch(cudaStream_t stream, const Enqueue& enqueue) const {
+  const auto attempt = [&](Admission admission) {
+    DeviceHandle admitted = handle;
+    admitted.admission = admission;
+    return rig->launch(stream, [&](cudaStream_t on) { return enqueue(on, admitted); });
+  };
   const std::chrono::nanoseconds timeout(handle.timeout_ns);
-  return gate->launch(handle.rank, stream, timeout, [&](Admission admission) {
-    DeviceHandle gated = handle;
-    gated.admission = admission;
-    return enqueue(gated);
-  });
+  return gate ? gate->launch(handle.rank, stream, timeout, attempt) : attempt({});
 }
 
 Endpoint open_endpoint(const EndpointOptions& options) {
@@ -107,7 +106,8 @@ Endpoint open_endpoint(const EndpointOptions& options) {
   const OnDevice scope(options.device);
   const WindowLayout layout = window_layout(shape);
   allow_shared_memory(options.device);
-  clear_window(options, layout);
+  const auto rig = options.rig ? options.rig : std::make_shared<const Rig>();
+  clear_window(options, layout, rig->calls_made());
   const StatusCell cell = borrow_status(options.device, options.group);
 
   constexpr double kCentury = 3e9;  // Longer timeouts would overflow the clock.
@@ -118,7 +118,7 @@ Endpoint open_endpoint(const EndpointOptions& options) {
                       .local_rank = options.rank % shape.ranks_per_node,
                       .bulk_copies = options.bulk_copies,
                       .keeps_counters = options.keeps_counters,
-                      .simulation = options.simulation,
+                      .stand_in = rig->network(),
                       .timeout_ns = uint64_t(std::min(options.timeout_seconds, kCentury) * 1e9),
                       .group = options.group,
                       .status = cell.status,
@@ -126,7 +126,7 @@ Endpoint open_endpoint(const EndpointOptions& options) {
   std::copy_n(&options.windows[handle.first_of_node()], shape.ranks_per_node, handle.windows);
 
   const std::scoped_lock lock(registry().mutex);
-  return registry().endpoints[{options.group, options.device}] = {handle, options.gate};
+  return registry().endpoints[{options.group, options.device}] = {handle, options.gate, rig};
 }
 
 void close_endpoint(uint64_t group, int device) {
@@ -137,7 +137,7 @@ void close_endpoint(uint64_t group, int device) {
   const DeviceHandle& handle = entry.mapped().handle;
   synchronize(device);
   // After a fault the last credits may never arrive, and the process is about to end.
-  if (handle.shape.has_network() && !handle.simulation.enabled && describe(*handle.fault).empty()) {
+  if (handle.shape.has_network() && !handle.stand_in.state && describe(*handle.fault).empty()) {
     if (!drain_network(handle, device))
       return record_unsent(*handle.fault, handle.rank, handle.group, handle.timeout_ns);
   }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "csrc/runtime/launch_gate.h"
+#include "csrc/runtime/rig.h"
 #include "csrc/transport/device_handle.h"
 
 namespace jax_ep {
@@ -23,19 +24,21 @@ struct EndpointOptions {
   std::vector<int> pes;             // Every rank's number in NVSHMEM, if that carries anything.
   double timeout_seconds;
   bool bulk_copies;
-  uint64_t calls_made;  // Where the call counter starts.
-  Simulation simulation;
   bool keeps_counters = false;
   std::shared_ptr<LaunchGate> gate = nullptr;  // One for all ranks, if they share a process.
+  std::shared_ptr<const Rig> rig = nullptr;
 };
 
 struct Endpoint {
+  // Puts a call's kernels on the stream, with the handle that it is given.
+  using Enqueue = std::function<cudaError_t(cudaStream_t, const DeviceHandle&)>;
+
   DeviceHandle handle;
   std::shared_ptr<LaunchGate> gate;
+  std::shared_ptr<const Rig> rig;
 
-  // Launches one call. `enqueue` puts its kernels on `stream`, with the handle that it is given.
-  cudaError_t launch(cudaStream_t stream,
-                     const std::function<cudaError_t(const DeviceHandle&)>& enqueue) const;
+  // Launches one call.
+  cudaError_t launch(cudaStream_t stream, const Enqueue& enqueue) const;
 };
 
 // Clears the rank's own window. No rank may make a call until all have done this.

@@ -1,15 +1,18 @@
 // A network on one machine that does the worst that NVSHMEM's contract allows.
 //
-// A put only leaves a letter beside the peer's flag. The peer carries it out itself, while it waits
-// on that very flag, and no sooner than the link's latency and rate allow. So a source is read as
-// late as it may be, messages overtake each other freely, and data that nobody waits for never
-// arrives. A hostile network also spoils the destination at once, as an early write may. One that
-// is timed carries only signals: see Simulation::is_timed().
+// A put only records its arguments beside the peer's flag. The peer does the copy while it waits on
+// that very flag, and no sooner than the link's latency and rate allow. So a source is read as late
+// as it may be, messages overtake each other freely, and data that nobody waits for never arrive.
+// A hostile network also spoils the destination at once, as an early write may. One that is timed
+// carries only signals. Every window must be mapped.
+#include "csrc/testing/simulated_network.h"
 #include "csrc/transport/call.cuh"
 #include "csrc/transport/networks.cuh"
 
-namespace jax_ep::simulated {
+namespace jax_ep::stand_in {
 namespace {
+
+using namespace testing;
 
 struct PendingPut {
   enum : uint64_t { kNone, kBeingDelivered };
@@ -24,6 +27,10 @@ static_assert(sizeof(PendingPut) <= sizeof(Flag::scratch));
 
 __device__ PendingPut& pending_put(Flag& flag) {
   return reinterpret_cast<PendingPut&>(flag.scratch);
+}
+
+__device__ NetworkState& state_of(const DeviceHandle& handle) {
+  return *reinterpret_cast<NetworkState*>(handle.stand_in.state);
 }
 
 __device__ bool leader() { return this_lane() == 0; }
@@ -63,17 +70,18 @@ __device__ uint64_t book(const DeviceHandle& handle, int peer, const Put& reques
   const auto count = [](uint64_t& counter, uint64_t n) {
     DeviceAtomic<uint64_t>(counter).fetch_add(n, kRelaxed);
   };
-  Peer& counters = handle.peer(peer);
+  NetworkState& state = state_of(handle);
+  Traffic& counters = reinterpret_cast<Traffic*>(&state + 1)[peer];
   count(request.is_rows ? counters.row_bytes : counters.control_bytes, request.bytes);
   count(counters.control_bytes, sizeof(Flag::seen));
   count(counters.messages, 1);
 
-  const Simulation& simulation = handle.simulation;
+  const Simulation& simulation = state.simulation;
   const bool slow = peer == simulation.slow_peer;
   const int slowdown = slow ? Simulation::kSlowdown : 1;
   const uint64_t now = now_ns(), duration = (request.bytes + sizeof(Flag::seen)) *
                                             simulation.ns_per_byte * slowdown;
-  const DeviceAtomic<uint64_t> free_at(handle.local_state().link_free_at[slow]);
+  const DeviceAtomic<uint64_t> free_at(state.link_free_at[slow]);
   free_at.fetch_max(now, kRelaxed);
   const uint64_t sent = free_at.fetch_add(duration, kRelaxed) + duration;
 
@@ -85,38 +93,44 @@ __device__ uint64_t book(const DeviceHandle& handle, int peer, const Put& reques
 }  // namespace
 
 __device__ bool put(const DeviceHandle& handle, int peer, Put request, Flag& theirs, uint64_t add) {
-  const Sabotage sabotage = handle.simulation.sabotage;
+  const Simulation& simulation = state_of(handle).simulation;
+  const PlantedFault fault = simulation.fault;
   std::byte* window = handle.peer(peer).window;
   Flag& flag = *handle.translate(&theirs, window);
   PendingPut& pending = pending_put(flag);
   const SystemAtomic<uint64_t> due(pending.due);
 
-  if (sabotage == Sabotage::kForeignSource) request.from += handle.layout.bytes;
+  if (fault == PlantedFault::kForeignSource) request.from += handle.layout.bytes;
   if (request.bytes > 0 && !(in_window(handle, request.from, request.bytes) &&
                              in_window(handle, request.to, request.bytes)))
     return false;
   // Two signals in flight on one flag: the receiver could not tell which had come.
   if (__any_sync(kAllLanes, due.load(cuda::memory_order_acquire) != PendingPut::kNone))
     return false;
-  if (sabotage == Sabotage::kLoseCredit && request.to == nullptr) return true;
-  if (handle.simulation.hostile) spoil(handle.translate(request.to, window), request.bytes);
-  if (sabotage == Sabotage::kReuseSource && request.is_rows) spoil(request.from, request.bytes);
-  if (sabotage == Sabotage::kSignalFirst && request.is_rows) request.bytes = 0;
+  if (fault == PlantedFault::kLoseCredit && request.to == nullptr) return true;
+  if (simulation.hostile) spoil(handle.translate(request.to, window), request.bytes);
+  if (fault == PlantedFault::kReuseSource && request.is_rows) spoil(request.from, request.bytes);
+  if (fault == PlantedFault::kSignalFirst && request.is_rows) request.bytes = 0;
   __syncwarp();
 
   if (leader()) {
     pending.to = request.to - handle.window();
     pending.from = request.from - handle.window();
-    pending.bytes = handle.simulation.is_timed() ? 0 : request.bytes;
+    pending.bytes = simulation.is_timed() ? 0 : request.bytes;
     pending.add = add;
-    // Pairs with the acquire in deliver(). System scope: the reader is another process.
+    // Pairs with the acquire in poll(). System scope: the reader is another process.
     due.store(book(handle, peer, request), cuda::memory_order_release);
   }
   __syncwarp();
   return true;
 }
 
-__device__ void deliver(const DeviceHandle& handle, int peer, Flag& ours) {
+__device__ void poll(const DeviceHandle& handle, int peer, Flag& ours) {
+  const bool is_credit = uintptr_t(&ours) % sizeof(Flags) == offsetof(Flags, freed);
+  if (is_credit && state_of(handle).simulation.fault == PlantedFault::kSkipCredit) {
+    if (leader()) SystemAtomic<uint64_t>(ours.seen).fetch_add(stamp(1, 0), kRelaxed);
+    return;
+  }
   PendingPut& pending = pending_put(ours);
   const SystemAtomic<uint64_t> due(pending.due);
   bool claimed = false;
@@ -142,4 +156,4 @@ __device__ void deliver(const DeviceHandle& handle, int peer, Flag& ours) {
   }
 }
 
-}  // namespace jax_ep::simulated
+}  // namespace jax_ep::stand_in

@@ -2,26 +2,14 @@
 
 #include <cuda.h>
 
-#include <atomic>
-#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "csrc/runtime/device.h"
 
-namespace jax_ep {
+namespace jax_ep::testing {
 namespace {
-
-struct Detour {
-  std::mutex mutex;
-  CUstream stream;
-  CUevent there;
-  CUevent back;
-};
-
-// Never destroyed: recorded graphs refer to its context.
-std::atomic<Detour*> detour;
 
 // The module does not link to the driver, so that it loads where there is none.
 template <typename Function, typename... Arguments>
@@ -41,7 +29,7 @@ void call_driver(const char* name, Arguments... arguments) {
 
 }  // namespace
 
-int confine_kernels(int device, int index, int count) {
+SmPartition::SmPartition(int device, int index, int count) {
   const OnDevice scope(device);
   CUdevResource all;
   JAX_EP_DRIVER(cuDeviceGetDevResource, device, &all, CU_DEV_RESOURCE_TYPE_SM);
@@ -58,32 +46,27 @@ int confine_kernels(int device, int index, int count) {
   CUdevResourceDesc description;
   CUgreenCtx green;
   CUcontext context;
-  Detour* made_detour = new Detour;
   JAX_EP_DRIVER(cuDevResourceGenerateDesc, &description, &parts.at(index), 1);
   JAX_EP_DRIVER(cuGreenCtxCreate, &green, description, device, CU_GREEN_CTX_DEFAULT_STREAM);
-  JAX_EP_DRIVER(cuGreenCtxStreamCreate, &made_detour->stream, green, CU_STREAM_NON_BLOCKING, 0);
+  JAX_EP_DRIVER(cuGreenCtxStreamCreate, &stream_, green, CU_STREAM_NON_BLOCKING, 0);
   // An event is recorded on a stream of its own context.
-  JAX_EP_DRIVER(cuEventCreate, &made_detour->there, CU_EVENT_DISABLE_TIMING);
+  JAX_EP_DRIVER(cuEventCreate, &there_, CU_EVENT_DISABLE_TIMING);
   JAX_EP_DRIVER(cuCtxFromGreenCtx, &context, green);
   JAX_EP_DRIVER(cuCtxPushCurrent, context);
-  JAX_EP_DRIVER(cuEventCreate, &made_detour->back, CU_EVENT_DISABLE_TIMING);
+  JAX_EP_DRIVER(cuEventCreate, &back_, CU_EVENT_DISABLE_TIMING);
   JAX_EP_DRIVER(cuCtxPopCurrent, &context);
-  detour = made_detour;
-  return parts[index].sm.smCount;
+  num_sms_ = parts[index].sm.smCount;
 }
 
-cudaError_t on_own_sms(cudaStream_t stream,
-                       const std::function<cudaError_t(cudaStream_t)>& enqueue) {
-  Detour* const way = detour;
-  if (way == nullptr) return enqueue(stream);
+cudaError_t SmPartition::launch(cudaStream_t stream, const Rig::Enqueue& enqueue) {
   const auto order = [](cudaStream_t first, cudaEvent_t event, cudaStream_t second) {
     const cudaError_t error = cudaEventRecord(event, first);
     return error ? error : cudaStreamWaitEvent(second, event);
   };
-  const std::scoped_lock lock(way->mutex);
-  if (const cudaError_t error = order(stream, way->there, way->stream)) return error;
-  if (const cudaError_t error = enqueue(way->stream)) return error;
-  return order(way->stream, way->back, stream);
+  const std::scoped_lock lock(mutex_);
+  if (const cudaError_t error = order(stream, there_, stream_)) return error;
+  if (const cudaError_t error = enqueue(stream_)) return error;
+  return order(stream_, back_, stream);
 }
 
-}  // namespace jax_ep
+}  // namespace jax_ep::testing

@@ -5,16 +5,29 @@
 
 #include <cuda_runtime_api.h>
 
-#include <functional>
+#include <mutex>
 
-namespace jax_ep {
+#include "csrc/runtime/rig.h"
 
-// From now on this process's kernels run on the `index`th of `count` equal parts of the device.
-// Returns the SMs in a part.
-int confine_kernels(int device, int index, int count);
+namespace jax_ep::testing {
 
-// Calls `enqueue` with `stream` or, if kernels are confined, with a stream that takes its place.
-cudaError_t on_own_sms(cudaStream_t stream,
-                       const std::function<cudaError_t(cudaStream_t)>& enqueue);
+// The `index`th of `count` equal parts of a device. Its context is never freed: recorded graphs
+// refer to it.
+class SmPartition {
+ public:
+  SmPartition(int device, int index, int count);
 
-}  // namespace jax_ep
+  int num_sms() const { return num_sms_; }
+
+  // As Rig::launch(), on these SMs.
+  cudaError_t launch(cudaStream_t stream, const Rig::Enqueue& enqueue);
+
+ private:
+  int num_sms_;
+  std::mutex mutex_;
+  cudaStream_t stream_;
+  cudaEvent_t there_;
+  cudaEvent_t back_;
+};
+
+}  // namespace jax_ep::testing

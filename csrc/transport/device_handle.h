@@ -10,22 +10,10 @@
 
 namespace jax_ep {
 
-// Faults that the simulated network can add, to show that the tests would see them.
-enum class Sabotage { kNone, kSignalFirst, kReuseSource, kSkipCredit, kLoseCredit, kForeignSource };
-
-// Replaces NVSHMEM between nodes, for tests and measurements on one machine.
-struct Simulation {
-  bool enabled;
-  bool hostile;  // Adds random delays, and spoils a destination until its message is delivered.
-  uint64_t latency_ns;
-  double ns_per_byte;  // Of each rank's one link.
-  int slow_peer = -1;  // Messages to it take kSlowdown times as long.
-  Sabotage sabotage = Sabotage::kNone;
-
-  static constexpr int kSlowdown = 10;
-
-  // A NIC copies with no help from the SMs. So data are written in place, and only signals wait.
-  constexpr bool is_timed() const { return enabled && !hostile; }
+// Takes NVSHMEM's part, under a `Rig` (runtime/rig.h).
+struct StandInNetwork {
+  std::byte* state = nullptr;    // Its own, on the device. Null if there is no stand-in.
+  bool writes_in_place = false;  // Data go straight to a far peer's window, and a put only signals.
 };
 
 // Whether a launch may begin, where ranks share a process. See runtime/launch_gate.h.
@@ -47,10 +35,10 @@ struct DeviceHandle {
   WindowLayout layout;
   int rank;
   int node;
-  int local_rank;  // In its node.
+  int local_rank;
   bool bulk_copies;
   bool keeps_counters;
-  Simulation simulation;
+  StandInNetwork stand_in;
   uint64_t timeout_ns;
   uint64_t group;
   uint64_t* status;  // Equals `group` while it is open and sound. Outlives the windows.

@@ -16,15 +16,15 @@ __device__ void acquire(uint64_t* signal, uint64_t value);
 
 }  // namespace nvshmem
 
-// Needs every window to be mapped. See simulated.cu.
-namespace simulated {
+// For a `StandInNetwork`. csrc/testing defines these.
+namespace stand_in {
 
 // As above. False if a real network could not do it safely.
 __device__ bool put(const DeviceHandle& handle, int peer, Put request, Flag& theirs, uint64_t add);
 
-// Delivers the peer's message for `ours`, if there is one and it is due.
-__device__ void deliver(const DeviceHandle& handle, int peer, Flag& ours);
+// Called over and over while this rank waits for the peer to raise `ours`.
+__device__ void poll(const DeviceHandle& handle, int peer, Flag& ours);
 
-}  // namespace simulated
+}  // namespace stand_in
 
 }  // namespace jax_ep

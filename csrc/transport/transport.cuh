@@ -22,27 +22,24 @@ class Transport {
   // Where to write data before their put: at a near peer itself, or else in this rank's window.
   __device__ std::byte* send_buffer(int peer, const Put& request) const {
     if (handle().is_near(peer)) return handle().translate(request.to, window_of_near(peer));
-    return handle().simulation.is_timed()
+    return handle().stand_in.writes_in_place
                ? handle().translate(request.to, handle().peer(peer).window)
                : request.from;
   }
 
   __device__ uint64_t wait(Flag& ours, uint64_t wanted, int peer, Phase phase) const {
-    const bool far = !handle().is_near(peer), simulated = far && handle().simulation.enabled;
-    if (simulated && phase == Phase::kCredit &&
-        handle().simulation.sabotage == Sabotage::kSkipCredit)
-      return wanted;
+    const bool far = !handle().is_near(peer), stands_in = far && handle().stand_in.state;
     uint64_t seen;
     const auto is_over = [&] {
       // Pairs with the release in put(), or with the network's add. System scope.
       seen = SystemAtomic<uint64_t>(ours.seen).load(cuda::memory_order_acquire);
       if (all(reached(seen, wanted))) return true;
-      if (simulated) simulated::deliver(handle(), peer, ours);
+      if (stands_in) stand_in::poll(handle(), peer, ours);
       if (far) __nanosleep(200);  // Many warps may wait here, for much longer than this.
       return false;
     };
     call_.wait_until(is_over, [](bool flag) { return all(flag); }, peer, phase);
-    if (far && !simulated && phase == Phase::kMessage && ok()) flush(ours, seen);
+    if (far && !stands_in && phase == Phase::kMessage && ok()) flush(ours, seen);
     return seen;
   }
 
@@ -63,9 +60,9 @@ class Transport {
       add = stamp - DeviceAtomic<uint64_t>(ours.raised).exchange(stamp, kRelaxed);
     add = __shfl_sync(kAllLanes, add, 0);
     if (request.bytes > 0) __threadfence_system();  // The NIC reads the data.
-    if (!handle().simulation.enabled) {
+    if (!handle().stand_in.state) {
       nvshmem::put(handle().peer(peer).pe, request, &theirs.seen, add);
-    } else if (!simulated::put(handle(), peer, request, theirs, add)) {
+    } else if (!stand_in::put(handle(), peer, request, theirs, add)) {
       call_.fail(Cause::kMisuse, peer);
     }
   }

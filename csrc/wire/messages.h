@@ -22,7 +22,7 @@ struct alignas(64) Flag {
   uint64_t seen;        // The stamp to which the peer has raised it here.
   uint64_t raised;      // The stamp to which this rank has raised it there.
   uint64_t flushed;     // The stamp whose data this rank has already made visible.
-  uint64_t scratch[5];  // For the simulated network.
+  uint64_t scratch[5];  // The rest of the line, which a `StandInNetwork` may use.
 };
 
 struct Flags {
@@ -69,5 +69,9 @@ struct alignas(8) Request {
   int32_t local_expert;
   int32_t slot;  // Its token's row in a message of rows.
 };
+
+static_assert(sizeof(Flag::seen) == kSignalBytes && sizeof(Choice) == kChoiceBytes);
+static_assert(sizeof(ExpertCount) == kExpertCountBytes && sizeof(RoundTokens) == kRoundTokensBytes);
+static_assert(sizeof(PlanHeader) == kPlanHeaderBytes && sizeof(Request) == kRequestBytes);
 
 }  // namespace jax_ep

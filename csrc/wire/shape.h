@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "jax_ep/_core/constants.h"
+
 // For protocol code that kernels run, and that tests run on the host.
 #ifdef __CUDACC__
 #define JAX_EP_DEVICE __device__
@@ -14,10 +16,7 @@
 
 namespace jax_ep {
 
-inline constexpr int kMaxNodeRanks = 72;  // The largest NVLink domain.
-inline constexpr int kMaxSlots = 128;     // Slots in one ring.
-inline constexpr int kMaxSlotBytes = 16 * 1024;
-inline constexpr int kVectorBytes = 16;  // The widest access, and what a bulk copy is aligned to.
+inline constexpr int kMaxSlots = 128;  // Slots in one ring.
 inline constexpr int kWarpSize = 32;
 
 template <typename Int>

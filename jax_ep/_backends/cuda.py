@@ -1,19 +1,31 @@
 """The operations as custom calls, handled in csrc/ffi/handlers.cc."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
+from numpy.typing import NDArray
 
-from jax_ep._backends import Routes, scheduling
+from jax_ep._backends import Routes, packing, scheduling
+from jax_ep._backends.packing import PackedRow
 from jax_ep._core import fp8
 from jax_ep._core.config import Config, Sizes
+from jax_ep._core.constants import RECEIPT_BYTES
 
 _Result = jax.ShapeDtypeStruct
-_RECEIPT = _Result((4,), np.int32)
+
+
+def _words(num_bytes: int) -> _Result:
+    return _Result((num_bytes // 4,), np.int32)
+
+
+def _row_bytes(x: jax.Array) -> int:
+    return math.prod(x.shape[1:]) * x.dtype.itemsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,28 +39,34 @@ class CudaBackend:
     overlap: bool = dataclasses.field(default_factory=scheduling.overlaps)
 
     def route_shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
-        if self._is_latency(sizes):
-            buffers = self.shape.latency_route_bytes(sizes.num_tokens)
-        else:
-            buffers = self.shape.throughput_route_bytes(sizes.num_tokens, sizes.num_rows)
-        return [(size // 4,) for size in buffers]
+        return [each.shape for each in self._route_types(sizes)]
 
     def plan(self, sizes: Sizes, expert_ids: jax.Array) -> Sequence[jax.Array]:
-        route_types = [_Result(shape, np.int32) for shape in self.route_shapes(sizes)]
+        route_types = self._route_types(sizes)
         results = [route_types[-1], *[_Result((sizes.num_local_experts,), np.int32)] * 3]
+        call = functools.partial(
+            self._call,
+            "plan",
+            sizes=sizes,
+            capacity=np.int32(sizes.capacity),
+            alignment=np.int32(sizes.alignment),
+            batched=sizes.batched,
+        )
         if not self._is_latency(sizes):
-            routes, *counts = self._call("plan", "", sizes, [expert_ids], results)
+            routes, *counts = call("", [expert_ids], results)
             return *counts, routes
-        sent, receipt = self._call("plan", "_send", sizes, [expert_ids], [route_types[0], _RECEIPT])
-        operands = [sent, receipt, expert_ids]
-        received, *counts = self._call("plan", "_receive", sizes, operands, results)
+        sent, receipt = call("_send", [expert_ids], [route_types[0], _words(RECEIPT_BYTES)])
+        received, *counts = call("_receive", [sent, receipt, expert_ids], results)
         return *counts, sent, received
 
     def dispatch(
         self, sizes: Sizes, routes: Routes, arrays: Sequence[jax.Array], zero_tail: bool
     ) -> Sequence[jax.Array]:
         results = [_Result((sizes.num_rows, *x.shape[1:]), x.dtype) for x in arrays]
-        return self._move("dispatch", sizes, routes, arrays, results, zero_tail=zero_tail)
+        pieces = self._pack(sizes, PackedRow.of(map(_row_bytes, arrays)))
+        return self._move(
+            "dispatch", sizes, routes, arrays, results, pieces=pieces, zero_tail=zero_tail
+        )
 
     def dispatch_fp8(
         self, sizes: Sizes, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
@@ -57,15 +75,9 @@ class CudaBackend:
             _Result((sizes.num_rows, x.shape[1]), fp8.DTYPE),
             _Result((sizes.num_rows, fp8.num_blocks(x.shape[1])), np.float32),
         ]
-        return self._move(
-            "dispatch_fp8",
-            sizes,
-            routes,
-            [x],
-            results,
-            zero_tail=zero_tail,
-            power_of_two=power_of_two,
-        )
+        pieces = self._pack(sizes, PackedRow.of_fp8(x.shape[1], x.dtype.itemsize))
+        options = {"pieces": pieces, "zero_tail": zero_tail, "power_of_two": power_of_two}
+        return self._move("dispatch_fp8", sizes, routes, [x], results, **options)
 
     def combine(
         self,
@@ -79,7 +91,10 @@ class CudaBackend:
         # On one node the kernel fetches the weights itself, and XLA drops the call that sent them.
         fetches = by_token is not None and not (self._is_latency(sizes) or self.shape.has_network)
         data = [x for x in (rows, by_token if fetches else weights) if x is not None]
-        return self._move("combine", sizes, routes, data, result, by_token=fetches)
+        pieces = self._pack(sizes, PackedRow.of([_row_bytes(rows)]))
+        return self._move(
+            "combine", sizes, routes, data, result, pieces=pieces, weights_by_token=fetches
+        )
 
     def dispatch_weights(self, sizes: Sizes, routes: Routes, weights: jax.Array) -> jax.Array:
         result = _Result((sizes.num_rows,), np.float32)
@@ -92,6 +107,19 @@ class CudaBackend:
     def _is_latency(self, sizes: Sizes) -> bool:
         return sizes.num_tokens <= self.shape.latency_tokens
 
+    def _route_types(self, sizes: Sizes) -> list[_Result]:
+        if self._is_latency(sizes):
+            return list(map(_words, self.shape.latency_route_bytes(sizes.num_tokens)))
+        return list(
+            map(_words, self.shape.throughput_route_bytes(sizes.num_tokens, sizes.num_rows))
+        )
+
+    def _pack(self, sizes: Sizes, row: PackedRow) -> NDArray[np.int64]:
+        if not self._is_latency(sizes):
+            return packing.as_table(packing.for_throughput(row, self.shape, self.shape.has_network))
+        early, resent, later = packing.for_latency(row, self.shape, sizes.num_tokens)
+        return packing.as_table([early, *resent, *later])
+
     def _move(
         self,
         name: str,
@@ -99,33 +127,35 @@ class CudaBackend:
         routes: Routes,
         data: Sequence[jax.Array],
         results: Any,
-        **options: bool,
+        **attributes: Any,
     ) -> Any:
+        call = functools.partial(self._call, name, sizes=sizes, **attributes)
         if not self._is_latency(sizes):
-            return self._call(name, "", sizes, [*routes, *data], results, **options)
+            return call("", [*routes, *data], results)
         # A dispatch reads only what this rank sent, so it can leave before the plan is answered.
         known = routes[:1] if name.startswith("dispatch") else routes
-        receipt = self._call(name, "_send", sizes, [*known, *data], _RECEIPT, **options)
+        receipt = call("_send", [*known, *data], _words(RECEIPT_BYTES))
         # It gets the data too, to send them itself if the send half found no buffer free.
-        return self._call(name, "_receive", sizes, [*routes, receipt, *data], results, **options)
+        return call("_receive", [*routes, receipt, *data], results)
 
     def _call(
         self,
         name: str,
         half: str,
-        sizes: Sizes,
         operands: list[jax.Array],
         results: Any,
-        **options: bool,
+        *,
+        sizes: Sizes,
+        **attributes: Any,
     ) -> Any:
-        # Both halves get every attribute, so that XLA merges two sends only with their receives.
-        numbers = (
-            dataclasses.asdict(sizes)
-            | options
-            | {"group": self.group_id, "num_rows": sizes.num_rows}
-        )
+        """Both halves get every attribute, so XLA merges two sends only with their receives."""
         target = f"jax_ep_{name}{half}"
         annotations = scheduling.annotations(name, half, self.overlap)
         with jax.named_scope(target), set_xla_metadata(**annotations):
-            call = jax.ffi.ffi_call(target + "_gated" * self.gated, results)
-            return call(*operands, **{key: np.int64(value) for key, value in numbers.items()})
+            return jax.ffi.ffi_call(target + "_gated" * self.gated, results)(
+                *operands,
+                group=np.int64(self.group_id),
+                num_tokens=np.int32(sizes.num_tokens),
+                num_rows=np.int32(sizes.num_rows),
+                **attributes,
+            )

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from jax_ep._core.jax_compat import OVERLAPS_CUSTOM_CALLS
 
-NOTES = ("plan", "dispatch_weights", "collect_weights")  # Every other operation moves rows.
+CONTROL_CALLS = ("plan", "dispatch_weights", "collect_weights")  # Every other operation moves rows.
 
 # XLA schedules from the end, so its hints read backwards.
 _EARLY = {"scheduler_hint": "force_delay"}
@@ -44,7 +44,7 @@ def annotations(operation: str, half: str, overlap: bool) -> dict[str, str]:
     # Two whole calls must never run at once, so even the short ones go on that stream. XLA takes
     # each for 5 ms, and would spend on them the work that could hide rows. It heeds the hint on
     # such a call only with a priority.
-    short = _EARLY | {"scheduler_delay_priority": "1"} if operation in NOTES else {}
+    short = _EARLY | {"scheduler_delay_priority": "1"} if operation in CONTROL_CALLS else {}
     return _COLLECTIVE_STREAM | short
 
 

@@ -6,21 +6,26 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ep._core.constants import SCALE_BLOCK
+
 DTYPE = jnp.float8_e4m3fn
-BLOCK = 128
 _LARGEST, _SMALLEST_AMAX = 448.0, 1e-4
 
 
 def num_blocks(width: int) -> int:
-    return -(-width // BLOCK)
+    return -(-width // SCALE_BLOCK)
+
+
+def scale_bytes(width: int) -> int:
+    return 4 * num_blocks(width)
 
 
 def pad_to_blocks(x: jax.Array) -> jax.Array:
-    return jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % BLOCK)])
+    return jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % SCALE_BLOCK)])
 
 
 def quantize(x: jax.Array, power_of_two: bool) -> tuple[jax.Array, jax.Array]:
-    blocks = pad_to_blocks(x).astype(jnp.float32).reshape(len(x), -1, BLOCK)
+    blocks = pad_to_blocks(x).astype(jnp.float32).reshape(len(x), -1, SCALE_BLOCK)
     # As bits, NaN is the largest, whatever a device's `max` makes of it.
     amax = (blocks.view(jnp.int32) & 0x7FFFFFFF).max(-1)
     amax = jnp.maximum(amax, jnp.float32(_SMALLEST_AMAX).view(jnp.int32)).view(jnp.float32)
@@ -33,7 +38,7 @@ def quantize(x: jax.Array, power_of_two: bool) -> tuple[jax.Array, jax.Array]:
 
 
 def dequantize(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
-    factors = jnp.repeat(scales, BLOCK, axis=-1)[..., : values.shape[-1]]
+    factors = jnp.repeat(scales, SCALE_BLOCK, axis=-1)[..., : values.shape[-1]]
     return (values.astype(jnp.float32) * factors).astype(dtype)
 
 

@@ -15,7 +15,7 @@ from jax_ep._ops import (
 )
 from jax_ep._ops.group import Group, backend_for_call
 from jax_ep._ops.plan import Plan
-from jax_ep._ops.primitives import Call
+from jax_ep._ops.primitives import Params
 
 Tree = TypeVar("Tree")
 
@@ -46,7 +46,7 @@ def plan(
     ids = as_expert_ids(expert_ids, backend.config.top_k, backend.config.num_experts)
     sizes = make_sizes(backend.config, len(ids), capacity, alignment, layout)
 
-    demand, counts, group_sizes, *routes = primitives.plan(Call(backend, sizes), ids)
+    demand, counts, group_sizes, *routes = primitives.plan(Params(backend, sizes), ids)
     padded = round_up(demand, sizes.alignment)
     needed = padded.max() if sizes.batched else padded.sum(dtype=jnp.int32)
     failed = counts[0] < 0  # A kernel that gives up must not seem to have dropped nothing.
@@ -167,12 +167,12 @@ def combine(rows: ArrayLike, plan: Plan, weights: ArrayLike | None = None) -> ja
         )
     rows = rows.reshape(call.sizes.num_rows, *rows.shape[len(leading) :])
     if weights is None:
-        return primitives.combine(call, plan._routes, rows)
+        return primitives.combine(call, plan._routes, primitives.Term(rows))
     weights = _weights(weights, call).astype(jnp.float32)
     return primitives.combine_weighted(call, plan._routes, rows, weights)
 
 
-def _call(plan: Plan, caller: str) -> Call:
+def _call(plan: Plan, caller: str) -> Params:
     if not isinstance(plan, Plan):
         raise TypeError(
             f"`{caller}` needs the result of `jax_ep.plan` as `plan`, but got a "
@@ -187,10 +187,10 @@ def _call(plan: Plan, caller: str) -> Call:
             f"`{caller}` got a plan that holds {found}, but `plan` made int32 arrays of shapes "
             f"{wanted}. Pass one rank's plan as it was made; use `vmap` or `scan` over a stack."
         )
-    return Call(backend, plan._sizes)
+    return Params(backend, plan._sizes)
 
 
-def _tokens(name: str, value: Any, call: Call, *, to_fp8: bool) -> jax.Array:
+def _tokens(name: str, value: Any, call: Params, *, to_fp8: bool) -> jax.Array:
     x = as_summable(name, value) if to_fp8 else as_array(name, value)
     if x.shape[:1] != (call.sizes.num_tokens,):
         raise ValueError(
@@ -205,7 +205,7 @@ def _tokens(name: str, value: Any, call: Call, *, to_fp8: bool) -> jax.Array:
     return x
 
 
-def _weights(value: Any, call: Call) -> jax.Array:
+def _weights(value: Any, call: Params) -> jax.Array:
     weights = as_summable("weights", value)
     wanted = (call.sizes.num_tokens, call.backend.config.top_k)
     if weights.shape != wanted:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from jax_ep._runtime.topology import copies
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Params:
     """The parameter that every primitive has."""
 
     backend: Backend
@@ -46,12 +46,12 @@ class Call:
         return f"{type(self.backend).__name__}{dataclasses.astuple(self.sizes)}"
 
 
-def plan(call: Call, expert_ids: jax.Array) -> list[jax.Array]:
+def plan(call: Params, expert_ids: jax.Array) -> list[jax.Array]:
     return call.bind(plan_p, expert_ids)
 
 
 def dispatch(
-    call: Call, routes: Routes, arrays: Sequence[Any], zero_tail: bool, wire: str | None = None
+    call: Params, routes: Routes, arrays: Sequence[Any], zero_tail: bool, wire: str | None = None
 ) -> list[jax.Array]:
     sent, options = [x for x in arrays if x.size], {"zero_tail": zero_tail, "wire": wire}
     rows = iter(call.bind(dispatch_p, *routes, *sent, **options) if sent else ())
@@ -62,36 +62,50 @@ def dispatch(
 
 
 def dispatch_fp8(
-    call: Call, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
+    call: Params, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
 ) -> list[jax.Array]:
     if x.size == 0:
         return [_empty(*result, *routes, x) for result in _fp8_results(call, [x])]
     return call.bind(dispatch_fp8_p, *routes, x, zero_tail=zero_tail, power_of_two=power_of_two)
 
 
-def combine(call: Call, routes: Routes, *data: jax.Array) -> jax.Array:
-    """`data` is rows alone, or any number of (rows, a weight for each) whose results are added.
+class Term(NamedTuple):
+    rows: Any
+    weights: Any = None  # One for each row. Either all terms of a sum have them, or none has.
+
+
+def combine(call: Params, routes: Routes, *terms: Term) -> jax.Array:
+    """Adds the results of the terms.
 
     With both terms of a derivative in one primitive, its transpose dispatches the cotangent once.
     """
-    if (rows := data[0]).size == 0:
+    rows, weighted = terms[0].rows, terms[0].weights is not None
+    data = [x for term in terms for x in term if x is not None]
+    if rows.size == 0:
         return _empty((call.sizes.num_tokens, *rows.shape[1:]), rows.dtype, *routes, *data)
-    return call.bind(combine_p, *routes, *data)[0]
+    return call.bind(combine_p, *routes, *data, weighted=weighted)[0]
 
 
-def combine_weighted(call: Call, routes: Routes, rows: jax.Array, weights: jax.Array) -> jax.Array:
+def terms_of(data: Sequence[Any], weighted: bool) -> list[Term]:
+    """From the operands of `combine_p` that follow the routes, or from anything laid out alike."""
+    return list(map(Term, data[::2], data[1::2]) if weighted else map(Term, data))
+
+
+def combine_weighted(
+    call: Params, routes: Routes, rows: jax.Array, weights: jax.Array
+) -> jax.Array:
     """From weights [T, K]. The back end gets them both as they are and dispatched, and picks."""
     if rows.size == 0:
-        return combine(call, routes, rows, weights)
+        return combine(call, routes, Term(rows, weights))
     by_row = dispatch_weights(call, routes, weights)
     return call.bind(combine_weighted_p, *routes, rows, by_row, weights)[0]
 
 
-def dispatch_weights(call: Call, routes: Routes, weights: jax.Array) -> jax.Array:
+def dispatch_weights(call: Params, routes: Routes, weights: jax.Array) -> jax.Array:
     return call.bind(dispatch_weights_p, *routes, weights)[0]
 
 
-def collect_weights(call: Call, routes: Routes, values: jax.Array) -> jax.Array:
+def collect_weights(call: Params, routes: Routes, values: jax.Array) -> jax.Array:
     return call.bind(collect_weights_p, *routes, values)[0]
 
 
@@ -109,19 +123,19 @@ def _primitive(name: str, run: Callable[..., Any], results: Callable[..., Any]) 
     primitive.multiple_results = True
 
     @primitive.def_abstract_eval
-    def _(*avals: Any, call: Call, **options: Any) -> list[Any]:
+    def _(*avals: Any, call: Params, **options: Any) -> list[Any]:
         one = [jax.ShapeDtypeStruct(x.shape[call.stage_dims :], x.dtype) for x in avals]
         return [
             aval_like(avals[0], shape, dtype, call.stage_dims)
             for shape, dtype in results(call, one)
         ]
 
-    def run_stages(call: Call, *operands: jax.Array, **options: Any) -> Any:
+    def run_stages(call: Params, *operands: jax.Array, **options: Any) -> Any:
         inner = dataclasses.replace(call, stage_dims=call.stage_dims - 1)
         one = functools.partial(inner.bind, primitive, **options)
         return map_own_stages(one, operands, [True] * len(operands))
 
-    def lower(context: Any, *operands: Any, call: Call, **options: Any) -> Any:
+    def lower(context: Any, *operands: Any, call: Params, **options: Any) -> Any:
         _check_devices(context, call)
         body = functools.partial(run_stages if call.stage_dims else run, call, **options)
         return mlir.lower_fun(body)(context, *operands)
@@ -130,7 +144,7 @@ def _primitive(name: str, run: Callable[..., Any], results: Callable[..., Any]) 
     return primitive
 
 
-def _check_devices(context: Any, call: Call) -> None:
+def _check_devices(context: Any, call: Params) -> None:
     """The kernels know a rank by its device, so another order of devices would misplace rows."""
     config, mesh = call.backend.config, lowering_mesh(context)
     if mesh is None or mesh == config.mesh:
@@ -143,13 +157,13 @@ def _check_devices(context: Any, call: Call) -> None:
         )
 
 
-def _plan_results(call: Call, avals: Sequence[Any]) -> list[Any]:
+def _plan_results(call: Params, avals: Sequence[Any]) -> list[Any]:
     shapes = [*[(call.sizes.num_local_experts,)] * 3, *call.backend.route_shapes(call.sizes)]
     return [(shape, jnp.int32) for shape in shapes]
 
 
 def _run_dispatch(
-    call: Call, *operands: jax.Array, zero_tail: bool, wire: str | None
+    call: Params, *operands: jax.Array, zero_tail: bool, wire: str | None
 ) -> list[jax.Array]:
     routes, arrays = call.split(operands)
     if wire == "fp8":
@@ -160,7 +174,7 @@ def _run_dispatch(
 
 
 def _run_dispatch_fp8(
-    call: Call, *operands: jax.Array, zero_tail: bool, power_of_two: bool = False
+    call: Params, *operands: jax.Array, zero_tail: bool, power_of_two: bool = False
 ) -> list[jax.Array]:
     *routes, x = operands
     _, (scales_shape, _) = _fp8_results(call, operands)
@@ -172,7 +186,7 @@ def _run_dispatch_fp8(
     return [values.reshape(-1, *wide.shape[1:])[..., : x.shape[-1]], scales.reshape(scales_shape)]
 
 
-def _fp8_results(call: Call, avals: Sequence[Any]) -> list[Any]:
+def _fp8_results(call: Params, avals: Sequence[Any]) -> list[Any]:
     leading, width = (call.sizes.num_rows, *avals[-1].shape[1:-1]), avals[-1].shape[-1]
     return [((*leading, width), fp8.DTYPE), ((*leading, fp8.num_blocks(width)), jnp.float32)]
 
@@ -190,18 +204,18 @@ def _from_bytes(x: jax.Array, dtype: Any) -> jax.Array:
     return lax.bitcast_convert_type(x.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
 
 
-def terms_of(data: Sequence[Any]) -> list[tuple[Any, Any]]:
-    return [(data[0], None)] if len(data) == 1 else list(zip(data[::2], data[1::2], strict=True))
-
-
-def _run_combine(call: Call, *operands: jax.Array) -> list[jax.Array]:
+def _run_combine(call: Params, *operands: jax.Array, weighted: bool) -> list[jax.Array]:
     routes, data = call.split(operands)
-    terms = [data] if len(data) == 3 else terms_of(data)  # Three are those of `combine_weighted`.
-    sums = (call.backend.combine(call.sizes, routes, *term) for term in terms)
+    sums = (call.backend.combine(call.sizes, routes, *term) for term in terms_of(data, weighted))
     return [functools.reduce(operator.add, sums)]
 
 
-def _combine_results(call: Call, avals: Sequence[Any]) -> list[Any]:
+def _run_combine_weighted(call: Params, *operands: jax.Array) -> list[jax.Array]:
+    routes, (rows, by_row, by_token) = call.split(operands)
+    return [call.backend.combine(call.sizes, routes, rows, by_row, by_token)]
+
+
+def _combine_results(call: Params, avals: Sequence[Any]) -> list[Any]:
     rows = call.split(avals)[1][0]
     return [((call.sizes.num_tokens, *rows.shape[1:]), rows.dtype)]
 
@@ -216,7 +230,7 @@ dispatch_p = _primitive(
 )
 dispatch_fp8_p = _primitive("dispatch_fp8", _run_dispatch_fp8, _fp8_results)
 combine_p = _primitive("combine", _run_combine, _combine_results)
-combine_weighted_p = _primitive("combine_weighted", _run_combine, _combine_results)
+combine_weighted_p = _primitive("combine_weighted", _run_combine_weighted, _combine_results)
 dispatch_weights_p = _primitive(
     "dispatch_weights",
     lambda call, *xs: [call.backend.dispatch_weights(call.sizes, xs[:-1], xs[-1])],

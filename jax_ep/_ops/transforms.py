@@ -19,7 +19,8 @@ from jax_ep._core.checks import SUMMABLE
 from jax_ep._core.jax_compat import varying_axes
 from jax_ep._core.vmap import explicit_stages, map_own_stages
 from jax_ep._ops.primitives import (
-    Call,
+    Params,
+    Term,
     collect_weights_p,
     combine,
     combine_p,
@@ -40,7 +41,7 @@ def _batch_one_by_one(
     operands: Sequence[Any],
     axes: Sequence[Any],
     *,
-    call: Call,
+    call: Params,
     **options: Any,
 ) -> tuple[list[jax.Array], list[int]]:
     is_batched = [axis is not None for axis in axes]
@@ -62,7 +63,7 @@ def _batch_one_by_one(
 
 
 def _batch_dispatch(
-    operands: Sequence[Any], axes: Sequence[Any], *, call: Call, **options: Any
+    operands: Sequence[Any], axes: Sequence[Any], *, call: Params, **options: Any
 ) -> Any:
     (routes, arrays), (route_axes, array_axes) = call.split(operands), call.split(axes)
     if _has_stages(operands) or call.stage_dims or any(a is not None for a in route_axes):
@@ -77,13 +78,20 @@ def _batch_dispatch(
     return rows, [None if a is None else 1 for a in array_axes]
 
 
-def _batch_combine(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> Any:
+def _batch_combine(
+    operands: Sequence[Any], axes: Sequence[Any], *, call: Params, weighted: bool
+) -> Any:
     (routes, data), (route_axes, data_axes) = call.split(operands), call.split(axes)
-    others = (*route_axes, *data_axes[1::2])
-    only_rows = None not in data_axes[::2] and all(axis is None for axis in others)
+    terms, term_axes = terms_of(data, weighted), terms_of(data_axes, weighted)
+    only_rows = all(axis is None for axis in route_axes) and all(
+        each.rows is not None and each.weights is None for each in term_axes
+    )
     if _has_stages(operands) or call.stage_dims or not only_rows:
-        return _batch_one_by_one(combine_p, operands, axes, call=call)
-    wide = [x if a is None else jnp.moveaxis(x, a, 1) for x, a in zip(data, data_axes, strict=True)]
+        return _batch_one_by_one(combine_p, operands, axes, call=call, weighted=weighted)
+    wide = [
+        Term(jnp.moveaxis(term.rows, axis, 1), term.weights)
+        for term, (axis, _) in zip(terms, term_axes, strict=True)
+    ]
     return [combine(call, routes, *wide)], [1]
 
 
@@ -110,7 +118,7 @@ def _zero_like(x: jax.Array) -> Any:
 
 
 def _dispatch_jvp(
-    primals: Any, tangents: Any, *, call: Call, zero_tail: bool, wire: str | None
+    primals: Any, tangents: Any, *, call: Params, zero_tail: bool, wire: str | None
 ) -> Any:
     """Tangents travel as they are, so the gradient passes straight through an FP8 wire."""
     (routes, arrays), (_, dots) = call.split(primals), call.split(tangents)
@@ -128,16 +136,16 @@ def _dispatch_fp8_jvp(*_: Any, **__: Any) -> Any:
     )
 
 
-def _dispatch_transpose(cotangents: Any, *operands: Any, call: Call, **_: Any) -> list[Any]:
+def _dispatch_transpose(cotangents: Any, *operands: Any, call: Params, **_: Any) -> list[Any]:
     routes, arrays = call.split(operands)
 
     def add_up(x: Any, rows: Any) -> jax.Array | None:
         if _is_zero(rows) or not ad.is_undefined_primal(x):
             return None
         if rows.dtype in SUMMABLE:
-            return combine(call, routes, rows)
+            return combine(call, routes, Term(rows))
         if rows.dtype.itemsize == 1:
-            return combine(call, routes, rows.astype(jnp.bfloat16)).astype(rows.dtype)
+            return combine(call, routes, Term(rows.astype(jnp.bfloat16))).astype(rows.dtype)
         raise TypeError(
             f"The gradient of `dispatch` is summed in float32, which cannot hold {rows.dtype}. "
             "Dispatch bfloat16, float16 or float32, or wrap the array in `lax.stop_gradient`."
@@ -146,32 +154,30 @@ def _dispatch_transpose(cotangents: Any, *operands: Any, call: Call, **_: Any) -
     return [*[None] * len(routes), *map(add_up, arrays, cotangents)]
 
 
-def _combine_jvp(primals: Any, tangents: Any, *, call: Call) -> Any:
+def _combine_jvp(primals: Any, tangents: Any, *, call: Params, weighted: bool) -> Any:
     (routes, data), (_, dots) = call.split(primals), call.split(tangents)
-    terms = []
-    for (rows, weights), (rows_dot, weights_dot) in zip(
-        terms_of(data), terms_of(dots), strict=True
-    ):
-        if not _is_zero(rows_dot):
-            terms += [rows_dot] if weights is None else [rows_dot, weights]
-        if weights is not None and not _is_zero(weights_dot):
-            terms += [rows, weights_dot]
-    y = combine(call, routes, *data)
-    return [y], [combine(call, routes, *terms) if terms else _zero_like(y)]
+    terms, changes = terms_of(data, weighted), []
+    for term, dot in zip(terms, terms_of(dots, weighted), strict=True):
+        if not _is_zero(dot.rows):
+            changes.append(Term(dot.rows, term.weights))
+        if weighted and not _is_zero(dot.weights):
+            changes.append(Term(term.rows, dot.weights))
+    y = combine(call, routes, *terms)
+    return [y], [combine(call, routes, *changes) if changes else _zero_like(y)]
 
 
-def _combine_transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
+def _combine_transpose(cotangents: Any, *operands: Any, call: Params, weighted: bool) -> list[Any]:
     routes, data = call.split(operands)
     if _is_zero(cotangents[0]):
         return [None] * len(operands)
     (spread,) = dispatch(call, routes, cotangents, zero_tail=True)
-    if len(data) == 1:
-        return [*[None] * len(routes), spread]
+    if not weighted:
+        return [*[None] * len(routes), *[spread] * len(data)]
 
     # A weight's gradient is a dot product taken where its row lies, so no [T, K, H] array exists.
     wide, columns = spread.astype(jnp.float32), tuple(range(call.stage_dims + 1, spread.ndim))
     results: list[Any] = [None] * len(routes)
-    for rows, weights in terms_of(data):
+    for rows, weights in terms_of(data, weighted):
         if ad.is_undefined_primal(rows):
             results += [(wide * jnp.expand_dims(weights, columns)).astype(spread.dtype), None]
         elif ad.is_undefined_primal(weights):
@@ -184,11 +190,11 @@ def _combine_transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]
 def _make_linear(primitive: Primitive, transpose: Primitive) -> None:
     """For a primitive that is linear in its last operand."""
 
-    def jvp(primals: Any, tangents: Any, *, call: Call) -> Any:
+    def jvp(primals: Any, tangents: Any, *, call: Params) -> Any:
         (y,), dot = call.bind(primitive, *primals), tangents[-1]
         return [y], [_zero_like(y)] if _is_zero(dot) else call.bind(primitive, *primals[:-1], dot)
 
-    def transposed(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
+    def transposed(cotangents: Any, *operands: Any, call: Params) -> list[Any]:
         routes, (cotangent,) = operands[:-1], cotangents
         result = [None] if _is_zero(cotangent) else call.bind(transpose, *routes, cotangent)
         return [*[None] * len(routes), *result]
@@ -207,12 +213,12 @@ _make_linear(collect_weights_p, dispatch_weights_p)
 
 # Transformed, `combine_weighted` is `combine`. Its last operand only repeats the one before.
 batching.primitive_batchers[combine_weighted_p] = lambda operands, axes, call: _batch_combine(
-    operands[:-1], axes[:-1], call=call
+    operands[:-1], axes[:-1], call=call, weighted=True
 )
 ad.primitive_jvps[combine_weighted_p] = lambda primals, tangents, call: _combine_jvp(
-    primals[:-1], tangents[:-1], call=call
+    primals[:-1], tangents[:-1], call=call, weighted=True
 )
 ad.primitive_transposes[combine_weighted_p] = lambda cotangents, *operands, call: [
-    *_combine_transpose(cotangents, *operands[:-1], call=call),
+    *_combine_transpose(cotangents, *operands[:-1], call=call, weighted=True),
     None,
 ]

@@ -11,6 +11,7 @@ from jax_ep._core.jax_compat import cuda_ordinal
 from jax_ep._runtime import extension, topology, tuning, watchdog, windows
 from jax_ep._runtime.process import THIS_PROCESS
 from jax_ep._runtime.rendezvous import Rendezvous
+from jax_ep._runtime.rig import make_rig
 
 _OLDEST_GPU = 8  # Compute capability.
 
@@ -27,14 +28,16 @@ def make_shape(config: Config, ranks_per_node: int, num_sms: int, shared_bytes: 
         top_k=config.top_k,
         num_channels=channels,
         shared_bytes=shared_bytes,
-        **tuning.current().buffers(
+        **tuning.current()
+        .buffers(
             row_bytes=config.hidden * config.dtype.itemsize,
             max_tokens=config.max_tokens,
             mode=config.mode,
             ranks=config.num_ranks,
             nodes=config.num_ranks // ranks_per_node,
             channels=channels,
-        ),
+        )
+        ._asdict(),
     )
     shape.check_limits()
     return shape
@@ -77,6 +80,7 @@ class Connection:
         self._rendezvous = rendezvous
         self._members = topology.local_members(config.mesh, config.axis_name)
         self._tuning = tuning.current()
+        self.rigs: list[Any] = []
 
         offers = rendezvous.attempt("look at their GPUs", self._offer).values()
         self.id = THIS_PROCESS.last_group_id = 1 + max(offer["last_id"] for offer in offers)
@@ -109,12 +113,7 @@ class Connection:
         for member in self._members:
             extension.load().close_endpoint(self.id, cuda_ordinal(member.device))
         watchdog.exit_on_fault()
-
-    def traffic(self) -> dict[str, list[int]]:
-        """What the simulated network has carried from this process's first rank to each rank."""
-        peers = self._counts(self._members[0]).peers
-        names = ("row_bytes", "control_bytes", "messages")
-        return {name: [getattr(peer, name) for peer in peers] for name in names}
+        self.rigs = []
 
     def counters(self) -> list[Counters]:
         def read(member: topology.Member) -> Counters:
@@ -173,14 +172,14 @@ class Connection:
         return f"peer memory within nodes of {self.ranks_per_node}, and {network} between them"
 
     def _open(self) -> None:
-        native, wanted = extension.load(), self._tuning.simulation or tuning.Simulation()
-        slow_from, slow_to = wanted.slow_link or (-1, -1)
+        native = extension.load()
+        self.rigs = [make_rig(self._tuning, member) for member in self._members]
         gates = {  # One for each copy of the group.
             member.device: native.LaunchGate(cuda_ordinal(member.device), len(member.peers))
             for member in self._members
             if self.gated and member.rank == 0
         }
-        for member in self._members:
+        for member, rig in zip(self._members, self.rigs, strict=True):
             native.open_endpoint(
                 group=self.id,
                 device=cuda_ordinal(member.device),
@@ -190,14 +189,7 @@ class Connection:
                 pes=[peer.process_index for peer in member.peers],
                 timeout=self._config.timeout,
                 bulk_copies=self._tuning.bulk_copies,
-                calls_made=self._tuning.calls_made,
-                simulation=native.Simulation(
-                    enabled=self._tuning.simulation is not None,
-                    hostile=wanted.hostile,
-                    latency_ns=round(wanted.latency_us * 1000),
-                    ns_per_byte=1 / wanted.gb_per_s,
-                    slow_peer=slow_to if member.rank == slow_from else -1,
-                ),
                 counters=self._config.counters,
                 gate=gates.get(member.peers[0]),
+                rig=rig,
             )

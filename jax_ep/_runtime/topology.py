@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-_LARGEST_NODE = 72  # As kMaxNodeRanks.
+from jax_ep._core.constants import MAX_NODE_RANKS
 
 
 class Member(NamedTuple):
-    """A device of this process, and its place in its copy of the group."""
+    """A device of this process, and its rank in its copy of the group."""
 
     device: Any
     rank: int
@@ -48,7 +48,7 @@ def node_sizes(num_ranks: int, mapped: list[tuple[int, list[bool]]]) -> list[int
     def suits(size: int) -> bool:
         return all(all(peers[rank - rank % size :][:size]) for rank, peers in mapped)
 
-    largest = min(num_ranks, _LARGEST_NODE)
+    largest = min(num_ranks, MAX_NODE_RANKS)
     return [size for size in range(1, largest + 1) if num_ranks % size == 0 and suits(size)]
 
 
@@ -56,5 +56,5 @@ def host_size(mesh: Mesh, axes: tuple[Hashable, ...]) -> int:
     """The largest size of node in which no node would span processes."""
     hosts = np.array([[device.process_index for device in peers] for peers in copies(mesh, axes)])
     ranks = hosts.shape[1]
-    sizes = (size for size in range(min(ranks, _LARGEST_NODE), 0, -1) if ranks % size == 0)
+    sizes = (size for size in range(min(ranks, MAX_NODE_RANKS), 0, -1) if ranks % size == 0)
     return next(size for size in sizes if not np.ptp(hosts.reshape(-1, size), axis=1).any())

@@ -4,13 +4,18 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_ep._core.checks import round_up
+from jax_ep._core.constants import (
+    LINE_BYTES,
+    MAX_ROUND_TOKENS,
+    MAX_SLOT_BYTES,
+    MIN_SLOT_BYTES,
+    ROW_PIPE_SLOTS,
+)
 
 DEFAULT_NUM_SMS = 16
-MAX_SLOT_BYTES = 16 * 1024  # As kMaxSlotBytes. Wider rows travel in pieces.
-_PIPE_SLOTS = 8  # As kRowPipeSlots.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +28,18 @@ class Simulation:
     slow_link: tuple[int, int] | None = None  # From one rank to another, at a tenth of the rate.
 
 
+class Buffers(NamedTuple):
+    """The fields of `Shape` in csrc/wire/shape.h that size a window."""
+
+    row_bytes: int
+    throughput_tokens: int
+    dispatch_ring_bytes: int
+    combine_ring_bytes: int
+    round_tokens: int
+    latency_tokens: int
+    spare_row_bytes: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     # docs/performance.md derives these three from a link's rate and delay. Each is for one SM.
@@ -33,7 +50,7 @@ class Tuning:
     # Across nodes, mode="auto" takes the latency mode up to here. Its buffers grow with this times
     # the ranks. On one node the throughput kernels are the faster at 128 tokens too.
     auto_latency_tokens: int = 128
-    spare_lane_bytes: int = 120_000_000
+    spare_set_bytes: int = 120_000_000
 
     bulk_copies: bool = True  # False forces the vector path that sm_80 takes.
     calls_made: int = 0  # Where the call counter starts.
@@ -41,23 +58,24 @@ class Tuning:
 
     def buffers(
         self, *, row_bytes: int, max_tokens: int, mode: str, ranks: int, nodes: int, channels: int
-    ) -> dict[str, int]:
-        """The fields of `Shape` in csrc/wire/shape.h that size a window."""
-        row = _clamp(round_up(row_bytes, 128), 1024, MAX_SLOT_BYTES)
+    ) -> Buffers:
+        row = _clamp(round_up(row_bytes, LINE_BYTES), 1024, MAX_SLOT_BYTES)
         small = min(self.auto_latency_tokens, max_tokens) if nodes > 1 else 0
         latency = {"throughput": 0, "latency": max_tokens, "auto": small}[mode]
-        messages = 2 * _PIPE_SLOTS * channels * max(nodes - 1, 1)  # Leaving and arriving.
+        messages = 2 * ROW_PIPE_SLOTS * channels * max(nodes - 1, 1)  # Leaving and arriving.
         message = min(self.message_bytes, self.pipe_budget_bytes // messages)
-        spare_row = self.spare_lane_bytes // (ranks * max(latency, 1)) // 128 * 128
-        return {
-            "row_bytes": row,
-            "throughput_tokens": max_tokens if max_tokens > latency else 0,
-            "dispatch_ring_bytes": self.dispatch_ring_bytes * min(nodes, 2),
-            "combine_ring_bytes": self.combine_ring_bytes,
-            "round_tokens": _clamp(message // row, 1, min(32, -(-max_tokens // channels))),
-            "latency_tokens": latency,
-            "spare_row_bytes": _clamp(spare_row, 256, row),
-        }
+        spare_row = self.spare_set_bytes // (ranks * max(latency, 1)) // LINE_BYTES * LINE_BYTES
+        return Buffers(
+            row_bytes=row,
+            throughput_tokens=max_tokens if max_tokens > latency else 0,
+            dispatch_ring_bytes=self.dispatch_ring_bytes * min(nodes, 2),
+            combine_ring_bytes=self.combine_ring_bytes,
+            round_tokens=_clamp(
+                message // row, 1, min(MAX_ROUND_TOKENS, -(-max_tokens // channels))
+            ),
+            latency_tokens=latency,
+            spare_row_bytes=_clamp(spare_row, MIN_SLOT_BYTES, row),
+        )
 
 
 def _clamp(value: int, low: int, high: int) -> int:

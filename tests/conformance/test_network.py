@@ -34,7 +34,9 @@ def check_traffic(ranks, case, ids, capacity):
     totals = [0]
 
     def count():
-        sent = ranks.meet("count bytes", group._connection.traffic()).values()
+        peers = group._connection.rigs[0].traffic()
+        own = {name: [getattr(peer, name) for peer in peers] for name in Flow._fields}
+        sent = ranks.meet("count bytes", own).values()
         totals.append(np.array([[each[name] for each in sent] for name in Flow._fields]))
 
     def send(dispatch, x, ids):
@@ -74,7 +76,7 @@ def test_a_row_crosses_once_for_each_node_or_rank_with_little_else(ranks):
     case = Case(8, per_node, tokens, hidden, experts=256, top_k=8, num_sms=6)  # Uneven channels.
     there, back, _ = check_traffic(ranks, case, ids, capacity=1280)
 
-    # rows[a, b] go from rank a to rank b. In throughput mode, b is at a's place in its node.
+    # rows[a, b] go from rank a to rank b. In throughput mode, b has a's local rank.
     source, target = np.indices((8, 8))
     width = per_node if ranks.setup.mode == "throughput" else 1
     chosen = (ids[:, None] // 32 // width == target[..., None, None] // width).any(-1).sum(-1)
@@ -89,7 +91,7 @@ def test_a_row_crosses_once_for_each_node_or_rank_with_little_else(ranks):
 def test_traffic_is_exact_for_split_rows_idle_channels_and_unused_ids(ranks):
     case = Case(2, 1, tokens=5, hidden=9004, experts=6, top_k=3, num_sms=4)
     ids = ranks.random.integers(-1, 6, (2, 5, 3), np.int32)
-    with tuning.override(spare_lane_bytes=40_000):
+    with tuning.override(spare_set_bytes=40_000):
         check_traffic(ranks, case, ids, capacity=30)
 
 

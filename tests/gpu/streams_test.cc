@@ -95,13 +95,13 @@ void more_sends_than_buffer_sets_are_received_in_any_order(int nodes, int hidden
 }
 
 // Returns the first thing that goes wrong on a network with a fault.
-std::string sabotaged(Sabotage sabotage, bool latency) {
+std::string first_problem(PlantedFault fault, bool latency) {
   World world({.ranks = 4,
                .tokens = 200,
                .hidden = 512,
                .nodes = 2,
                .latency = latency,
-               .sabotage = sabotage,
+               .fault = fault,
                .timeout = 0.2});
   for (int round = 0; round < 5; ++round) {
     world.draw_inputs();
@@ -112,12 +112,12 @@ std::string sabotaged(Sabotage sabotage, bool latency) {
 }
 
 void the_hostile_network_exposes_each_fault(bool latency) {
-  EXPECT(sabotaged(Sabotage::kNone, latency) == "");
-  EXPECT(sabotaged(Sabotage::kSignalFirst, latency) == "wrong rows");
-  EXPECT(sabotaged(Sabotage::kReuseSource, latency) == "wrong rows");
-  EXPECT(sabotaged(Sabotage::kSkipCredit, latency) != "");
-  EXPECT(has(sabotaged(Sabotage::kLoseCredit, latency), "waited 0.2 s"));
-  EXPECT(has(sabotaged(Sabotage::kForeignSource, latency), "outside the heap"));
+  EXPECT(first_problem(PlantedFault::kNone, latency) == "");
+  EXPECT(first_problem(PlantedFault::kSignalFirst, latency) == "wrong rows");
+  EXPECT(first_problem(PlantedFault::kReuseSource, latency) == "wrong rows");
+  EXPECT(first_problem(PlantedFault::kSkipCredit, latency) != "");
+  EXPECT(has(first_problem(PlantedFault::kLoseCredit, latency), "waited 0.2 s"));
+  EXPECT(has(first_problem(PlantedFault::kForeignSource, latency), "outside the heap"));
 }
 
 void a_missing_rank_is_named_and_results_are_poisoned(int nodes, bool latency) {

@@ -65,7 +65,7 @@ void a_launch_may_wait_for_the_kernels_of_the_other_ranks(bool latency) {
     const Rank& own = world[rank];
     bool blocks = rank == kLateRank;
     if (blocks) ++calls;
-    const auto enqueue = [&](const DeviceHandle& handle) {
+    const auto enqueue = [&](cudaStream_t, const DeviceHandle& handle) {
       if (rank == kLateRank) ++attempts;
       if (std::exchange(blocks, false)) block_in_driver();
       return own.enqueue(handle, operation, half);

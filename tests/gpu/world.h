@@ -13,9 +13,12 @@
 #include "csrc/runtime/device.h"
 #include "csrc/runtime/endpoint.h"
 #include "csrc/runtime/status.h"
+#include "csrc/testing/test_rig.h"
 #include "tests/expect.h"
 
 namespace jax_ep::test {
+
+using testing::PlantedFault;
 
 constexpr int kTopK = 3;
 constexpr int kLocalExperts = 2;
@@ -31,7 +34,7 @@ struct Case {
   int nodes = 1;  // A hostile network joins them.
   bool latency = false;
   bool bulk_copies = true;
-  Sabotage sabotage = Sabotage::kNone;
+  PlantedFault fault = PlantedFault::kNone;
   double timeout = 20;
   bool gated = false;  // Each rank then needs a thread.
 
@@ -86,9 +89,21 @@ struct Rank {
   Endpoint endpoint;
   cudaStream_t stream;
 
+  // Every piece but the last is as wide as it may be. A set holds a whole number of spare ones.
+  std::vector<PackedRow> packed(const Array<float>& from, const Array<float>& to) const {
+    const int64_t bytes = sizeof(float) * test.hidden;
+    const int64_t widest = shape.has_network() || test.latency ? shape.row_bytes : kMaxSlotBytes;
+    const int64_t each = test.latency ? shape.spare_row_bytes : widest;
+    std::vector<Piece> pieces;
+    if (test.latency) pieces.push_back({0, 0, 0, std::min(bytes, widest)});
+    for (int64_t begin = 0; begin < bytes; begin += each)
+      pieces.push_back({std::ssize(pieces), 0, begin, std::min(each, bytes - begin)});
+    return pack({{{from.bytes(), to.bytes(), bytes, bytes}}}, pieces);
+  }
+
   // `pair` tells apart the calls whose halves are in flight together.
   void enqueue(Operation operation, Half half, int pair = 0) const {
-    const auto run = [&](const DeviceHandle& handle) {
+    const auto run = [&](cudaStream_t, const DeviceHandle& handle) {
       return enqueue(handle, operation, half, pair);
     };
     check(endpoint.launch(stream, run), "launch");
@@ -104,19 +119,17 @@ struct Rank {
                                 routes.bytes(),
                                 received.bytes(),
                                 receipts.data() + pair};
-    const auto launch = [&](const auto& call) { return jax_ep::enqueue(context, call); };
-    const int64_t bytes = sizeof(float) * test.hidden;
+    const auto launch = [&](const auto& op) { return jax_ep::enqueue(context, op); };
     switch (operation) {
       case Operation::kPlan:
         return launch(
             PlanOp{ids.data(), test.rows(), 1, false, demand.data(), counts.data(), sizes.data()});
       case Operation::kDispatch:
-        return launch(DispatchOp{{{{x.bytes(), rows.bytes(), bytes, bytes}}}, true});
+        return launch(DispatchOp{packed(x, rows), true});
       case Operation::kDispatchWeights:
         return launch(WeightsOp{weights.data(), row_weights.data(), false});
       case Operation::kCombine:
-        return launch(CombineOp{
-            {rows.bytes(), y.bytes(), bytes, bytes}, Element::kFloat32, row_weights.data()});
+        return launch(CombineOp{packed(rows, y), Element::kFloat32, row_weights.data()});
       case Operation::kCollectWeights:
         return launch(WeightsOp{row_weights.data(), returned.data(), true});
     }
@@ -140,7 +153,7 @@ class World {
                       .round_tokens = 3,
                       .latency_tokens = test.latency ? test.tokens : 0,
                       .spare_row_bytes = 4096};
-    const Simulation network{true, true, 2000, 0, -1, test.sabotage};
+    const testing::Simulation network{.hostile = true, .latency_ns = 2000, .fault = test.fault};
     for (int rank = 0; rank < test.ranks; ++rank) {
       EXPECT(enable_peer_access(0, 0));
       windows_.push_back(allocate_window(0, window_layout(shape).bytes));
@@ -150,18 +163,16 @@ class World {
     static uint64_t last_id = 0;
     for (int rank = 0; rank < test.ranks; ++rank) {
       Rank& own = *ranks_.emplace_back(new Rank{test, shape});
-      own.endpoint = open_endpoint({++last_id,
-                                    0,
-                                    rank,
-                                    shape,
-                                    windows_,
-                                    {},
-                                    test.timeout,
-                                    test.bulk_copies,
-                                    0,
-                                    network,
-                                    false,
-                                    gate});
+      own.endpoint =
+          open_endpoint({.group = ++last_id,
+                         .device = 0,
+                         .rank = rank,
+                         .shape = shape,
+                         .windows = windows_,
+                         .timeout_seconds = test.timeout,
+                         .bulk_copies = test.bulk_copies,
+                         .gate = gate,
+                         .rig = std::make_shared<testing::TestRig>(0, test.ranks, network)});
       check(cudaStreamCreateWithFlags(&own.stream, cudaStreamNonBlocking), "make a stream");
     }
   }

@@ -6,11 +6,13 @@ import math
 import re
 
 import jax
+import jax.numpy as jnp
 import pytest
 from harness import layer
 
 import jax_ep
 from jax_ep._backends.cuda import CudaBackend
+from jax_ep._core.config import make_sizes
 from jax_ep._runtime import extension
 from jax_ep._runtime.connection import make_shape
 
@@ -77,31 +79,62 @@ def test_checkpoint_over_eight_layers_saves_no_rows(ranks, group, names, plans):
     )
 
 
-def lowered_for_cuda(ranks, mode, function, gated=False):
+def cuda_group(ranks, mode, gated=False):
     if not extension.is_built():
         pytest.skip("jax_ep was built without CUDA")
     group = ranks.group(num_experts=2 * ranks.size, top_k=K, hidden=H, max_tokens=T, mode=mode)
     shape = make_shape(group._config, ranks_per_node=1, num_sms=132, shared_bytes=227 * 1024)
     group._backend = CudaBackend(group._config, 1, shape, gated)  # The module needs no driver.
+    return group
+
+
+def lowered_for_cuda(ranks, mode, function, gated=False):
+    group = cuda_group(ranks, mode, gated)
     program = jax.jit(ranks.mapped(functools.partial(function, group)))
     traced = program.trace(*ranks.layer_inputs(group, T, K, H))
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
-    def everything(group, x, ids, weights, scales):
-        gradients = jax.grad(loss_of(functools.partial(layer, group)), (0, 2, 3))
-        return gradients(x, ids, weights, scales), jax_ep.dispatch_fp8(x, jax_ep.plan(ids, group))
+def everything(group, x, ids, weights, scales):
+    gradients = jax.grad(loss_of(functools.partial(layer, group)), (0, 2, 3))
+    return gradients(x, ids, weights, scales), jax_ep.dispatch_fp8(x, jax_ep.plan(ids, group))
 
+
+def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
     text = "".join(
         lowered_for_cuda(ranks, mode, everything, gated)
         for mode in ("throughput", "auto")
         for gated in (False, True)
     )
-    assert set(re.findall(r"custom_call @(jax_ep_\w+)", text)) == set(
-        extension.load().ffi_handlers()
-    )
+    targets = set(re.findall(r"custom_call @(jax_ep_\w+)", text))
+    assert targets == set(extension.load().ffi_handlers())
     assert not re.search(r"all_(gather|to_all|reduce)|has_side_effect = true", text)
+
+
+@pytest.mark.parametrize(("mode", "count"), [("throughput", 7), ("latency", 14)])
+def test_the_handlers_accept_the_types_that_the_back_end_gives(ranks, mode, count):
+    """On a CPU, a handler's first argument, the CUDA stream, must be the only one that it lacks."""
+    backend = cuda_group(ranks, mode)._backend
+    sizes = make_sizes(backend.config, T, CAPACITY, 1, "ragged")
+    for name, handler in extension.load().ffi_handlers().items():
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")
+
+    def calls(x, ids, weights):
+        routes = backend.plan(sizes, ids)[3:]
+        rows, _ = backend.dispatch(sizes, routes, [x, ids], True)
+        backend.dispatch_fp8(sizes, routes, x, True, False)
+        by_row = backend.dispatch_weights(sizes, routes, weights)
+        backend.collect_weights(sizes, routes, by_row)
+        backend.combine(sizes, routes, rows, by_row)
+        backend.combine(sizes, routes, rows, None)
+
+    inputs = [each[0] for each in ranks.layer_inputs(cuda_group(ranks, mode), T, K, H)[:3]]
+    equations = jax.make_jaxpr(calls)(*inputs).eqns
+    assert len(equations) == count
+    for each in equations:
+        operands = [jnp.zeros(x.aval.shape, x.aval.dtype) for x in each.invars]
+        with pytest.raises((ValueError, RuntimeError), match=r"bad operands at: 0\)"):
+            jax.block_until_ready(each.primitive.bind(*operands, **each.params))
 
 
 def test_latency_halves_carry_their_scheduler_hints(ranks):

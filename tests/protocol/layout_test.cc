@@ -47,48 +47,22 @@ void channels_cover_every_token_once() {
   }
 }
 
-void parcels_carry_every_byte_once(int limit) {
-  std::vector<std::byte> row(200'000);
-  Payload payload;
-  size_t total = 0;
-  for (const int bytes : {7168, 224, 0, 1, 3, 5, 9, kMaxSlotBytes, kMaxSlotBytes + 1, 100'001}) {
-    payload.parts.push_back({&row[total], &row[total], bytes, bytes});
-    total += bytes;
-  }
-  const std::byte* next = row.data();
-  for (const PackedRow& packed : pack(payload, limit)) {
-    int used = 0;
-    for (const Columns& columns : packed) {
-      EXPECT(columns.from == next && columns.offset >= used && columns.offset % kVectorBytes == 0);
-      next += columns.bytes;
-      used = columns.offset + columns.bytes;
-    }
-    EXPECT(used <= packed.bytes && packed.bytes <= limit && repack(packed, limit).size() == 1);
-  }
-  EXPECT(next == row.data() + total);
+void pieces_become_parts_of_packed_rows() {
+  std::byte from[1000], to[1000];
+  const Payload payload{{{from, to, 500, 500}, {from + 500, to + 500, 3, 3}}};
+  const std::vector<PackedRow> rows =
+      pack(payload, {{{0, 0, 0, 256}, {1, 0, 256, 244}, {1, 1, 0, 3}}});
+  EXPECT(rows.size() == 2 && rows[0].bytes == 256 && rows[1].bytes == 272);
+  EXPECT(rows[1].parts[0].input(1) == from + 756 && rows[1].parts[0].output(0) == to + 256);
+  EXPECT(rows[1].parts[1].offset == 256 && rows[1].bytes_without_padding() == 247);
 }
 
-void quantized_parcels_hold_whole_blocks(int limit) {
-  std::vector<std::byte> memory(100'000);
-  std::byte* row = memory.data();
-  for (const Element element : {Element::kFloat32, Element::kBFloat16}) {
-    for (const int count : {1, 128, 2880, 7168, 8193, 20'001}) {
-      const int scale_bytes = 4 * ceil_div(count, kScaleBlock);
-      const Payload payload{
-          {{nullptr, row, count, count}, {nullptr, row, scale_bytes, scale_bytes}},
-          {row, 0, count, element}};
-      int done = 0;
-      for (const PackedRow& packed : pack(payload, limit)) {
-        EXPECT(packed.bytes <= limit && packed.stage_bytes() <= kMaxSlotBytes &&
-               done % kScaleBlock == 0);
-        EXPECT(packed.quantized.from == row + done * size_of(element) &&
-               packed.parts[0].to == row + done);
-        EXPECT(packed.parts[1].to == row + done / kScaleBlock * 4);
-        done += packed.quantized.count;
-      }
-      EXPECT(done == count);
-    }
-  }
+void a_quantized_piece_reads_its_own_values() {
+  std::byte memory[2000];
+  const Payload payload{{{nullptr, memory, 300, 300}, {nullptr, memory, 12, 12}},
+                        {memory, 1200, 300, Element::kFloat32}};
+  const Quantized source = pack(payload, {{{0, 0, 256, 44}, {0, 1, 8, 4}}})[0].quantized;
+  EXPECT(source.from == memory + 1024 && source.count == 44);
 }
 
 void fp8_from_another_dtype_is_another_call() {
@@ -129,6 +103,14 @@ void teams_fit_the_block_for_every_row(const Shape& shape) {
     const CombineTeams teams = combine_teams(shape, {.bytes = bytes});
     EXPECT(fits(teams, shape.combine_ring_bytes) && teams.fold_stages > 0);
     EXPECT(teams.fold_stages < teams.stages.count && teams.stages.count <= kMaxPipelineStages);
+    int warp = 0;
+    for (int role = 0; warp < teams.warps(); ++role) {
+      for (int member = 0, size = teams.role_of(warp).team.size; member < size; ++member) {
+        const CombineWarp found = teams.role_of(warp++);
+        EXPECT(found.role == CombineRole(role) && found.team.member == member);
+      }
+    }
+    EXPECT(warp == teams.warps());
     EXPECT(teams.stages.batch <= std::min<int>(kMaxBatch, teams.ring.num_slots));
     EXPECT(teams.adders * kWarpSize * kVectorsPerAdderLane * kVectorBytes >= teams.ring.slot_bytes);
   }
@@ -160,10 +142,8 @@ int main() {
   RUN(stamps_rise_across_every_wrap());
   RUN(signatures_tell_calls_apart());
   RUN(channels_cover_every_token_once());
-  for (const int limit : {256, 1024, 14336, kMaxSlotBytes}) {
-    RUN(parcels_carry_every_byte_once(limit));
-    RUN(quantized_parcels_hold_whole_blocks(limit));
-  }
+  RUN(pieces_become_parts_of_packed_rows());
+  RUN(a_quantized_piece_reads_its_own_values());
   for (const int shared : {kHopperShared, kAdaShared}) {
     for (const int top_k : {1, 8, 255}) {
       RUN(teams_fit_the_block_for_every_row(make_shape(1, 1, top_k, 1, shared)));

@@ -2,44 +2,16 @@
 
 import collections
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import run
 from typer.testing import CliRunner
 
 from jax_ep._runtime import extension, tuning
-from jax_ep._runtime.tuning import MAX_SLOT_BYTES
 from jax_ep._tools.bench.routing import Routing
 from jax_ep._tools.cli import app
 from jax_ep._tools.traffic import demand, schemes
 from jax_ep._tools.traffic.case import Case
-from jax_ep._tools.traffic.parcels import Parcel
-
-ROOT = Path(__file__).resolve().parents[1]
-HEADERS_SAY = r"""
-#include <cstdio>
-#include "csrc/protocol/packed_row.h"
-#include "csrc/protocol/window.h"
-using namespace jax_ep;
-
-int main() {
-  printf("%zu %zu %zu %zu %zu %d\n", sizeof(Flag::seen), sizeof(Choice), sizeof(Crossing),
-         sizeof(Manifest), sizeof(Request), kMaxSlotBytes);
-  const Shape shape{.num_ranks = 6, .ranks_per_node = 3, .num_experts = 18, .round_tokens = 4};
-  printf("%zu\n", PlanNote(shape, 9).choices.offset);
-  for (const int64_t hidden : {WIDTHS}) for (const int limit : {LIMITS}) for (bool fp8 : {0, 1}) {
-    Cargo cargo{{{.bytes = 2 * hidden}}};
-    if (fp8) cargo = {{{}, {}}, {.count = hidden, .element = Element::kBFloat16}};
-    for (const Parcel& parcel : pack(cargo, limit)) {
-      printf("%d ", parcel.bytes);
-      for (const Parcel& piece : repack(parcel, 896)) printf("%d ", piece.bytes);
-    }
-    printf("\n");
-  }
-}
-"""
 
 
 def traffic(tmp_path, *arguments):
@@ -47,26 +19,6 @@ def traffic(tmp_path, *arguments):
     result = CliRunner().invoke(app, ["traffic", *arguments, "--json", str(path)])
     assert result.exit_code == 0, result.output
     return json.loads(path.read_text()), " ".join(result.output.split())
-
-
-@pytest.mark.skipif(not (ROOT / "csrc").is_dir(), reason="outside the checkout")
-def test_sizes_and_parcels_are_those_of_the_kernels_headers(tmp_path):
-    widths, limits = (1, 72, 2880, 7168, 8192, 9004, 40001), (256, 1024, 14336, 16384)
-    source = HEADERS_SAY.replace("WIDTHS", str(widths)[1:-1]).replace("LIMITS", str(limits)[1:-1])
-    (tmp_path / "say.cc").write_text(source)
-    run(["c++", "-std=c++20", "-w", f"-I{ROOT}", tmp_path / "say.cc", "-o", tmp_path / "say"])
-    lines = run([tmp_path / "say"]).splitlines()
-    sizes, header, *packed = ([int(word) for word in line.split()] for line in lines)
-
-    names = ("SIGNAL", "CHOICE", "CROSSING", "MANIFEST", "REQUEST")
-    assert sizes == [*(getattr(schemes, f"{name}_BYTES") for name in names), MAX_SLOT_BYTES]
-    assert header == [schemes.note_header_bytes(Case(6, 3, 9, 8, 18, 1), rounds=3)]
-    assert packed == [
-        [each.bytes for p in Parcel(width, fp8).split(limit) for each in (p, *p.split(896))]
-        for width in widths
-        for limit in limits
-        for fp8 in (False, True)
-    ]
 
 
 def walk(scheme, ids, per_node):
@@ -100,7 +52,7 @@ def test_rows_are_those_of_a_walk_token_by_token(scheme, per_node):
 @pytest.mark.parametrize(
     ("scheme", "call", "from_0", "from_1"),
     [
-        # Two channels, of two rounds and one. Each posts a note; each post has a release.
+        # Two channels, of two rounds and one. Each posts a control message. A post has a release.
         ("throughput", "dispatch", (3072, 10 * 8 + 2 * 8 + 3 * 8 + 3 * 16, 10), (0, 120, 10)),
         ("throughput", "combine", (0, 10 * 8 + 3 * 8, 10), (3072, 80, 10)),
         ("latency", "dispatch", (3072, 4 * 8 + 16 + 5 * 8, 4), (0, 48, 4)),

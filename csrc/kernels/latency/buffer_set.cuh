@@ -199,30 +199,28 @@ struct PackedRows {
   }
 };
 
-// The same for rows, with `launch(sends, policy, packed_rows)`. The send half sends only the first
-// packed row. The spare set may be narrower, and then takes that packed row in several pieces.
+// The same for rows, with `launch(sends, policy, packed_rows)`. `rows` are as in `DispatchOp`.
 template <typename Launch>
-cudaError_t enqueue_rows(const LaunchContext& context, const Payload& payload, Launch launch) {
+cudaError_t enqueue_rows(const LaunchContext& context, std::span<const PackedRow> rows,
+                         Launch launch) {
   const Shape& shape = context.handle.shape;
-  const auto limit = [&](int64_t row_bytes) {
-    return int(std::min<int64_t>(
-        kMaxSlotBytes, row_bytes * shape.latency_tokens / context.num_tokens / 128 * 128));
+  const auto fits = [&](const PackedRow& row, int64_t row_bytes) {
+    return row.fits(row_bytes * shape.latency_tokens / context.num_tokens);
   };
-  const std::vector<PackedRow> packed_rows = pack(payload, limit(shape.row_bytes));
-  if (context.half == Half::kSend)
-    return launch(true, SendPolicy::kEarly, {packed_rows[0], packed_rows[0]});
+  if (rows.size() < 2 || !fits(rows[0], shape.row_bytes)) return cudaErrorInvalidValue;
+  const PackedRow& early = rows[0];
+  if (context.half == Half::kSend) return launch(true, SendPolicy::kEarly, {early, early});
 
-  for (const PackedRow& packed : packed_rows) {
-    const std::vector<PackedRow> pieces = repack(packed, limit(shape.spare_row_bytes));
-    for (const PackedRow& piece : pieces) {
-      const SendPolicy policy =
-          &packed == &packed_rows[0] ? SendPolicy::kIfNotEarly : SendPolicy::kLate;
-      const bool ends_first = policy == SendPolicy::kIfNotEarly && &piece == &pieces.back();
-      if (const cudaError_t error = launch(true, policy, {packed, piece})) return error;
-      if (const cudaError_t error =
-              launch(false, ends_first ? SendPolicy::kEitherWay : policy, {packed, piece}))
-        return error;
-    }
+  int64_t early_bytes_left = early.bytes_without_padding();
+  for (const PackedRow& spare : rows.subspan(1)) {
+    if (!fits(spare, shape.spare_row_bytes)) return cudaErrorInvalidValue;
+    const bool is_resent = early_bytes_left > 0;
+    early_bytes_left -= spare.bytes_without_padding();
+    const PackedRows both{is_resent ? early : spare, spare};
+    const SendPolicy policy = is_resent ? SendPolicy::kIfNotEarly : SendPolicy::kLate;
+    const SendPolicy receives = early_bytes_left == 0 ? SendPolicy::kEitherWay : policy;
+    if (const cudaError_t error = launch(true, policy, both)) return error;
+    if (const cudaError_t error = launch(false, receives, both)) return error;
   }
   return cudaSuccess;
 }

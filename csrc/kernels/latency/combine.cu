@@ -105,7 +105,7 @@ const bool kListed = list_kernels(combine_send_kernel, combine_receive_kernel);
 cudaError_t enqueue(const LaunchContext& context, const CombineOp& op) {
   const Shape& shape = context.handle.shape;
   return enqueue_rows(
-      context, {{op.columns}}, [&](bool sends, SendPolicy policy, const PackedRows& packed_rows) {
+      context, op.packed_rows, [&](bool sends, SendPolicy policy, const PackedRows& packed_rows) {
         const int bytes = packed_rows.early.stage_bytes();
         const int adders = adders_for(bytes);
         const Stages stages = stages_for(shape, bytes, kMaxWarps - adders, kMaxBatch);

@@ -70,7 +70,7 @@ const bool kListed = list_kernels(dispatch_send_kernel, dispatch_receive_kernel)
 cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op) {
   const Shape& shape = context.handle.shape;
   return enqueue_rows(
-      context, op.payload, [&](bool sends, SendPolicy policy, const PackedRows& packed_rows) {
+      context, op.packed_rows, [&](bool sends, SendPolicy policy, const PackedRows& packed_rows) {
         const int bytes = packed_rows.early.stage_bytes(),
                   stages = max_stages(shape, bytes, kMaxDispatchWarps);
         const Signature signature = signature_of(Operation::kDispatch, context, packed_rows.early);

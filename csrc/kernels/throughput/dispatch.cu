@@ -197,7 +197,8 @@ const bool kListed = list_kernels(dispatch_kernel<false>, dispatch_kernel<true>)
 
 cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op) {
   const Shape& shape = context.handle.shape;
-  for (const PackedRow& packed : pack(op.payload, slot_limit(shape))) {
+  for (const PackedRow& packed : op.packed_rows) {
+    if (!packed.fits(slot_limit(shape))) return cudaErrorInvalidValue;
     const DispatchTeams teams = dispatch_teams(shape, packed);
     const DispatchArgs args{Args::of(context, signature_of(Operation::kDispatch, context, packed)),
                             packed, teams, op.zero_tail};

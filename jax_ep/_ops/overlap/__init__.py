@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import jax
 
-from jax_ep._backends.scheduling import NOTES
+from jax_ep._backends.scheduling import CONTROL_CALLS
+from jax_ep._core.constants import CONTROL_SETS, ROW_SETS
 from jax_ep._ops.overlap.hlo import Instruction, Module
 from jax_ep._ops.overlap.report import OverlapReport, Transfer
 
@@ -19,7 +20,6 @@ _NO_KERNEL = re.compile(
     r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|after-all|add-dependency|"
     r".*-done"
 )
-_ROW_LANES, _NOTE_LANES = 2, 4  # As kRowLanes and kNoteLanes, without the spare.
 
 
 def overlap_report(compiled: jax.stages.Compiled) -> OverlapReport:
@@ -91,7 +91,11 @@ def _spans(module: Module, sequence: list[Instruction]) -> Iterator[_Span]:
         elif instruction.opcode.endswith("-done") and sources[0] in travelling:
             yield dataclasses.replace(travelling.pop(sources[0]), end=index)
         elif half == "_send":
-            note = "" if _has_lane(operation, travelling) else "no buffer is free to send it early"
+            note = (
+                ""
+                if _has_buffer_set(operation, travelling)
+                else "no buffer is free to send it early"
+            )
             travelling[instruction.name] = _Span(operation, "latency", index, index, note)
         elif half == "_receive":
             sends = [s for s in sources if s in travelling and travelling[s].operation == operation]
@@ -114,13 +118,13 @@ def _call_of(module: Module, instruction: Instruction) -> tuple[str, str]:
     return "", ""
 
 
-def _has_lane(operation: str, travelling: dict[str, _Span]) -> bool:
-    is_note = operation in NOTES
+def _has_buffer_set(operation: str, travelling: dict[str, _Span]) -> bool:
+    is_control = operation in CONTROL_CALLS
     taken = sum(
-        span.mode == "latency" and not span.note and (span.operation in NOTES) == is_note
+        span.mode == "latency" and not span.note and (span.operation in CONTROL_CALLS) == is_control
         for span in travelling.values()
     )
-    return taken < (_NOTE_LANES if is_note else _ROW_LANES)
+    return taken < (CONTROL_SETS if is_control else ROW_SETS) - 1  # One is the spare.
 
 
 def _is_work(module: Module, instruction: Instruction) -> bool:

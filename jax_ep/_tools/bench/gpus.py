@@ -6,6 +6,7 @@ import jax
 
 from jax_ep._core.jax_compat import cuda_ordinal
 from jax_ep._runtime import extension
+from jax_ep._runtime.process import THIS_PROCESS
 from jax_ep._runtime.rendezvous import Rendezvous
 
 MPS_SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
@@ -24,7 +25,7 @@ def look(rendezvous: Rendezvous) -> tuple[str | None, int]:
 def share(rendezvous: Rendezvous) -> tuple[int, int | None]:
     """The ranks on this GPU, and the SMs that each now has to itself, if MPS lets it see them all.
 
-    csrc/testing/sm_partition.h says why.
+    csrc/testing/sm_partition.h says why. It holds for the groups that are made later.
     """
     gpu, _ = look(rendezvous)
     gpus = rendezvous.gather("name their GPUs", gpu)
@@ -32,4 +33,7 @@ def share(rendezvous: Rendezvous) -> tuple[int, int | None]:
     if len(sharers) < 2 or os.environ.get(MPS_SHARE) != "100":
         return max(len(sharers), 1), None
     ordinal, index = cuda_ordinal(jax.local_devices()[0]), sharers.index(jax.process_index())
-    return len(sharers), extension.load().confine_kernels(ordinal, index, len(sharers))
+    if THIS_PROCESS.sm_partition is None:
+        partition = extension.load().testing.SmPartition(ordinal, index, len(sharers))
+        THIS_PROCESS.sm_partition = partition
+    return len(sharers), THIS_PROCESS.sm_partition.num_sms

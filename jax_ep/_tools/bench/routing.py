@@ -6,9 +6,11 @@ from importlib import resources
 import numpy as np
 from numpy.typing import NDArray
 
+from jax_ep._core.constants import MAX_TOP_K
+
 RECORDED_EXPERTS = 32
 RECORDED_TOP_K = 8
-LIMITS = {"--tokens": 2**18, "--hidden": 2**18, "--experts": 2**15, "--top-k": 255}
+LIMITS = {"--tokens": 2**18, "--hidden": 2**18, "--experts": 2**15, "--top-k": MAX_TOP_K}
 _GROUPS, _GROUPS_PER_TOKEN = 8, 4  # DeepSeek-V3's gate.
 
 

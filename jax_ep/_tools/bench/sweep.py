@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from jax_ep._core.constants import MAX_SLOT_BYTES
 from jax_ep._tools.bench import routing
 from jax_ep._tools.bench.routing import Routing
 from jax_ep._tools.bench.workload import Case
@@ -17,7 +18,6 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 _SIZES = ("tokens", "hidden", "experts", "top-k", "num-sms", "ranks-per-node")
 _TUNING = ("dispatch-ring-bytes", "combine-ring-bytes", "message-bytes")
-_SMALLEST_BUFFER = 16 * 1024  # One of the widest rows.
 _LINK = {"link-rate": "gb_per_s", "link-delay": "latency_us"}
 _CHOICES: dict[str, dict[str, dict[str, Any]]] = {
     "model": MODELS,
@@ -55,7 +55,7 @@ def _changes(base: Case, name: str, value: str) -> dict[str, Any]:
     if name in _SIZES:
         return {field: _number(name, value, int, 1)}
     if name in _TUNING:
-        return {"tuning": {field: _number(name, value, int, _SMALLEST_BUFFER)}}
+        return {"tuning": {field: _number(name, value, int, MAX_SLOT_BYTES)}}
     if base.simulation is None:
         raise ValueError(f"--sweep {name} needs a simulated network. Add --link-delay 5, say.")
     link = {_LINK[name]: _number(name, value, float, 0.001 if name == "link-rate" else 0)}

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_ep._core.fp8 import num_blocks
+from jax_ep._core.fp8 import scale_bytes
 from jax_ep._runtime.tuning import Simulation
 from jax_ep._tools.bench import routing
 
@@ -62,7 +62,7 @@ class Workload:
         self.case, self.mesh = case, mesh
         self.ranks: int = mesh.size
         self.row_bytes: int = case.hidden * DTYPE.itemsize
-        self.fp8_row_bytes = case.hidden + 4 * num_blocks(case.hidden)
+        self.fp8_row_bytes = case.hidden + scale_bytes(case.hidden)
         self.local_experts = case.experts // self.ranks
         self.assignments = case.tokens * case.top_k
         self.longest_chain = longest = _LONGEST_CHAIN.get(mesh.devices.flat[0].platform, 2)

@@ -47,7 +47,7 @@ class Case:
             timeout=DEFAULT_TIMEOUT,
         )
 
-    def buffers(self, mode: str) -> dict[str, int]:
+    def buffers(self, mode: str) -> tuning.Buffers:
         return tuning.current().buffers(
             row_bytes=self.hidden * DTYPE.itemsize,
             max_tokens=self.tokens,

@@ -9,22 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_ep._runtime.tuning import MAX_SLOT_BYTES
-from jax_ep._tools.traffic.case import Case
+from jax_ep._backends import packing
+from jax_ep._backends.packing import PackedRow
+from jax_ep._core import constants
+from jax_ep._tools.traffic.case import DTYPE, Case
 from jax_ep._tools.traffic.demand import Demand, Matrix
-from jax_ep._tools.traffic.parcels import Parcel
 
 # A call includes what must precede it: `plan` for dispatch, and the weights for combine.
 DISPATCH = "dispatch"
 CALLS = (DISPATCH, "combine")
-
-# The sizes of csrc/wire/messages.h.
-SIGNAL_BYTES = 8
-CHOICE_BYTES = 8
-CROSSING_BYTES = 8
-MANIFEST_BYTES = 16
-REQUEST_BYTES = 8
-_TALLY_BYTES, _WEIGHT_BYTES = 8, 4
+_WEIGHT_BYTES = np.float32().itemsize
 
 
 class Flow(NamedTuple):
@@ -39,52 +33,55 @@ class Flows(NamedTuple):
 
 
 def throughput(case: Case, demand: Demand, call: str) -> Flows:
-    """A token crosses to the rank at its own place in each node, which hands it on."""
+    """A token crosses to the same local rank in each node, which hands it on."""
     buffers, size = case.buffers("throughput"), case.ranks_per_node
-    parcels = _row(case, call).split(buffers["row_bytes"] if case.nodes > 1 else MAX_SLOT_BYTES)
-    rounds = [-(-tokens // buffers["round_tokens"]) for tokens in _tokens_by_channel(case)]
+    packed_rows = packing.for_throughput(_row(case, call), buffers, case.nodes > 1)
+    rounds = [-(-tokens // buffers.round_tokens) for tokens in _tokens_by_channel(case)]
     crossing = np.repeat(demand.tokens_by_node, size, axis=1)
     if call == DISPATCH:
-        headers = sum(note_header_bytes(case, each) for each in rounds)
-        notes = headers + crossing * case.top_k * CHOICE_BYTES
+        headers = sum(_plan_header_bytes(case, each) for each in rounds)
+        control = headers + crossing * case.top_k * constants.CHOICE_BYTES
     else:
-        notes = crossing * case.top_k * _WEIGHT_BYTES
+        control = crossing * case.top_k * _WEIGHT_BYTES
 
     near, far = _pairs(case)
-    places = np.arange(case.ranks) % size
-    by_place = demand.tokens_by_rank.reshape(case.nodes, size, case.ranks).sum(0)
+    local_ranks = np.arange(case.ranks) % size
+    by_local_rank = demand.tokens_by_rank.reshape(case.nodes, size, case.ranks).sum(0)
     return Flows(
-        _row_by_row(near, _directed(by_place[places], call), parcels),
+        _row_by_row(near, _directed(by_local_rank[local_ranks], call), packed_rows),
         _mailboxes(
-            far & (places[:, None] == places),
-            _directed(crossing, call) * sum(parcel.bytes for parcel in parcels),
-            notes,
-            posts=case.num_sms + sum(rounds) * len(parcels),
+            far & (local_ranks[:, None] == local_ranks),
+            _directed(crossing, call) * sum(packed.bytes for packed in packed_rows),
+            control,
+            posts=case.num_sms + sum(rounds) * len(packed_rows),
         ),
     )
 
 
 def latency(case: Case, demand: Demand, call: str) -> Flows:
-    """A token goes straight to each rank. A wide row's later parcels take the spare lane."""
-    buffers = case.buffers("latency")
-    first, *later = _row(case, call).split(buffers["row_bytes"])
-    parcels = [first, *(each for p in later for each in p.split(buffers["spare_row_bytes"]))]
+    """A token goes straight to each rank. Its send half is taken to find a buffer set free."""
+    early, _, later = packing.for_latency(_row(case, call), case.buffers("latency"), case.tokens)
+    packed_rows = [early, *later]
     if call == DISPATCH:
-        notes = MANIFEST_BYTES + demand.assignments * REQUEST_BYTES
+        control = constants.PLAN_HEADER_BYTES + demand.assignments * constants.REQUEST_BYTES
     else:
-        notes = demand.assignments * _WEIGHT_BYTES
+        control = demand.assignments * _WEIGHT_BYTES
 
     near, far = _pairs(case)
     rows = _directed(demand.tokens_by_rank, call)
     return Flows(
-        _row_by_row(near, rows, parcels),
-        _mailboxes(far, rows * sum(each.bytes for each in parcels), notes, posts=1 + len(parcels)),
+        _row_by_row(near, rows, packed_rows),
+        _mailboxes(
+            far, rows * sum(each.bytes for each in packed_rows), control, posts=1 + len(packed_rows)
+        ),
     )
 
 
 def flat(case: Case, demand: Demand, call: str) -> Flows:
     """An ideal ragged all-to-all: a row for each assignment, with no counts and no signals."""
-    sent = _directed(demand.assignments, call) * sum(_row(case, call).parts)
+    sent = _directed(demand.assignments, call) * sum(
+        piece.bytes for piece in _row(case, call).pieces
+    )
 
     def over(pairs: Any) -> Flow:
         return Flow(sent * pairs, np.zeros_like(sent), np.minimum(sent, 1) * pairs)
@@ -99,13 +96,18 @@ SCHEMES: dict[str, Callable[[Case, Demand, str], Flows]] = {
 }
 
 
-def note_header_bytes(case: Case, rounds: int) -> int:
-    """What precedes the choices in a `PlanNote`."""
-    return case.experts // case.nodes * _TALLY_BYTES + rounds * CROSSING_BYTES
+def _plan_header_bytes(case: Case, rounds: int) -> int:
+    """What precedes the choices in a `PlanMessage`."""
+    return (
+        case.experts // case.nodes * constants.EXPERT_COUNT_BYTES
+        + rounds * constants.ROUND_TOKENS_BYTES
+    )
 
 
-def _row(case: Case, call: str) -> Parcel:
-    return Parcel(case.hidden, case.fp8 and call == DISPATCH)
+def _row(case: Case, call: str) -> PackedRow:
+    if case.fp8 and call == DISPATCH:
+        return PackedRow.of_fp8(case.hidden, DTYPE.itemsize)
+    return PackedRow.of([case.hidden * DTYPE.itemsize])
 
 
 def _directed(rows: Matrix, call: str) -> Matrix:
@@ -124,13 +126,15 @@ def _pairs(case: Case) -> tuple[Any, Any]:
     return ~far & ~np.eye(case.ranks, dtype=bool), far
 
 
-def _row_by_row(pairs: Any, rows: Matrix, parcels: list[Parcel]) -> Flow:
+def _row_by_row(pairs: Any, rows: Matrix, packed_rows: list[PackedRow]) -> Flow:
     rows = rows * pairs
-    width = sum(parcel.bytes for parcel in parcels)
-    return Flow(rows * width, np.zeros_like(rows), rows * len(parcels))
+    width = sum(packed.bytes for packed in packed_rows)
+    return Flow(rows * width, np.zeros_like(rows), rows * len(packed_rows))
 
 
-def _mailboxes(pairs: Any, row_bytes: Matrix, note_bytes: Any, posts: int) -> Flow:
+def _mailboxes(pairs: Any, row_bytes: Matrix, control_bytes: Any, posts: int) -> Flow:
     """Both ends post alike, even with nothing to say, and each post earns a release."""
     messages = 2 * posts * pairs.astype(np.int64)
-    return Flow(row_bytes * pairs, note_bytes * pairs + messages * SIGNAL_BYTES, messages)
+    return Flow(
+        row_bytes * pairs, control_bytes * pairs + messages * constants.SIGNAL_BYTES, messages
+    )

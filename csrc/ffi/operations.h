@@ -1,0 +1,171 @@
+// Each operation's own attributes, operands and results, and the `Op` that they make.
+// A send half has none of these results.
+#pragma once
+
+#include <bit>
+#include <optional>
+#include <stdexcept>
+
+#include "csrc/kernels/ops.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_ep::operations {
+
+namespace ffi = xla::ffi;
+
+using Int32s = ffi::BufferR1<ffi::S32>;
+using ExpertIds = ffi::BufferR2<ffi::S32>;
+using Floats = ffi::Buffer<ffi::F32>;
+using Rows = ffi::AnyBuffer;
+using PieceTable = ffi::Span<const int64_t>;
+template <typename Buffer>
+using Result = std::optional<ffi::Result<Buffer>>;
+
+// What an operation does with the routes.
+enum class Direction { kPlans, kToExperts, kToSources };
+
+template <typename T, typename Buffer>
+T* data(const Result<Buffer>& result) {
+  return result ? static_cast<T*>(ffi::Result<Buffer>(*result)->untyped_data()) : nullptr;
+}
+
+template <typename T>
+T checked(ffi::ErrorOr<T> buffer) {
+  if (buffer.has_error()) throw std::invalid_argument(buffer.error().message());
+  return *buffer;
+}
+
+inline Element element_of(const Rows& rows) {
+  switch (rows.element_type()) {
+    case ffi::F32:
+      return Element::kFloat32;
+    case ffi::F16:
+      return Element::kFloat16;
+    case ffi::BF16:
+      return Element::kBFloat16;
+    default:
+      throw std::invalid_argument("the rows must be float32, float16 or bfloat16");
+  }
+}
+
+inline Columns columns_of(const Rows& from, std::byte* to) {
+  const int64_t bytes = from.size_bytes() / from.dimensions()[0];
+  return {static_cast<const std::byte*>(from.untyped_data()), to, bytes, bytes};
+}
+
+inline std::span<const Piece> pieces_of(PieceTable table) {
+  return {reinterpret_cast<const Piece*>(table.begin()),
+          table.size() * sizeof(int64_t) / sizeof(Piece)};
+}
+
+struct Plan {
+  static constexpr Direction kDirection = Direction::kPlans;
+
+  static auto bind(auto&& binding) {
+    return std::move(binding)
+        .template Attr<int32_t>("capacity")
+        .template Attr<int32_t>("alignment")
+        .template Attr<bool>("batched")
+        .template Arg<ExpertIds>()
+        .template OptionalRet<Int32s>()
+        .template OptionalRet<Int32s>()
+        .template OptionalRet<Int32s>();
+  }
+
+  static PlanOp op(int32_t capacity, int32_t alignment, bool batched, ExpertIds ids,
+                   Result<Int32s> demand, Result<Int32s> counts, Result<Int32s> group_sizes) {
+    return {.expert_ids = ids.typed_data(),
+            .capacity = capacity,
+            .alignment = alignment,
+            .batched = batched,
+            .demand = data<int32_t>(demand),
+            .counts = data<int32_t>(counts),
+            .group_sizes = data<int32_t>(group_sizes)};
+  }
+};
+
+struct Dispatch {
+  static constexpr Direction kDirection = Direction::kToExperts;
+
+  static auto bind(auto&& binding) {
+    return std::move(binding)
+        .template Attr<PieceTable>("pieces")
+        .template Attr<bool>("zero_tail")
+        .RemainingArgs()
+        .RemainingRets();
+  }
+
+  static DispatchOp op(PieceTable pieces, bool zero_tail, ffi::RemainingArgs arrays,
+                       ffi::RemainingRets results) {
+    Payload payload;
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      const Result<Rows> to = results.empty() ? Result<Rows>() : checked(results.get<Rows>(i));
+      payload.arrays.push_back(columns_of(checked(arrays.get<Rows>(i)), data<std::byte>(to)));
+    }
+    return {pack(payload, pieces_of(pieces)), zero_tail};
+  }
+};
+
+struct DispatchFp8 {
+  static constexpr Direction kDirection = Direction::kToExperts;
+
+  static auto bind(auto&& binding) {
+    return std::move(binding)
+        .template Attr<PieceTable>("pieces")
+        .template Attr<bool>("zero_tail")
+        .template Attr<bool>("power_of_two")
+        .template Arg<Rows>()
+        .template OptionalRet<Rows>()
+        .template OptionalRet<Floats>();
+  }
+
+  static DispatchOp op(PieceTable pieces, bool zero_tail, bool power_of_two, Rows x,
+                       Result<Rows> values, Result<Floats> scales) {
+    const Columns source = columns_of(x, nullptr);
+    const int64_t count = x.dimensions()[1];
+    const int64_t scale_bytes = sizeof(float) * ceil_div<int64_t>(count, kScaleBlock);
+    const Payload payload{{{.to = data<std::byte>(values), .stride = count, .bytes = count},
+                           {.to = data<std::byte>(scales),
+                            .stride = scale_bytes,
+                            .bytes = scale_bytes,
+                            .padding = std::bit_cast<uint32_t>(1.0f)}},
+                          {source.from, source.stride, count, element_of(x), power_of_two}};
+    return {pack(payload, pieces_of(pieces)), zero_tail};
+  }
+};
+
+struct Combine {
+  static constexpr Direction kDirection = Direction::kToSources;
+
+  static auto bind(auto&& binding) {
+    return std::move(binding)
+        .template Attr<PieceTable>("pieces")
+        .template Attr<bool>("weights_by_token")
+        .template Arg<Rows>()
+        .template OptionalArg<Floats>()
+        .template OptionalRet<Rows>();
+  }
+
+  static CombineOp op(PieceTable pieces, bool weights_by_token, Rows rows,
+                      std::optional<Floats> weights, Result<Rows> sums) {
+    return {.packed_rows = pack({{columns_of(rows, data<std::byte>(sums))}}, pieces_of(pieces)),
+            .element = element_of(rows),
+            .weights = weights ? weights->typed_data() : nullptr,
+            .weights_by_token = weights_by_token};
+  }
+};
+
+template <Direction kWay>
+struct Weights {
+  static constexpr Direction kDirection = kWay;
+
+  static auto bind(auto&& binding) {
+    return std::move(binding).template Arg<Floats>().template OptionalRet<Floats>();
+  }
+
+  static WeightsOp op(Floats from, Result<Floats> to) {
+    return {from.typed_data(), data<float>(to), kWay == Direction::kToSources};
+  }
+};
+
+}  // namespace jax_ep::operations

@@ -1,0 +1,39 @@
+#include "csrc/testing/test_rig.h"
+
+#include <utility>
+
+#include "csrc/runtime/device.h"
+
+namespace jax_ep::testing {
+
+TestRig::TestRig(int device, int num_ranks, std::optional<Simulation> simulation,
+                 std::shared_ptr<SmPartition> partition, uint64_t calls_made)
+    : device_(device),
+      num_ranks_(num_ranks),
+      partition_(std::move(partition)),
+      calls_made_(calls_made) {
+  if (!simulation) return;
+  const OnDevice scope(device);
+  const NetworkState state{*simulation};
+  const size_t bytes = sizeof(state) + num_ranks * sizeof(Traffic);
+  network_ = {allocate_window(device, bytes), simulation->is_timed()};
+  check(cudaMemset(network_.state, 0, bytes), "clear the simulated network");
+  check(cudaMemcpy(network_.state, &state, sizeof(state), cudaMemcpyHostToDevice),
+        "set up the simulated network");
+}
+
+TestRig::~TestRig() {
+  if (network_.state) cudaFree(network_.state);
+}
+
+std::vector<Traffic> TestRig::traffic() const {
+  std::vector<Traffic> sent(num_ranks_);
+  const OnDevice scope(device_);
+  synchronize(device_);
+  check(cudaMemcpy(sent.data(), network_.state + sizeof(NetworkState),
+                   sent.size() * sizeof(Traffic), cudaMemcpyDeviceToHost),
+        "read the simulated network's counts");
+  return sent;
+}
+
+}  // namespace jax_ep::testing

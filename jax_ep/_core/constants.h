@@ -1,0 +1,33 @@
+// The numbers that both languages need. constants.py reads this file, so each is a plain integer.
+#pragma once
+
+namespace jax_ep {
+
+inline constexpr int kMaxNodeRanks = 72;  // The largest NVLink domain.
+inline constexpr int kMaxTopK = 255;      // Incoming::closes counts a token's rows in one byte.
+
+inline constexpr int kVectorBytes = 16;  // The widest access, and what a bulk copy is aligned to.
+inline constexpr int kLineBytes = 128;   // Slots, and the pieces of a row, are multiples of it.
+inline constexpr int kMinSlotBytes = 256;
+inline constexpr int kMaxSlotBytes = 16384;
+inline constexpr int kMaxParts = 4;      // Of a packed row.
+inline constexpr int kScaleBlock = 128;  // FP8 values that share a scale.
+
+inline constexpr int kRowPipeSlots = 8;
+inline constexpr int kMaxRoundTokens = 32;  // RoundTokens has a bit for each.
+
+// Buffer sets, with the spare. Two for rows take turns, so that a credit travels beside the next
+// call's rows and costs no time.
+inline constexpr int kRowSets = 3;
+inline constexpr int kControlSets = 5;  // For plan and the weights.
+
+// The compiler holds each of these to the size of its type.
+inline constexpr int kReceiptBytes = 16;
+inline constexpr int kSignalBytes = 8;
+inline constexpr int kChoiceBytes = 8;
+inline constexpr int kExpertCountBytes = 8;
+inline constexpr int kRoundTokensBytes = 8;
+inline constexpr int kPlanHeaderBytes = 16;
+inline constexpr int kRequestBytes = 8;
+
+}  // namespace jax_ep
