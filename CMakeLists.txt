@@ -20,7 +20,7 @@ set(CMAKE_CUDA_COMPILER ${nvcc})
 # Machine code for each, and PTX of the newest so that later GPUs can compile it.
 string(REPLACE "," "-real;" CMAKE_CUDA_ARCHITECTURES ${architectures})
 enable_language(CXX CUDA)
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED PATHS ${nanobind}/cmake NO_DEFAULT_PATH)
 
 # As in csrc/BUILD, the folders are the list of sources.
@@ -41,7 +41,7 @@ target_compile_options(engine PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-
 target_link_libraries(engine PUBLIC
   ${nvshmem}/lib/libnvshmem_device.a ${nvshmem}/lib/libnvshmem_host.so.3)
 
-nanobind_add_module(_cuda NOMINSIZE ${module_sources})
+nanobind_add_module(_cuda NOMINSIZE STABLE_ABI ${module_sources})
 target_include_directories(_cuda SYSTEM PRIVATE ${jaxlib}/include)
 target_link_libraries(_cuda PRIVATE engine)
 install(TARGETS _cuda LIBRARY DESTINATION jax_ep)

@@ -4,34 +4,39 @@ VENV ?= .venv
 JAX ?= jax
 BAZEL_COMMAND ?= test //...
 OFFLINE ?=
+WHEEL_CUDA ?= 12 13
+
+unexport PYTHONDONTWRITEBYTECODE  # Installs leave compiling to the first import.
 
 GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU ')
 CUDA := $(shell $(PYTHON) bazel/probe_env.py --cuda-major)
 NVSHMEM := $(shell $(PYTHON) bazel/probe_env.py --nvshmem)
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+ARCHS := $(shell $(PYTHON) bazel/probe_env.py --local-architectures)
 # On a GPU, JAX's CUDA plugin. Without one, only what the module needs in order to load.
-ifeq ($(GPUS),0)
-  PACKAGES := -e '.[test]' $(NVSHMEM)
-else
-  PACKAGES := -e '.[test,cuda$(or $(CUDA),$(DRIVER))]'
-endif
+RUNTIME := $(if $(filter 0,$(GPUS)),-e '.[test]' $(NVSHMEM),-e '.[test,cuda$(or $(CUDA),$(DRIVER))]')
+# The demo compiles no kernels that it cannot run.
+DEMO := $(VENV)/$(if $(ARCHS)$(wildcard $(VENV)/installed),installed,without-kernels)
 # A lone GPU stands in for eight, if it can be shared.
 SHARED := $(and $(filter 1,$(GPUS)),$(shell command -v nvidia-cuda-mps-control))
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard bazel/*.py) jax_ep/_core/constants.h $(shell find csrc -type f)
 NATIVE := $(shell find csrc jax_ep tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-gpu lint format bazel
+.PHONY: demo test test-gpu test-gpu-quick wheel lint format bazel
 
-demo: $(VENV)/installed
+demo: $(DEMO)
 	TF_CPP_MIN_LOG_LEVEL=2 $(VENV)/bin/python \
 	  $(if $(SHARED),-m jax_ep launch -n 8 --share-gpu) examples/train_moe.py
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
 
-test-gpu: $(VENV)/installed
+test-gpu test-gpu-quick: $(VENV)/installed
 	$(if $(OFFLINE),,$(VENV)/bin/pip install -q nanobind cmake flax optax)
-	PATH="$(abspath $(VENV))/bin:$$PATH" tests/gpu/run.sh build test
+	PATH="$(abspath $(VENV))/bin:$$PATH" tests/gpu/run.sh build $(if $(filter %-quick,$@),quick,test)
+
+wheel:
+	bazel/wheels.sh $(WHEEL_CUDA)
 
 lint: .tools/lint/installed
 	.tools/lint/bin/ruff check
@@ -49,21 +54,25 @@ bazel: .tools/bazel/installed
 	JAVA_HOME=$(CURDIR)/.tools/bazel/lib/jvm JAX_EP_PYTHON=$(CURDIR)/.tools/bazel/bin/python \
 	  .tools/bazel/bin/bazel --batch $(BAZEL_COMMAND)
 
-$(VENV)/installed: $(SOURCES)
+$(VENV)/installed: export JAX_EP_CUDA_ARCHS ?= $(or $(ARCHS),90)
+$(VENV)/installed: PACKAGES = $(RUNTIME)
+$(VENV)/without-kernels: export JAX_EP_CUDA = off
+$(VENV)/without-kernels: PACKAGES = $(if $(filter 0,$(GPUS)),-e .,$(RUNTIME))
+$(VENV)/installed $(VENV)/without-kernels: $(SOURCES)
 	$(PYTHON) -m venv $(if $(OFFLINE),--without-pip) $(VENV)
 ifdef OFFLINE
 	$(PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' \
 	  > "$$($(VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
 	$(VENV)/bin/python -m pip install -q --no-build-isolation --no-deps --no-index -e .
 else
-	$(VENV)/bin/pip install -q '$(JAX)' $(PACKAGES)
+	$(VENV)/bin/pip install -q --no-compile '$(JAX)' $(PACKAGES)
 endif
 	$(VENV)/bin/python -m jax_ep --version
 	touch $@
 
 .tools/lint/installed: pyproject.toml
 	$(PYTHON) -m venv .tools/lint
-	JAX_EP_CUDA=off .tools/lint/bin/pip install -q -e '.[lint]'
+	JAX_EP_CUDA=off .tools/lint/bin/pip install -q --no-compile -e '.[lint]'
 	touch $@
 
 # Bazel downloads nothing, so this environment holds it, a Python and every input of the build.

@@ -24,10 +24,13 @@ pytest_test(
     timeout = "long",
     env = QUICKLY,
     # `make test` also runs the manual, and the jobs that do not depend on the version of jax.
-    paths = glob(["test_*.py"], exclude = ["test_docs.py", "test_figures.py"]) + [
-        "tools/test_bench.py",
-        "examples/test_overlap_examples.py",
+    paths = ["balance", "examples", "experts", "layers", "ops"] + [
+        "runtime/test_joining.py",
+        "runtime/test_network_setup.py",
         "runtime/test_processes.py",
+        "tools/test_bench.py",
+        "tools/test_doctor.py",
+        "tools/test_traffic.py",
     ],
 )
 
@@ -47,6 +50,6 @@ pytest_test(
     args = ["-m", "gpu"],
     data = [":streams_test", ":threads_test"],
     env = {"JAX_EP_NATIVE_TESTS": "tests"},
-    paths = ["gpu", "jobs", "test_gemm.py"],
+    paths = ["examples", "experts", "gpu", "runtime", "tools"],
     tags = ["exclusive", "gpu", "local"],
 )

@@ -2,14 +2,12 @@ import os
 
 import jax
 import pytest
-from harness import Ranks, Setup, on_gpu
+from harness import JOB_SIZES, Ranks, Setup, on_gpu
 
 import jax_ep
 
-# The GPU suite runs the conformance tests in jobs of these sizes.
-JOB_SIZES = (1, 2, 3, 8, 6)
 # For each size of group, the sizes of node with which it also runs across a network.
-NODE_SIZES = {2: [1], 3: [1], 4: [2], 6: [3], 8: [4, 2, 1]}
+NODE_SIZES = {2: [1], 3: [1], 4: [2], 6: [3], 8: [4, 2, 1], 16: [8]}
 IN_JOB = "JAX_EP_PROCESS_ID" in os.environ
 
 jax_ep.initialize()
@@ -35,7 +33,8 @@ def pytest_generate_tests(metafunc):
     if "ranks" not in metafunc.fixturenames:
         return
     marker = metafunc.definition.get_closest_marker("ranks")
-    sizes = marker.args if marker else [jax.device_count() if IN_JOB or on_gpu() else 3]
+    # A test of any size takes that of its job, up to eight.
+    sizes = marker.args if marker else [min(jax.device_count(), 8) if IN_JOB or on_gpu() else 3]
     if marker and "setups" in marker.kwargs:
         cases = [(size, setup) for size in sizes for setup in marker.kwargs["setups"]]
     else:
@@ -65,14 +64,16 @@ def _runs_here(item):
     if "ranks" not in item.fixturenames:
         return True
     size, setup = item.callspec.params["size"], item.callspec.params["setup"]
-    if (
-        item.callspec.params.get("copy_path") == "vector"
-        and setup.ranks_per_node
-        and not setup.hostile
-    ):
-        return False  # The hostile network asks more of the same code.
     if setup.ranks_per_node and on_gpu() and not (IN_JOB or setup.hostile):
         return False  # NVSHMEM needs a process for each rank.
-    if IN_JOB:  # Each size runs in the first job that it divides.
-        return jax.device_count() == next((job for job in JOB_SIZES if job % size == 0), size)
-    return size <= jax.device_count()
+    if on_gpu() and not IN_JOB:
+        return size <= jax.device_count()
+    return _job_for(size) == jax.device_count() or not IN_JOB
+
+
+def _job_for(size):
+    """Each size runs in the first job that it divides."""
+    jobs = [job for job in JOB_SIZES if job % size == 0]
+    if not jobs:
+        raise pytest.UsageError(f"No GPU job would run {size} ranks. Add one to JOB_SIZES.")
+    return jobs[0]

@@ -15,6 +15,8 @@ import jax_ep
 from jax_ep._runtime import tuning
 from jax_ep._runtime.rendezvous import Rendezvous
 
+# The GPU suite runs the conformance tests in jobs of these sizes.
+JOB_SIZES = (1, 2, 3, 8, 6, 16)
 FIELDS = ("counts", "group_sizes", "rows_needed", "num_dropped", "num_invalid")
 
 
@@ -63,6 +65,20 @@ class Ranks(contextlib.ExitStack):
         defaults |= {"num_sms": 2} if self.setup.hostile else {}
         self.meet("begin a test")
         return self.enter_context(jax_ep.Group(self.mesh, axis_name, **defaults | options))
+
+    def counted_group(self, **options):
+        """One for `assert_ran_in_graphs`."""
+        with tuning.override(counts_launches=True):
+            return self.group(**options)
+
+    def assert_ran_in_graphs(self, group, runs, *, unchanged=False):
+        """XLA launches a first run itself, and records a graph again when its buffers move."""
+        if on_gpu() and not group._connection.gated:
+            (rig,) = group._connection.rigs
+            counts = self.meet("count launches", [rig.launched, rig.recorded]).values()
+            for launched, recorded in counts:
+                assert recorded > 0
+                assert launched + recorded * unchanged < runs / 2, (launched, recorded)
 
     def small_integers(self, *shape, dtype=jnp.bfloat16, limit=3):
         """Never 0, so that no lost row passes, and small, so that sums are exact."""

@@ -26,6 +26,8 @@ void bind(nb::module_ m) {
   nb::class_<TestRig, Rig>(m, "TestRig")
       .def(nb::init<int, int, std::optional<Simulation>, std::shared_ptr<SmPartition>, uint64_t>(),
            "device"_a, "num_ranks"_a, "simulation"_a.none(), "partition"_a.none(), "calls_made"_a)
+      .def_prop_ro("launched", &TestRig::launched)
+      .def_prop_ro("recorded", &TestRig::recorded)
       .def("traffic", &TestRig::traffic, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -26,6 +26,13 @@ TestRig::~TestRig() {
   if (network_.state) cudaFree(network_.state);
 }
 
+cudaError_t TestRig::launch(cudaStream_t stream, const Enqueue& enqueue) const {
+  cudaStreamCaptureStatus capture;
+  if (const cudaError_t error = cudaStreamIsCapturing(stream, &capture)) return error;
+  ++(capture == cudaStreamCaptureStatusNone ? launched_ : recorded_);
+  return partition_ ? partition_->launch(stream, enqueue) : enqueue(stream);
+}
+
 std::vector<Traffic> TestRig::traffic() const {
   std::vector<Traffic> sent(num_ranks_);
   const OnDevice scope(device_);

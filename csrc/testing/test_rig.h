@@ -1,6 +1,7 @@
 // What tests and benchmarks change about one endpoint.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -20,9 +21,11 @@ class TestRig : public Rig {
 
   StandInNetwork network() const override { return network_; }
   uint64_t calls_made() const override { return calls_made_; }
-  cudaError_t launch(cudaStream_t stream, const Enqueue& enqueue) const override {
-    return partition_ ? partition_->launch(stream, enqueue) : enqueue(stream);
-  }
+  cudaError_t launch(cudaStream_t stream, const Enqueue& enqueue) const override;
+
+  // The calls that the host has launched, and those that it has recorded in a CUDA graph instead.
+  int launched() const { return launched_; }
+  int recorded() const { return recorded_; }
 
   // What the simulated network has carried to each rank. It waits for the device.
   std::vector<Traffic> traffic() const;
@@ -33,6 +36,8 @@ class TestRig : public Rig {
   const std::shared_ptr<SmPartition> partition_;
   const uint64_t calls_made_;
   StandInNetwork network_;
+  mutable std::atomic<int> launched_ = 0;
+  mutable std::atomic<int> recorded_ = 0;
 };
 
 }  // namespace jax_ep::testing

@@ -12,7 +12,7 @@ from jax_ep._runtime.tuning import Tuning
 def make_rig(settings: Tuning, member: Member) -> Any:
     """None in ordinary use."""
     wanted, partition = settings.simulation, THIS_PROCESS.sm_partition
-    if not (wanted or partition or settings.calls_made):
+    if not (wanted or partition or settings.calls_made or settings.counts_launches):
         return None
     testing, simulation = extension.load().testing, None
     if wanted:

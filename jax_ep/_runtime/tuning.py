@@ -54,6 +54,7 @@ class Tuning:
 
     bulk_copies: bool = True  # False forces the vector path that sm_80 takes.
     calls_made: int = 0  # Where the call counter starts.
+    counts_launches: bool = False
     simulation: Simulation | None = None
 
     def buffers(

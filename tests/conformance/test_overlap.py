@@ -17,7 +17,7 @@ def jit(function, **options):
 
 @pytest.mark.ranks(2, setups=SETUPS)
 def test_a_thousand_graph_replays_with_new_routing(ranks):
-    group = ranks.group(num_experts=4, top_k=2, hidden=32, max_tokens=8)
+    group = ranks.counted_group(num_experts=4, top_k=2, hidden=32, max_tokens=8)
     x, ids, weights, scales = ranks.layer_inputs(group, 8, 2, 32, rounds=(1000,))
     shared = ranks.small_integers(32, 32, dtype=np.float32)
 
@@ -36,6 +36,7 @@ def test_a_thousand_graph_replays_with_new_routing(ranks):
             jax.block_until_ready(state)
     expected = DenseLayer(x, ids, weights, scales).y + abs(x @ shared[:, None])
     ranks.assert_equal(state[1], expected)
+    ranks.assert_ran_in_graphs(group, 1000, unchanged=True)
 
 
 @pytest.mark.ranks(8, setups=SETUPS)

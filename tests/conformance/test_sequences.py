@@ -106,7 +106,7 @@ def test_dispatches_follow_each_other_with_credits_in_flight(ranks):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("calls", [1, 2, 3])
 def test_a_graph_replays_with_new_routing(ranks, calls):
-    group = ranks.group(num_experts=4, top_k=2, hidden=16, max_tokens=6)
+    group = ranks.counted_group(num_experts=4, top_k=2, hidden=16, max_tokens=6)
 
     def first_calls(x, ids):
         plan = jax_ep.plan(ids, group, capacity=24)
@@ -130,6 +130,7 @@ def test_a_graph_replays_with_new_routing(ranks, calls):
     ranks.assert_equal(
         in_scan(*(np.stack(xs, 1) for xs in zip(*inputs, strict=True))), np.stack(truth, 1)
     )
+    ranks.assert_ran_in_graphs(group, 100)
 
 
 @pytest.mark.kernels

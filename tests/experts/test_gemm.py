@@ -77,6 +77,7 @@ def test_wrong_operands_are_refused():
 
 
 @pytest.mark.gpu
+@pytest.mark.quick
 def test_on_the_gpu():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     assert "5 passed" in run([*command, "-k", "not kernels_alone"], JAX_PLATFORMS="cuda")

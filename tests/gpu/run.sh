@@ -1,22 +1,28 @@
 #!/bin/sh
 # Builds, tests and times on this machine's GPU. It needs no network: the Python on PATH must have
 # jax with CUDA, NVSHMEM, nanobind, cmake, flax, optax and the `test` extra.
-# Usage: tests/gpu/run.sh [build] [test] [bench]   (by default, all three)
-# PYTEST_ADDOPTS='-s -k throughput-8' picks one job and shows its progress.
+# Usage: tests/gpu/run.sh [build] [quick] [test] [bench]   (by default, all but quick)
+# `pytest -m gpu -s -k throughput-8` runs one job and shows its progress.
 set -eu
 cd "$(dirname "$0")/../.."
-export PYTHONPATH="$PWD"
+export PYTHONPATH="$PWD" XLA_PYTHON_CLIENT_PREALLOCATE=false
+# Hundreds of processes import JAX, which takes three times as long with no bytecode.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX="${PYTHONPYCACHEPREFIX:-$PWD/build/bytecode}"
 
 build() {
-  JAX_EP_CUDA=on cmake -S . -B build/gpu -DCMAKE_BUILD_TYPE=Release \
-    -DPython_EXECUTABLE="$(command -v python3)"
+  JAX_EP_CUDA=on JAX_EP_CUDA_ARCHS="$(python3 bazel/probe_env.py --local-architectures)" \
+    cmake -S . -B build/gpu -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(command -v python3)"
   cmake --build build/gpu --parallel "$(nproc)"
   cp build/gpu/_cuda.*.so jax_ep/
 }
 
+# The jobs mostly compile, so several share the GPU. Each has an MPS daemon of its own.
 run_tests() {
-  # One job at a time: each has an MPS daemon of its own, and those take turns on the GPU.
-  python3 -m pytest -m gpu -v
+  status=0
+  python3 -m pytest -v --durations=0 -m "$1 and not alone" -n $(($(nproc) / 4)) --maxschedchunk=1 ||
+    status=$?
+  python3 -m pytest -v --durations=0 -m "$1 and alone" && return $status
 }
 
 bench() {
@@ -40,7 +46,8 @@ bench() {
 for step; do
   case $step in
     build | bench) $step ;;
-    test) run_tests ;;
-    *) echo "$0: there is no step '$step'; choose from build, test and bench" >&2 && exit 2 ;;
+    quick) run_tests quick ;;
+    test) run_tests gpu ;;
+    *) echo "$0: there is no step '$step'; choose from build, quick, test and bench" >&2 && exit 2 ;;
   esac
 done

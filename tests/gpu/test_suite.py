@@ -6,12 +6,22 @@ from pathlib import Path
 
 import pytest
 from commands import TESTS, launch, run
+from harness import JOB_SIZES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 NATIVE = Path(os.environ.get("JAX_EP_NATIVE_TESTS", TESTS.parent / "build/gpu"))
 
 
-@pytest.mark.parametrize("processes", [1, 2, 3, 6, 8])
+# The quick tier's jobs run every kernel on every transport.
+@pytest.mark.parametrize(
+    "processes",
+    [
+        pytest.param(
+            size, marks=[pytest.mark.quick] * (size == 8) + [pytest.mark.alone] * (size > 8)
+        )
+        for size in sorted(JOB_SIZES, reverse=True)
+    ],
+)
 @pytest.mark.parametrize("part", ["not latency", "latency"], ids=["throughput", "latency"])
 def test_conformance(processes, part):
     # No signal reaches a test that is stuck in CUDA. A thread can still say where, and end it.
@@ -24,10 +34,14 @@ def test_conformance(processes, part):
     assert len(re.findall(r"= \d+ passed, \d+ deselected", output)) == processes
 
 
+@pytest.mark.quick
+@pytest.mark.alone
 def test_several_ranks_in_one_process():
     assert "different_calls_are_a_mismatch" in run([NATIVE / "streams_test"])
 
 
+@pytest.mark.quick
+@pytest.mark.alone
 def test_ranks_as_threads_of_one_process():
     assert "a_thread_that_never_comes_is_named" in run([NATIVE / "threads_test"])
 

@@ -14,6 +14,7 @@ TINY = {"mix": {Setup(): (1, [5])}, "rounds": 10}
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_hundred_thousand_random_calls_are_exact_with_flat_memory():
     output = launch("gpu", 8, soak.__file__, 100_000, XLA_FLAGS="--xla_gpu_autotune_level=0")
     calls = re.findall(r"exact: (\d+) calls", output)
@@ -34,6 +35,7 @@ def test_the_soak_sees_one_lost_row(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize("processes", [1, 2])
 def test_making_and_closing_groups_leaks_nothing(processes):
     output = launch("gpu", processes, SCRIPTS, "make_and_close_groups", 120)
@@ -42,6 +44,7 @@ def test_making_and_closing_groups_leaks_nothing(processes):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize("processes", [1, 2])
 def test_out_of_memory_gives_the_bytes_and_the_remedy_and_the_job_goes_on(processes):
     pool = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}

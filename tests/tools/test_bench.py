@@ -138,6 +138,7 @@ def test_stragglers_are_told_apart():
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_bench_names_the_straggler(tmp_path):
     cases = {
         "--slow-link 1 3": [("slow link", [1, 3])],
