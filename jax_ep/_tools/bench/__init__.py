@@ -158,8 +158,8 @@ class Benchmark:
         """What an average rank has sent so far, if a simulated network is counting."""
         if not (group and group._connection and self._case.simulation):
             return 0
-        traffic = group._connection.traffic()
-        own = sum(traffic["row_bytes"] + traffic["control_bytes"])
+        peers = group._connection.rigs[0].traffic()
+        own = sum(peer.row_bytes + peer.control_bytes for peer in peers)
         return float(np.mean(list(self._rendezvous.gather("count bytes", own).values())))
 
     def _find_stragglers(self) -> list[dict[str, Any]]:
