@@ -10,6 +10,11 @@ import jax_ep
 NODE_SIZES = {2: [1], 3: [1], 4: [2], 6: [3], 8: [4, 2, 1], 16: [8]}
 IN_JOB = "JAX_EP_PROCESS_ID" in os.environ
 
+if folder := os.environ.get("JAX_EP_KERNEL_CACHE"):
+    # A test's programs differ between set-ups only in the custom calls. XLA does not lock the file.
+    flag = f"--xla_gpu_kernel_cache_file={folder}/{os.environ['JAX_EP_PROCESS_ID']}"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
+
 jax_ep.initialize()
 if not IN_JOB:
     # JAX_PLATFORMS=cuda runs the conformance tests on all GPUs of this one process.

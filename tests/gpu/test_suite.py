@@ -23,14 +23,13 @@ NATIVE = Path(os.environ.get("JAX_EP_NATIVE_TESTS", TESTS.parent / "build/gpu"))
     ],
 )
 @pytest.mark.parametrize("part", ["not latency", "latency"], ids=["throughput", "latency"])
-def test_conformance(processes, part):
+def test_conformance(processes, part, tmp_path):
     # No signal reaches a test that is stuck in CUDA. A thread can still say where, and end it.
     patience = ["--timeout=60", "--timeout-method=thread"]
     options = ["-v", "--tb=short", "-p", "no:cacheprovider", *patience]
     arguments = ["-m", "pytest", *options, "-k", part, TESTS / "conformance"]
-    output = launch(
-        "gpu", processes, *arguments, timeout=540, XLA_FLAGS="--xla_gpu_autotune_level=0"
-    )
+    quickly = {"XLA_FLAGS": "--xla_gpu_autotune_level=0", "JAX_EP_KERNEL_CACHE": str(tmp_path)}
+    output = launch("gpu", processes, *arguments, timeout=540, **quickly)
     assert len(re.findall(r"= \d+ passed, \d+ deselected", output)) == processes
 
 
