@@ -9,7 +9,7 @@ load("//bazel:defs.bzl", "pytest_test")
     for source in glob(["protocol/*_test.cc"])
 ]
 
-# LLVM takes longer to optimise these tests' programs than they run. `make test` keeps it on.
+# LLVM takes longer to optimise these tests' programs than they run.
 QUICKLY = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 pytest_test(

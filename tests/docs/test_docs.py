@@ -60,11 +60,11 @@ def check_that_ci_runs(line):
             recipe = re.search(r"^demo:.*\n(\t.*\n)+", (ROOT / "Makefile").read_text(), re.M)[0]
             script = re.search(r"examples/\w+\.py", recipe)[0]
             assert any(script in path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
-        case ["make", target] if re.search(rf"^(\w+=\S+ )*make {target}(\s|$)", ci, re.M):
+        case ["make", target] if re.search(rf"^ *(\w+=\S+ )*make {target}(\s|$)", ci, re.M):
             pass
         case ["pip", "install", what] if found := re.fullmatch(r"\.(?:\[(.+)\])?", what):
             # CI installs the checkout, but leaves out the extras, whose CUDA takes gigabytes.
-            assert re.search(r"^\.ci/installs$", ci, re.M)
+            assert re.search(r"^\.ci/installs ", ci, re.M)
             assert re.search(r'pip install .*"\$root"', (ROOT / ".ci/installs").read_text())
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             assert set(re.findall(r"[\w-]+", found[1] or "")) <= {*project["optional-dependencies"]}

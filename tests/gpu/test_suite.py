@@ -12,16 +12,13 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 NATIVE = Path(os.environ.get("JAX_EP_NATIVE_TESTS", TESTS.parent / "build/gpu"))
 
 
-# The quick tier's jobs run every kernel on every transport.
-@pytest.mark.parametrize(
-    "processes",
-    [
-        pytest.param(
-            size, marks=[pytest.mark.quick] * (size == 8) + [pytest.mark.alone] * (size > 8)
-        )
-        for size in sorted(JOB_SIZES, reverse=True)
-    ],
-)
+def job_of(size):
+    """The job of eight runs every kernel on every transport. Jobs that large slow each other."""
+    marks = [pytest.mark.quick] * (size == 8) + [pytest.mark.alone] * (size >= 8)
+    return pytest.param(size, marks=marks)
+
+
+@pytest.mark.parametrize("processes", [job_of(size) for size in sorted(JOB_SIZES, reverse=True)])
 @pytest.mark.parametrize("part", ["not latency", "latency"], ids=["throughput", "latency"])
 def test_conformance(processes, part, tmp_path):
     # No signal reaches a test that is stuck in CUDA. A thread can still say where, and end it.
