@@ -59,7 +59,7 @@ class Setting(NamedTuple):
 SETTINGS = {
     # 4 of a rank's 33 SMs are the share that a call takes of a whole H100.
     "throughput": Setting(Size(4096, 4096, 8192, 3328), gb_per_s=6.25, num_sms=4),
-    # The halves' own kernels cannot be hidden, so the wire must take most of the time.
+    # The halves' own kernels cannot be hidden, so the link must take most of the time.
     "latency": Setting(Size(512, 2048, 49152, 20480), gb_per_s=0.8, num_sms=16),
 }
 

@@ -129,7 +129,9 @@ class CudaBackend:
         results: Any,
         **attributes: Any,
     ) -> Any:
-        call = functools.partial(self._call, name, sizes=sizes, **attributes)
+        def call(half: str, operands: list[jax.Array], types: Any) -> Any:
+            return self._call(name, half, operands, types, sizes=sizes, **attributes)
+
         if not self._is_latency(sizes):
             return call("", [*routes, *data], results)
         # A dispatch reads only what this rank sent, so it can leave before the plan is answered.

@@ -54,9 +54,9 @@ class XlaBackend:
         holder = jnp.where(ordinals < kept, experts // local, -1)
         peers = jnp.arange(ranks, dtype=jnp.int32)[:, None, None]
         row = self._exchange(jnp.where(holder == peers, first_row + ordinals, -1))
-        places = jnp.full(sizes.num_rows, -1, jnp.int32).at[row.ravel()]
+        at_rows = jnp.full(sizes.num_rows, -1, jnp.int32).at[row.ravel()]
         numbers = jnp.arange(row.size, dtype=jnp.int32)
-        origin = places.set(numbers, mode="drop", wrap_negative_indices=False)
+        origin = at_rows.set(numbers, mode="drop", wrap_negative_indices=False)
         return demand, counts, group_sizes, holder, row, origin
 
     def dispatch(

@@ -13,8 +13,8 @@ def number_alike(experts: jax.Array, num_experts: int) -> tuple[jax.Array, jax.A
     bins = experts.ravel() + 1
     histogram = jnp.zeros(num_experts + 1, jnp.int32).at[bins].add(1)
     positions = jnp.arange(bins.size, dtype=jnp.int32)
-    places = jnp.zeros_like(bins).at[jnp.argsort(bins)].set(positions, unique_indices=True)
-    return (places - sums_before(histogram)[bins]).reshape(experts.shape), histogram[1:]
+    sorted_at = jnp.zeros_like(bins).at[jnp.argsort(bins)].set(positions, unique_indices=True)
+    return (sorted_at - sums_before(histogram)[bins]).reshape(experts.shape), histogram[1:]
 
 
 def sums_before(x: jax.Array) -> jax.Array:

@@ -187,7 +187,7 @@ def _all_rounds(run: Round, stages: StageAxes, schedule: _Schedule, inputs: list
 
 
 def _forward(run: Round, stages: StageAxes, schedule: Any, marked: list[Any]) -> Any:
-    """The inputs that are differentiated are `moving`, and the others `fixed`, by their places."""
+    """The inputs that are differentiated are `moving`, and the others `fixed`, by their indices."""
     schedule = jax.custom_derivatives.custom_vjp_primal_tree_values(schedule)
     moving = {i: each.value for i, each in enumerate(marked) if each.perturbed}
     fixed = {i: each.value for i, each in enumerate(marked) if not each.perturbed}

@@ -35,9 +35,9 @@ def draw(reports: dict[str, dict[str, Any]], path: Path) -> None:
     for call, panel in zip(calls, panels, strict=True):
         for number, way in enumerate(ways):
             own = [row for row in rows if (row["call"], row["implementation"]) == (call, way)]
-            places = [row["case"] + (number + 0.5) * height - 0.4 for row in own]
+            offsets = [row["case"] + (number + 0.5) * height - 0.4 for row in own]
             bars = panel.barh(
-                places, [r["floor_multiple"] for r in own], height, color=f"C{number}"
+                offsets, [r["floor_multiple"] for r in own], height, color=f"C{number}"
             )
             panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
             legend |= {way: bars} if own else {}
@@ -47,8 +47,8 @@ def draw(reports: dict[str, dict[str, Any]], path: Path) -> None:
     panels[0].set_yticks(range(len(reports)), list(reports))
     panels[0].invert_yaxis()
     first = next(iter(reports.values()))
-    place = "sharing one" if first["ranks_per_device"] > 1 else "on"
-    figure.suptitle(f"{first['ranks']} ranks {place} {first['device']}")
+    where = "sharing one" if first["ranks_per_device"] > 1 else "on"
+    figure.suptitle(f"{first['ranks']} ranks {where} {first['device']}")
     figure.legend(
         legend.values(), legend, loc="outside lower center", ncols=len(ways), frameon=False
     )

@@ -33,13 +33,13 @@ def show_sweep(reports: dict[str, dict[str, Any]], console: Console) -> None:
 
 
 def _where(report: dict[str, Any]) -> str:
-    place = f"on {report['device']}"
+    where = f"on {report['device']}"
     if report["ranks_per_device"] > 1:
         sms = (
             f"{report['own_sms']} SMs of their own" if report["own_sms"] else "no SMs of their own"
         )
-        place = f"sharing one {report['device']}, with {sms}"
-    return f"{report['ranks']} ranks {place}, jax {report['jax']}. Results checked."
+        where = f"sharing one {report['device']}, with {sms}"
+    return f"{report['ranks']} ranks {where}, jax {report['jax']}. Results checked."
 
 
 def _show_case(report: dict[str, Any], console: Console) -> None:

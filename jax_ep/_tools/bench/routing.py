@@ -66,8 +66,8 @@ def sample(
         scores = np.log1p(-scores) * (1 + random.permutation(experts)).astype(np.float32)
     elif routing is Routing.GROUP_LIMITED:  # A group's score is the sum of its best two.
         groups = scores.reshape(ranks, tokens, _GROUPS, -1)
-        places = np.sort(groups)[..., -2:].sum(-1).argsort().argsort()
-        groups[places < _GROUPS - _GROUPS_PER_TOKEN] = -1
+        standing = np.sort(groups)[..., -2:].sum(-1).argsort().argsort()
+        groups[standing < _GROUPS - _GROUPS_PER_TOKEN] = -1
     chosen = np.argpartition(-scores, top_k - 1)[..., :top_k]
     order = np.argsort(-np.take_along_axis(scores, chosen, -1))
     return np.take_along_axis(chosen, order, -1).astype(np.int32)

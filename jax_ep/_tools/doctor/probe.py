@@ -111,7 +111,7 @@ class Probe:
         return x
 
     def _pattern(self, source: jax.Array, target: jax.Array, seed: jax.Array) -> jax.Array:
-        """Each word is a checksum of its sender, receiver, call and place."""
+        """Each word is a checksum of its sender, receiver, call and position."""
         shape = self._load.tokens, self._load.words
         bits = jnp.arange(shape[0] * shape[1], dtype=jnp.uint32).reshape(shape)
         for part in (source, target, seed):

@@ -65,11 +65,11 @@ def launch(
                 {"rank": n, "defaults": defaults, "variables": own, "sinks": [] if n else sinks}
                 for n, own in enumerate(each_rank)
             )
-            places = []
+            whereabouts = []
             for link, offer, count in zip(supervisor.links, offers, counts, strict=True):
                 link.start(arguments, list(itertools.islice(ranks, count)), **job)
-                places += [offer.where] * count
-            failure = supervisor.watch(Verdict(places))
+                whereabouts += [offer.where] * count
+            failure = supervisor.watch(Verdict(whereabouts))
         return _conclude(failure, output)
 
 

@@ -108,7 +108,9 @@ def rank_variables(
     on_cpu = platform is Platform.CPU
     return [
         common
-        | ({"JAX_PLATFORMS": "cpu"} if on_cpu else {"JAX_LOCAL_DEVICE_IDS": str(place)})
+        | ({"JAX_PLATFORMS": "cpu"} if on_cpu else {"JAX_LOCAL_DEVICE_IDS": str(local_rank)})
         | {joining.PROCESS_ID: str(rank)}
-        for rank, place in enumerate(place for count in counts for place in range(count))
+        for rank, local_rank in enumerate(
+            local_rank for count in counts for local_rank in range(count)
+        )
     ]

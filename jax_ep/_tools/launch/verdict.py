@@ -28,10 +28,10 @@ class _Rank:
 
 
 class Verdict:
-    """`places` has, for each rank, text such as " on node3"."""
+    """`whereabouts` has, for each rank, text such as " on node3"."""
 
-    def __init__(self, places: list[str]) -> None:
-        self._ranks = [_Rank(f"rank {rank}{place}") for rank, place in enumerate(places)]
+    def __init__(self, whereabouts: list[str]) -> None:
+        self._ranks = [_Rank(f"rank {rank}{where}") for rank, where in enumerate(whereabouts)]
         self._failures: dict[int, int] = {}  # Each rank's status, in order of arrival.
 
     @property

@@ -37,9 +37,9 @@ def count(case: Case, expert_ids: Iterable[NDArray[np.int32]]) -> Demand:
     return Demand(*(np.stack(each) for each in zip(*rows, strict=True)))
 
 
-def _count_once_a_token(places: NDArray[np.int32], size: int) -> Matrix:
-    """Each token's `places` are sorted, and -1 is nowhere."""
-    return np.bincount(places[np.diff(places, prepend=-1) > 0], minlength=size)
+def _count_once_a_token(targets: NDArray[np.int32], size: int) -> Matrix:
+    """Each token's `targets` are sorted, and -1 is nowhere."""
+    return np.bincount(targets[np.diff(targets, prepend=-1) > 0], minlength=size)
 
 
 def sample(case: Case, kind: Routing) -> Iterator[NDArray[np.int32]]:
