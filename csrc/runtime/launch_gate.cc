@@ -1,5 +1,6 @@
 #include "csrc/runtime/launch_gate.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <sstream>
 #include <stdexcept>
@@ -12,7 +13,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// An attempt is withdrawn after one to two of these. A launch takes microseconds.
+// An attempt is withdrawn after one to two of these. A launch takes microseconds. Each retry
+// doubles it, for calls whose launches are all slow, as under a profiler.
 constexpr auto kPatience = 20ms;
 // Threads in step meet within this, and a sleep would hold up the next launch.
 constexpr auto kSpin = 2ms;
@@ -48,14 +50,18 @@ LaunchGate::LaunchGate(int device, int num_ranks)
 cudaError_t LaunchGate::launch(int rank, cudaStream_t stream, std::chrono::nanoseconds timeout,
                                const Enqueue& enqueue) {
   meet(rank, timeout);
-  for (const auto deadline = Clock::now() + timeout; Clock::now() < deadline; meet(rank, timeout)) {
+  auto deadline = Clock::now() + timeout;
+  for (int retries = 0; Clock::now() < deadline; ++retries, meet(rank, timeout)) {
+    retries_ = retries;
     const uint64_t attempt = attempt_ = progress_[rank].meetings.load();
     if (launches_block()) decide(attempt, true);
     const cudaError_t error = enqueue({verdict_.get(), attempt});
     meet(rank, timeout);
     if (decide(attempt, true)) return error;
     // The next verdict replaces this one, so the withdrawn kernels must have read it.
+    const Clock::time_point start = Clock::now();
     check(cudaStreamSynchronize(stream), "withdraw a launch");
+    deadline += Clock::now() - start;  // Earlier work on the stream is no sign of a late rank.
   }
   broken_ = true;
   throw timed_out(rank, timeout, "the driver to launch every rank's kernel");
@@ -89,7 +95,9 @@ bool LaunchGate::decide(uint64_t attempt, bool admit) {
 void LaunchGate::withdraw_slow_attempts(std::stop_token stop) {
   while (!stop.stop_requested()) {
     const uint64_t attempt = attempt_;
-    std::this_thread::sleep_for(kPatience);
+    int64_t periods = int64_t{1} << std::min<int>(retries_, 32);
+    while (periods-- > 0 && attempt_ == attempt && !stop.stop_requested())
+      std::this_thread::sleep_for(kPatience);
     decide(attempt, false);
   }
 }

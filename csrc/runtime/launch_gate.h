@@ -49,6 +49,7 @@ class LaunchGate {
 
   std::vector<Progress> progress_;
   std::atomic<uint64_t> attempt_ = 0;
+  std::atomic<int> retries_ = 0;  // Of the current call.
   std::atomic<bool> broken_ = false;
   const std::unique_ptr<uint64_t, cudaError_t (*)(void*)> verdict_;
   // A thread of its own, since every rank's may be inside the driver.

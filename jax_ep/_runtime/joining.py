@@ -42,7 +42,9 @@ def initialize() -> None:
 
 def _claim_rank() -> bool:
     """Whether this process is the rank that its variables describe. Its children inherit them."""
-    if multiprocessing.current_process().daemon:  # A pool's, which may have started first.
+    # A worker may start before its parent joins. While it imports the main module, it is marked.
+    worker = multiprocessing.current_process()
+    if worker.daemon or getattr(worker, "_inheriting", False):
         return False
     names = (PROCESS_ID, "JAX_COORDINATOR_ADDRESS") if NUM_PROCESSES in os.environ else ()
     rank = ",".join(os.environ.get(name, "") for name in (*names, *cluster.IDENTITY))

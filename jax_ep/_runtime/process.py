@@ -11,6 +11,7 @@ class Hosts:
 
     names: dict[int, str]
     mapped: dict[int, list[int]]
+    count: int  # Containers on different machines may have one name.
 
     def map_each_other(self, processes: Iterable[int]) -> bool:
         wanted = set(processes)

@@ -76,6 +76,19 @@ void a_launch_may_wait_for_the_kernels_of_the_other_ranks(bool latency) {
   EXPECT(attempts >= 2 * calls);
 }
 
+void launches_that_are_always_slow_get_through() {
+  World world(gated_case(false));
+  run_threads(world, false, [&](int rank, Operation operation, Half half) {
+    const Rank& own = world[rank];
+    const auto enqueue = [&](cudaStream_t, const DeviceHandle& handle) {
+      std::this_thread::sleep_for(60ms);
+      return own.enqueue(handle, operation, half);
+    };
+    check(own.endpoint.launch(own.stream, enqueue), "launch");
+  });
+  world.expect_right_results();
+}
+
 void another_thread_may_use_the_driver_all_the_time(bool latency) {
   World world(gated_case(latency));
   const std::jthread other([](std::stop_token stop) {
@@ -115,5 +128,6 @@ int main() {
     RUN(a_launch_may_wait_for_the_kernels_of_the_other_ranks(latency));
     RUN(another_thread_may_use_the_driver_all_the_time(latency));
   }
+  RUN(launches_that_are_always_slow_get_through());
   RUN(a_thread_that_never_comes_is_named());
 }

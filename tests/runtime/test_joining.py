@@ -3,6 +3,7 @@
 import select
 import socket
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
@@ -27,8 +28,13 @@ def python(**variables):
 
 @pytest.mark.parametrize(
     "variables",
-    [ALLOCATION, STEP | {"SLURM_STEP_NUM_TASKS": "1"}, {"KUBERNETES_SERVICE_HOST": "localhost"}],
-    ids=["a batch script", "the shell of salloc", "a pod of no job"],
+    [
+        ALLOCATION,
+        STEP | {"SLURM_STEP_ID": "4294967290"},
+        STEP | {"SLURM_STEP_NUM_TASKS": "1"},
+        {"KUBERNETES_SERVICE_HOST": "localhost"},
+    ],
+    ids=["a batch script", "the shell of salloc", "a step of one task", "a pod of no job"],
 )
 def test_a_lone_process_waits_for_nobody(variables):
     with python(**variables) as job:
@@ -53,6 +59,24 @@ if __name__ == "__main__":
 """
     output = launch("cpu", 2, script(tmp_path, JOIN + text), timeout=90)
     assert (output.count("one of 2"), output.count("one of 1")) == (2, 2)
+
+
+def test_a_worker_that_starts_first_leaves_the_rank_to_its_parent(tmp_path):
+    text = """
+import concurrent.futures, multiprocessing
+if __name__ == "__main__":
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(int).result()
+"""
+    output = launch("cpu", 2, script(tmp_path, text + JOIN), timeout=90)
+    assert (output.count("one of 2"), output.count("one of 1")) == (2, 2)
+
+
+def test_a_command_at_the_prompt_of_srun_pty_is_a_lone_process():
+    with subprocess.Popen(["sh"], stdin=subprocess.PIPE) as shell:
+        task = STEP | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(shell.pid)}
+        with python(**task) as job:
+            assert "one of 1" in job.finish()
 
 
 def test_ranks_join_directly_whatever_the_proxy(tmp_path):

@@ -60,6 +60,7 @@ def compile_with_gradients(layer, experts=256, hidden=7168, width=2048):
 @pytest.mark.parametrize("products", list(dict.fromkeys([gemm.products, loops])))
 def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing(products, monkeypatch):
     monkeypatch.setattr(gemm, "products", products)
+    jax.clear_caches()
     programs = [compile_with_gradients(layer) for layer in (in_rounds, worst_case)]
     bounded, worst = (each.memory_analysis().temp_size_in_bytes for each in programs)
     print(f"{bounded >> 20} MiB against {worst >> 20} MiB")

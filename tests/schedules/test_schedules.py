@@ -24,7 +24,7 @@ def gemms_under_rows(compiled):
     return [
         (each.operation, {gemm.split("/")[-2] for gemm in each.gemms})
         for each in jax_ep.overlap_report(compiled).transfers
-        if each.operation not in scheduling.NOTES
+        if each.operation not in scheduling.CONTROL_CALLS
     ]
 
 

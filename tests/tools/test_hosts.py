@@ -9,7 +9,7 @@ import time
 
 import pytest
 from cluster import NAMES, Cluster
-from commands import TESTS, Job, environment
+from commands import TESTS, Job, environment, run
 
 pytestmark = pytest.mark.hosts
 TRAIN = [TESTS / "runtime/scripts.py", "train"]
@@ -129,6 +129,21 @@ def test_the_coordinator_listens_at_one_address(cluster, tmp_path):
         addresses = re.findall(r"\[0\] LISTEN +\d+ +\d+ +(\S+):(\d+)", job.finish())
     hosts = [host.strip("[]").removeprefix("::ffff:") for host, port in addresses if port != "22"]
     assert hosts == ["192.0.2.2"]
+
+
+def test_a_host_whose_name_is_loopback_never_listens_on_every_interface(cluster, tmp_path):
+    """Debian names a host so. Slurm names another host, which shows the way; Open MPI does not."""
+    own = (tmp_path / "hosts").read_text().replace("192.0.2.2 node0", "127.0.1.1 node0")
+    (tmp_path / "debian").write_text(own)
+    cluster.shell("node0", f"mount --bind {tmp_path}/debian /etc/hosts")
+    code = "from jax_ep._runtime.cluster import find_membership as find; "
+    code += "print(find().coordinator_addresses()[1])"
+    command = cluster.on("node0", sys.executable, "-c", code)
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "node[0-1]", "SLURM_NTASKS": "2"}
+    assert "192.0.2.2:" in run(command, **slurm, SLURM_PROCID="0", SLURM_LOCALID="0")
+    mpi = {f"OMPI_COMM_WORLD_{name}": "0" for name in ("RANK", "LOCAL_RANK")}
+    mpi |= {"OMPI_COMM_WORLD_SIZE": "2", "PMIX_NAMESPACE": "prterun-node0-7@1"}
+    assert "only as a loopback address" in run(command, status=1, **mpi)
 
 
 def test_a_rank_that_raises_under_mpirun_ends_the_job(cluster):

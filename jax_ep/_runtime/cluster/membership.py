@@ -8,7 +8,6 @@ from typing import NamedTuple
 from jax_ep._runtime import addresses
 
 JOIN_SECONDS = 300  # JAX's default.
-_EVERY_INTERFACE = "::"
 
 
 class Membership(NamedTuple):
@@ -32,7 +31,13 @@ class Membership(NamedTuple):
         if routes and not (_outward(routes) or self.one_host or addresses.is_loopback(host)):
             # Debian gives a host's own name a loopback address. The other hosts know another.
             ends = _outward(addresses.routes(self.other_host)) if self.other_host else []
-            host, ends = (ends[0], ends) if ends else (host, [_EVERY_INTERFACE])
+            if not ends and self.rank == 0:
+                raise RuntimeError(
+                    f"Rank 0's host knows its own name, {host}, only as a loopback address, so it "
+                    "cannot tell where the other hosts reach it. Give every rank "
+                    "JAX_COORDINATOR_ADDRESS=ADDRESS:PORT, with that host's numeric address."
+                )
+            host = ends[0] if ends else host
         listens = addresses.join(ends[0], port) if self.rank == 0 else None
         return addresses.join(host, port), listens
 

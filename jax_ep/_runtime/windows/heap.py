@@ -50,7 +50,7 @@ class HeapWindows:
 
         self._rendezvous.attempt("look for room", check_room)
         self._window = self._collectively("allocate windows", allocate)
-        self._size = size
+        self._size, world.spare_bytes = size, max(world.spare_bytes - size, 0)
 
     def addresses(self, member: Member) -> list[int]:
         find = extension.load().heap_peer_window

@@ -29,7 +29,8 @@ def survey(rendezvous: Rendezvous) -> Hosts:
             raise
         probe.free()
         names = {process: name for process, (name, _) in identities.items()}
-        THIS_PROCESS.hosts = Hosts(names, rendezvous.gather("say whom they map", reached))
+        mapped = rendezvous.gather("say whom they map", reached)
+        THIS_PROCESS.hosts = Hosts(names, mapped, len(set(map(tuple, identities.values()))))
     return THIS_PROCESS.hosts
 
 
@@ -39,7 +40,6 @@ def _identify_host() -> tuple[str, str]:
             f"The group spans processes, so each must have one GPU, but this one has {count}. "
             "Start one process for each GPU, as `jax-ep launch` does."
         )
-    # Containers on different machines may have one name.
     return socket.gethostname(), Path("/proc/sys/kernel/random/boot_id").read_text()
 
 

@@ -30,7 +30,7 @@ def join(rendezvous: Rendezvous, hosts: Hosts, timeout: float) -> World:
 
 def _start(rendezvous: Rendezvous, hosts: Hosts, timeout: float) -> World:
     native, me, count = extension.load(), jax.process_index(), jax.process_count()
-    device, num_hosts = cuda_ordinal(jax.local_devices()[0]), len(set(hosts.names.values()))
+    device, num_hosts = cuda_ordinal(jax.local_devices()[0]), hosts.count
     assert device is not None
     collectively = functools.partial(within_deadline, rendezvous, hosts.names, timeout)
 
