@@ -54,7 +54,8 @@ def _rank_environment(rank: int, num_ranks: int) -> dict[str, str]:
         # and in a hardware queue of its own.
         "NCCL_CGA_CLUSTER_SIZE": "0",
         "NCCL_MAX_NCHANNELS": "2",
-        "CUDA_DEVICE_MAX_CONNECTIONS": "8",
+        # The clients share the server's queues: sixteen with eight each do not start.
+        "CUDA_DEVICE_MAX_CONNECTIONS": str(min(8, max(2, 64 // num_ranks))),
         # A launch that must enlarge the stacks seems to block for as long as another rank's kernel
         # waits for it. This has NCCL reserve its largest at the start.
         "NCCL_SET_STACK_SIZE": "1",
