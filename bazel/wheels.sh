@@ -1,7 +1,7 @@
 #!/bin/sh
 # Builds manylinux wheels into dist/, with conda-forge's compilers. It needs micromamba, and no GPU.
 # Each version of CUDA gets one for Python 3.11, and one on the stable ABI for 3.12 and later.
-# Usage: bazel/wheels.sh CUDA_MAJOR...
+# Usage: bazel/wheels.sh CUDA_MAJOR...   (WHEEL_PYTHONS=3.11, or 3.12, builds only that one)
 set -eu
 cd "$(dirname "$0")/.."
 tools=$PWD/.tools/wheels
@@ -36,7 +36,7 @@ for major; do
   export CUDA_HOME="$tools/cuda$major" NVSHMEM_HOME="$tools/nvshmem$major/nvidia/nvshmem"
   python -m pip install -q --upgrade --no-deps --target "$tools/nvshmem$major" \
     "$(python bazel/probe_env.py --nvshmem)"
-  for python in 3.12 3.11; do
+  for python in ${WHEEL_PYTHONS:-3.12 3.11}; do
     rm -rf build/wheel
     "$tools/$python/bin/python" -m pip wheel -q --no-deps -w build/wheel \
       -C "wheel.build-tag=${major}cuda" .

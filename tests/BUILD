@@ -10,7 +10,7 @@ load("//bazel:defs.bzl", "pytest_test")
 ]
 
 # LLVM takes longer to optimise these tests' programs than they run.
-QUICKLY = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+QUICKLY = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 pytest_test(
     name = "conformance_test",

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -15,6 +16,7 @@ if folder := os.environ.get("JAX_EP_KERNEL_CACHE"):
     flag = f"--xla_gpu_kernel_cache_file={folder}/{os.environ['JAX_EP_PROCESS_ID']}"
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
 
+gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
 jax_ep.initialize()
 if not IN_JOB:
     # JAX_PLATFORMS=cuda runs the conformance tests on all GPUs of this one process.
