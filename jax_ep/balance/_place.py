@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jax_ep._core.checks import check_ranks_per_node, positive_int
+from jax_ep.balance._adjust import adjust
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
@@ -16,6 +17,7 @@ def place(
     slots_per_rank: int,
     ranks_per_node: int | None = None,
     experts_per_group: int = 1,
+    previous: ArrayLike | None = None,
 ) -> NDArray[np.int32]:
     """Gives every expert a slot, and the spare slots to the busiest, so that the ranks are even.
 
@@ -28,6 +30,8 @@ def place(
         ranks_per_node: With `experts_per_group`, the ranks within which a group stays.
         experts_per_group: For a group-limited router. Each run of so many experts stays on one
             node, replicas included, so that a token visits no more nodes than it chose groups.
+        previous: The placement in use. As few of its slots change as will bring the busiest rank
+            within 1% of a fresh placement's.
 
     Returns:
         int32[R, S]: the expert in each slot. No rank holds an expert twice, so a rank with more
@@ -50,7 +54,12 @@ def place(
         experts = groups[chosen].ravel()
         used = min(slots, len(experts))
         placement[node, :, :used] = experts[_spread(shares[experts], ranks // nodes, used)]
-    return placement.reshape(ranks, slots)
+    fresh = placement.reshape(ranks, slots)
+    if previous is None:
+        return fresh
+    return adjust(
+        _as_placement(previous, fresh.shape, len(shares)), fresh, shares, nodes, group_size
+    )
 
 
 def _spread(loads: Floats, bins: int, size: int) -> Ints:
@@ -96,6 +105,25 @@ def _shares(value: ArrayLike) -> Floats:
             "Count how often each expert was chosen."
         )
     return loads / loads.max() if loads.any() else np.ones_like(loads)
+
+
+def _as_placement(value: ArrayLike, shape: tuple[int, ...], experts: int) -> NDArray[np.int32]:
+    previous = np.asarray(value)
+    if not np.issubdtype(previous.dtype, np.integer):
+        raise TypeError(
+            f"`previous` has dtype {previous.dtype}, but must hold integers, as `place` returns."
+        )
+    if previous.shape != shape:
+        raise ValueError(
+            f"`previous` has shape {previous.shape}, but `num_ranks` and `slots_per_rank` make "
+            f"{shape}. Leave it out when either changes."
+        )
+    if len(wrong := previous[(previous < -1) | (previous >= experts)]):
+        raise ValueError(
+            f"`previous` holds {wrong[0]}, but `loads` has experts 0 to {experts - 1}, and -1 is "
+            "an empty slot. Pass the loads of experts, not of slots."
+        )
+    return previous.astype(np.int32)
 
 
 def _count_nodes(experts: int, ranks: int, ranks_per_node: int | None, group_size: int) -> int:

@@ -17,7 +17,8 @@ from jax_ep._tools.bench.routing import Routing, sample
 
 
 def rank_loads(loads, placement):
-    return (loads / np.bincount(placement.ravel()))[placement].sum(1)
+    each = loads / np.bincount(placement[placement >= 0])
+    return each[placement].sum(1, where=placement >= 0)
 
 
 @settings(deadline=None, derandomize=True, database=None)
@@ -59,9 +60,47 @@ def test_groups_stay_on_one_node_and_the_nodes_are_even():
     assert placed.max() < 1.01 * placed.mean()
 
 
+@pytest.mark.parametrize("kind", [Routing.UNIFORM, Routing.SKEWED])
+@pytest.mark.parametrize("groups", [{}, {"ranks_per_node": 8, "experts_per_group": 32}], ids=str)
+@pytest.mark.parametrize(("noise", "most_changed"), [(0, 0), (0.01, 0.05), (0.1, 0.3)])
+def test_a_small_change_of_the_loads_changes_few_slots(kind, groups, noise, most_changed):
+    sizes = {"num_ranks": 32, "slots_per_rank": 9} | groups
+    loads = np.bincount(sample(kind, (1, 4096, 8), 256, seed=0).ravel(), minlength=256)
+    old = balance.place(loads, **sizes)
+    loads = loads * np.random.default_rng(0).normal(1, noise, 256)
+    new = balance.place(loads, **sizes, previous=old)
+    assert (new != old).mean() <= most_changed
+    fresh = balance.place(loads, **sizes)
+    assert rank_loads(loads, new).max() <= 1.0101 * rank_loads(loads, fresh).max()
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(data=st.data(), nodes=st.integers(1, 2), ranks=st.integers(1, 4), spare=st.integers(0, 5))
+def test_any_previous_placement_leads_to_one_that_keeps_the_rules(data, nodes, ranks, spare):
+    experts = 2 * nodes * data.draw(st.integers(1, 3))
+    slots = -(-experts // (nodes * ranks)) + spare
+    sizes = {"num_ranks": nodes * ranks, "slots_per_rank": slots}
+    sizes |= {"ranks_per_node": ranks, "experts_per_group": 2}
+    any_loads = st.lists(st.integers(0, 50), min_size=experts, max_size=experts).filter(any)
+    loads, size = np.array(data.draw(any_loads)), nodes * ranks * slots
+    written = st.lists(st.integers(-1, experts - 1), min_size=size, max_size=size)
+    old = np.reshape(
+        data.draw(written | any_loads.map(lambda x: balance.place(x, **sizes))), (-1, slots)
+    )
+
+    new, fresh = (balance.place(loads, **sizes, previous=each) for each in (old, None))
+    assert set(new.ravel()) - {-1} == set(range(experts))
+    assert all(len(set(row) - {-1}) == (row >= 0).sum() for row in new)
+    assert sum(len(set(node[node >= 0] // 2)) for node in new.reshape(nodes, -1)) == experts // 2
+    assert rank_loads(loads, new).max() <= 1.0101 * rank_loads(loads, fresh).max()
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
+        ({"previous": np.zeros((4, 2), int)}, ValueError, "`previous` has shape (4, 2)"),
+        ({"previous": np.full((4, 3), 8)}, ValueError, "`previous` holds 8"),
+        ({"previous": np.zeros((4, 3))}, TypeError, "`previous` has dtype float64"),
         ({"loads": np.ones((2, 8))}, ValueError, "`loads` has shape (2, 8)"),
         ({"loads": []}, ValueError, "`loads` has shape (0,)"),
         ({"loads": [1, -2]}, ValueError, "`loads[1]` is -2.0"),
