@@ -39,6 +39,8 @@ bench() {
     "$both --ranks-per-node=4 --tokens=128 --link-delay=0 --sweep=link-delay=0,200" \
     "bench --call=dispatch,combine --sweep=model=qwen3,mixtral,gpt-oss,granite --plot=docs/models.svg" \
     "bench --no-baselines --call=round-trip,experts,layer" \
+    "bench --no-baselines --call=decode --mode=throughput --sweep=tokens=1,16,128" \
+    "bench --no-baselines --call=decode --mode=latency --sweep=tokens=1,16,128" \
     "$both --sweep=tokens=40960"
 }
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_ep._core.fp8 import quantize
 from jax_ep._ops import api
@@ -14,6 +15,7 @@ from jax_ep._tools.bench.ways import Way
 from jax_ep._tools.bench.workload import Workload
 
 _EXPERT_WIDTH = 256  # Narrow, so that the GEMMs depend on memory, and on what L2 holds.
+_DECODE_LAYERS = 8
 
 
 class Timed(NamedTuple):
@@ -104,9 +106,40 @@ def layer(work: Workload, way: Way) -> Timed:
     return Timed("layer", 0, run, [_kernels(work), _tokens(work), _weights(work), work.expert_ids])
 
 
+def decode(work: Workload, way: Way) -> Timed:
+    """Each layer is routed by the output of the one before. The experts do nothing."""
+
+    def step(routers: list[jax.Array], x: jax.Array) -> jax.Array:
+        for router in routers:
+            normed = jax.nn.standardize(x)
+            logits = jnp.dot(normed, router, preferred_element_type=jnp.float32)
+            best, ids = lax.top_k(logits, work.case.top_k)
+            plan = way.plan(ids)
+            x += way.combine(way.dispatch(normed, plan), plan, jax.nn.softmax(best))
+        return x
+
+    # Every rank draws its own routers, so the experts' loads are about even.
+    drawn = work.random((work.case.hidden, work.case.experts), count=_DECODE_LAYERS)
+    routers = list(map(work.on_ranks(jax.nn.standardize), drawn))
+    steps = _tokens(work)[: max(work.chain // _DECODE_LAYERS, 1)]
+    floor = 2 * _DECODE_LAYERS * work.floor_bytes()
+    return Timed("decode step", floor, step, [[routers] * len(steps), steps])
+
+
 BY_NAME = {
     call.__name__.replace("_", "-"): call
-    for call in (dispatch, fp8, quantized, combine, plan, round_trip, backward, experts, layer)
+    for call in (
+        dispatch,
+        fp8,
+        quantized,
+        combine,
+        plan,
+        round_trip,
+        backward,
+        experts,
+        layer,
+        decode,
+    )
 }
 
 
