@@ -78,6 +78,6 @@ endif
 # Bazel downloads nothing, so this environment holds it, a Python and every input of the build.
 .tools/bazel/installed: pyproject.toml
 	micromamba create -q -y -p $(CURDIR)/.tools/bazel -c conda-forge bazel=7.7.1 python=3.12 pip
-	JAX_EP_CUDA=off .tools/bazel/bin/pip install -q '.[test]' nanobind $(NVSHMEM)
+	JAX_EP_CUDA=off .tools/bazel/bin/pip install -q --no-compile '.[test]' nanobind $(NVSHMEM)
 	.tools/bazel/bin/pip uninstall -q -y jax_ep
 	touch $@

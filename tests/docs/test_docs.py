@@ -64,7 +64,7 @@ def check_that_ci_runs(line):
             pass
         case ["pip", "install", what] if found := re.fullmatch(r"\.(?:\[(.+)\])?", what):
             # CI installs the checkout, but leaves out the extras, whose CUDA takes gigabytes.
-            assert re.search(r"^\.ci/installs ", ci, re.M)
+            assert re.search(r"^ *\.ci/installs ", ci, re.M)
             assert re.search(r'pip install .*"\$root"', (ROOT / ".ci/installs").read_text())
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             assert set(re.findall(r"[\w-]+", found[1] or "")) <= {*project["optional-dependencies"]}

@@ -14,7 +14,7 @@ from overlap_examples import FOLDER, decode, micro_batches, parts, shared_expert
 
 import jax_ep
 
-QUICKLY = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+QUICKLY = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 def plain_moe(group, layer, x):

@@ -13,7 +13,8 @@ from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._tools.bench.workload import Workload
 
 _TRIALS = 3
-_TRIAL_SECONDS = 0.3  # Long beside the difference in when the ranks start.
+# Long beside the difference in when the ranks start. CPU devices wait for each step anyway.
+_TRIAL_SECONDS, _CPU_TRIAL_SECONDS = 0.3, 0.05
 _LATENESS_SECONDS = 0.002  # For each call.
 
 
@@ -23,7 +24,8 @@ class Loop:
     def __init__(self, step: Callable[[Any], Any], results: Any, rendezvous: Rendezvous) -> None:
         self._step, self._results, self._rendezvous = step, results, rendezvous
         self.repeats, self.steps_made = 2, 0
-        self.repeats = math.ceil(_TRIAL_SECONDS / max(self.run()))
+        seconds = _CPU_TRIAL_SECONDS if jax.default_backend() == "cpu" else _TRIAL_SECONDS
+        self.repeats = math.ceil(seconds / max(self.run()))
 
     def run(self) -> list[float]:
         """Seconds for one chain in each process."""
