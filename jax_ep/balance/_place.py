@@ -30,7 +30,7 @@ def place(
         ranks_per_node: With `experts_per_group`, the ranks within which a group stays.
         experts_per_group: For a group-limited router. Each run of so many experts stays on one
             node, replicas included, so that a token visits no more nodes than it chose groups.
-        previous: The placement in use. As few of its slots change as will bring the busiest rank
+        previous: The placement in use. Its slots change only until the busiest rank is
             within 1% of a fresh placement's.
 
     Returns:
