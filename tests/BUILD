@@ -25,7 +25,7 @@ pytest_test(
     env = QUICKLY,
     # `make test` also runs the manual, and the jobs that do not depend on the version of jax.
     paths = ["balance", "examples", "experts", "layers", "ops"] + [
-        "runtime/test_joining.py",
+        "runtime/test_coordinator.py",
         "runtime/test_network_setup.py",
         "runtime/test_processes.py",
         "tools/test_bench.py",
