@@ -1,14 +1,19 @@
 """Expert-parallel dispatch and combine for mixture-of-experts models in JAX."""
 
 from jax_ep import balance
+from jax_ep._experts.activations import ClampedSwiGLU
+from jax_ep._experts.gemm import grouped_gemm
+from jax_ep._layers.expert_mlp import expert_mlp
 from jax_ep._layers.rounds import apply_experts
 from jax_ep._ops.api import combine, dispatch, dispatch_fp8, dispatch_weights, plan
 from jax_ep._ops.group import Group
+from jax_ep._ops.group_cache import get_group
 from jax_ep._ops.overlap import overlap_report
 from jax_ep._ops.plan import Plan
 from jax_ep._runtime.joining import initialize
 
 __all__ = [
+    "ClampedSwiGLU",
     "Group",
     "Plan",
     "apply_experts",
@@ -17,6 +22,9 @@ __all__ = [
     "dispatch",
     "dispatch_fp8",
     "dispatch_weights",
+    "expert_mlp",
+    "get_group",
+    "grouped_gemm",
     "initialize",
     "overlap_report",
     "plan",

@@ -59,8 +59,8 @@ def as_array(name: str, value: Any) -> jax.Array:
     array = jnp.asarray(value)
     if any(spec := jax.typeof(array).sharding.spec):
         raise ValueError(
-            f"`{name}` is still sharded as {spec} inside `shard_map`. Make those mesh axes manual "
-            "too, or replicate it with `jax.sharding.reshard`."
+            f"`{name}` is still sharded as {spec}, but the call needs one device's array. Make "
+            "those mesh axes manual with `shard_map`, or replicate it with `jax.sharding.reshard`."
         )
     return array
 

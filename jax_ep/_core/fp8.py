@@ -42,6 +42,12 @@ def dequantize(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
     return (values.astype(jnp.float32) * factors).astype(dtype)
 
 
+def round_trip(x: jax.Array) -> jax.Array:
+    """What FP8 keeps of [T, H]. The gradient passes straight through."""
+    fixed = lax.stop_gradient(x)
+    return dequantize(*quantize(fixed, power_of_two=False), x.dtype) + (x - fixed)
+
+
 def _divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
     """XLA would multiply by the reciprocal of a constant or a broadcast, which rounds twice."""
     return x / lax.optimization_barrier(jnp.broadcast_to(divisor, x.shape))

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jaxlib.version
-from jax._src import clusters, config, core, distributed
-from jax.sharding import Mesh, PartitionSpec
+from jax._src import clusters, config, core, dispatch, distributed
+from jax._src import mesh as meshes
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 # Older versions ignore the collective stream's annotation, or mostly gain nothing from it.
 OVERLAPS_CUSTOM_CALLS = jax.__version_info__ >= (0, 12, 1)
@@ -24,8 +25,24 @@ def cluster_detector(name: str) -> Any:
     return getattr(clusters, name)
 
 
-def varying_axes(x: Any) -> frozenset[Hashable]:
-    return jax.typeof(x).manual_axis_type.varying
+def ambient_mesh() -> Mesh | None:
+    """The mesh in context, with its devices. JAX's public call refuses to run under `jit`."""
+    found = meshes.get_concrete_mesh(), meshes.thread_resources.env.physical_mesh
+    return next((mesh for mesh in found if not mesh.empty), None)
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Operations inside the block run at once, whatever is being traced."""
+    with core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        yield
+
+
+def varying_axes(tree: Any) -> frozenset[Hashable]:
+    """The mesh axes over which any of the arrays varies."""
+    return frozenset().union(
+        *(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree))
+    )
 
 
 def checks_varying_axes() -> bool:
@@ -55,7 +72,7 @@ def stage_axes() -> StageAxes:
 def vary_together(arrays: Iterable[Any], axes: Iterable[Hashable]) -> list[jax.Array]:
     """Casts the arrays to vary over `axes`, and over every axis that one of them varies over."""
     arrays = list(arrays)
-    wanted = frozenset(axes).union(*map(varying_axes, arrays))
+    wanted = varying_axes(arrays).union(axes)
     order = jax.sharding.get_abstract_mesh().axis_names
 
     def cast(x: Any) -> jax.Array:
@@ -78,6 +95,16 @@ def lowering_mesh(context: Any) -> Mesh | None:
     """The mesh of the `shard_map` being lowered, unless it names no devices."""
     mesh = getattr(context.module_context.axis_context, "mesh", None)
     return mesh if isinstance(mesh, Mesh) else None
+
+
+def lower_for_each_device_order(primitive: Any) -> None:
+    """Or JAX reuses a lowering for a mesh of the same shape, and checks nothing again."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def run_eagerly(primitive: Any, *operands: Any, **params: Any) -> Any:
+    """A primitive's implementation outside `jit`: its own lowering, compiled once."""
+    return dispatch.apply_primitive(primitive, *operands, **params)
 
 
 def cuda_ordinal(device: Any) -> int | None:

@@ -20,9 +20,35 @@ from jax_ep._core.jax_compat import checks_varying_axes, vary_together, varying_
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def explicit_stages(batch: jax.Array) -> Any:
-    """For a batching rule: the explicit mesh axes on which the leading axis lies, or None."""
+def _explicit_stages(batch: jax.Array) -> Any:
+    """The explicit mesh axes on which the leading axis lies, or None."""
     return jax.typeof(batch).sharding.spec[0]
+
+
+def batch_by_looping(
+    one: Callable[..., Any],
+    stacked: Callable[..., Any],
+    operands: Sequence[Any],
+    axes: Sequence[int | None],
+) -> Any:
+    """A primitive's batching rule, whose results have the batch as their leading axis.
+
+    `one` binds it for one element. A batch on explicit axes goes to `stacked`, which binds it with
+    one more leading axis on every operand, to be looped over when it is lowered.
+    """
+    is_batched = [axis is not None for axis in axes]
+    operands = [jnp.moveaxis(x, a, 0) if a else x for x, a in zip(operands, axes, strict=True)]
+    batch = operands[is_batched.index(True)]
+    if (stages := _explicit_stages(batch)) is None:
+        return map_own_stages(one, operands, is_batched)
+
+    def for_each_stage(x: jax.Array) -> jax.Array:
+        spec = P(stages, *jax.typeof(x).sharding.spec)
+        return lax.broadcast(x, batch.shape[:1], out_sharding=spec)
+
+    return stacked(
+        *(x if b else for_each_stage(x) for x, b in zip(operands, is_batched, strict=True))
+    )
 
 
 def map_own_stages(
@@ -36,7 +62,7 @@ def map_own_stages(
             lambda one: function(*(one.get(i, x) for i, x in enumerate(operands))), batched
         )
 
-    if (stages := explicit_stages(operands[is_batched.index(True)])) is None:
+    if (stages := _explicit_stages(operands[is_batched.index(True)])) is None:
         return loop(*operands)
     # Keep this from reverse mode: JAX cannot lower the residuals of a nested `shard_map`.
     return jax.shard_map(
@@ -52,7 +78,7 @@ def one_by_one(function: Function) -> Function:
     """Makes `vmap` loop over a function of pytrees, which closes over no traced array.
 
     The function is traced again with the types that one element really has. So it may use what JAX
-    cannot batch over stages: control flow, gathers and `ragged_dot`. It has no reverse mode.
+    cannot batch over stages: control flow and gathers. It has no reverse mode.
     """
     looped = custom_vmap(function)
 
@@ -82,11 +108,11 @@ def loop_in_step(
 
     # JAX would batch the loop with types that lack the stages' axes. So the loop stays outside.
     outside = custom_vmap(loop)
-    seen = _all_varying_axes((end, state, operands))
+    seen = varying_axes((end, state, operands))
 
     @outside.def_vmap
     def _(_: int, is_batched: Any, end: jax.Array, state: Any, operands: Any) -> Any:
-        hidden = _all_varying_axes((end, state, operands)) - seen
+        hidden = varying_axes((end, state, operands)) - seen
         names = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in hidden)
         vmap = functools.partial(jax.vmap, spmd_axis_name=names or None)
         in_axes = jax.tree.map(lambda each: 0 if each else None, tuple(is_batched))
@@ -96,7 +122,3 @@ def loop_in_step(
         return results, jax.tree.map(lambda _: True, results)
 
     return outside(end, state, operands)
-
-
-def _all_varying_axes(tree: Any) -> frozenset[Any]:
-    return frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))

@@ -7,7 +7,7 @@ nothing for the backward pass and computes each round again there.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,7 @@ def apply_experts(
     *,
     capacity: int,
     alignment: int = 1,
+    wire: Literal["fp8"] | None = None,
 ) -> jax.Array:
     """Dispatches, runs the experts and combines, in as many rounds as the busiest rank needs.
 
@@ -69,6 +70,7 @@ def apply_experts(
         capacity: The rows of one round. It sets memory and speed. With more than one round, it
             also sets the order of a token's sum, and so can change the result's last bit.
         alignment: As in `plan`.
+        wire: As in `dispatch`.
 
     Returns:
         [T, ...] in the dtype that `fn` returns. A token with an id that is neither an expert nor
@@ -79,24 +81,45 @@ def apply_experts(
             f"`fn` is a {type(fn).__name__}, but must be a function "
             "`fn(params, rows, group_sizes)`."
         )
-    config = backend_for_call(group, "apply_experts").config
-    capacity = positive_int("capacity", capacity)
+    backend_for_call(group, "apply_experts")
+
+    def one_round(params: Any, plan: Plan) -> jax.Array:
+        rows = fn(params, api.dispatch(x, plan, wire=wire), plan.group_sizes)
+        _check_rows(rows, plan._sizes.capacity)
+        return api.combine(rows, plan, weights)
+
+    return in_rounds(one_round, params, expert_ids, group, capacity=capacity, alignment=alignment)[
+        0
+    ]
+
+
+def in_rounds(
+    one_round: Callable[[Any, Plan], jax.Array],
+    params: Any,
+    expert_ids: ArrayLike,
+    group: Group,
+    *,
+    capacity: int,
+    alignment: int = 1,
+) -> tuple[jax.Array, jax.Array]:
+    """The sum of `one_round(params, plan)` over all rounds, and their number."""
+    config, capacity = group._config, positive_int("capacity", capacity)
     whole = api.plan(expert_ids, group, capacity=capacity, alignment=alignment)
-    run, inputs = _trace_round(fn, params, x, weights, whole)
+    run, inputs = _trace_round(one_round, params, whole)
     ids = as_expert_ids(expert_ids, config.top_k, config.num_experts)
     if capacity >= _worst_case(whole):
-        y = run(whole, inputs)
+        y, num_rounds = run(whole, inputs), jnp.int32(1)
     else:
         schedule = jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), _schedule(ids, whole))
         # Outside `jit`, `shard_map` cannot run a `custom_vjp` that has symbolic zeros.
         rounds = jax.jit(functools.partial(_all_rounds, run, stage_axes()), inline=True)
-        y = rounds(schedule, inputs)
+        y, num_rounds = rounds(schedule, inputs), schedule.num_rounds
     is_lost = ((ids < -1) | (ids >= config.num_experts)).any(1)
-    return jnp.where(jnp.expand_dims(is_lost, range(1, y.ndim)), jnp.nan, y)
+    return jnp.where(jnp.expand_dims(is_lost, range(1, y.ndim)), jnp.nan, y), num_rounds
 
 
 def _trace_round(
-    fn: Callable[..., Any], params: Any, x: Any, weights: Any, plan: Plan
+    one_round: Callable[[Any, Plan], jax.Array], params: Any, plan: Plan
 ) -> tuple[Round, list[Any]]:
     """One round, with every array that it closes over made an input, as `custom_vjp` needs."""
     # Cast here, a replicated parameter has its gradient summed over ranks once, not every round.
@@ -104,13 +127,7 @@ def _trace_round(
     params = jax.tree.map(
         lambda p: vary_together([p], axes)[0] if isinstance(p, jax.Array) else p, params
     )
-
-    def one_round(plan: Plan) -> jax.Array:
-        rows = fn(params, api.dispatch(x, plan), plan.group_sizes)
-        _check_rows(rows, plan._sizes.capacity)
-        return api.combine(rows, plan, weights)
-
-    traced = jax.make_jaxpr(one_round)(plan)
+    traced = jax.make_jaxpr(functools.partial(one_round, params))(plan)
     jaxpr = traced.jaxpr
 
     def run(plan: Plan, inputs: list[Any]) -> jax.Array:

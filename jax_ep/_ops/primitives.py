@@ -19,7 +19,13 @@ from jax.interpreters import mlir
 from jax_ep._backends import Backend, Routes
 from jax_ep._core import fp8
 from jax_ep._core.config import Sizes, describe_mesh
-from jax_ep._core.jax_compat import aval_like, lowering_mesh, vary_together, varying_axes
+from jax_ep._core.jax_compat import (
+    aval_like,
+    lower_for_each_device_order,
+    lowering_mesh,
+    vary_together,
+    varying_axes,
+)
 from jax_ep._core.vmap import map_own_stages
 from jax_ep._runtime.topology import copies
 
@@ -111,8 +117,7 @@ def collect_weights(call: Params, routes: Routes, values: jax.Array) -> jax.Arra
 
 def _empty(shape: tuple[int, ...], dtype: Any, *operands: jax.Array) -> jax.Array:
     """A result with no elements, which varies as the operands do but reads none of them."""
-    axes = frozenset().union(*map(varying_axes, operands))
-    return vary_together([jnp.zeros(shape, dtype)], axes)[0]
+    return vary_together([jnp.zeros(shape, dtype)], varying_axes(operands))[0]
 
 
 # Lowering, and with it the types of the results.
@@ -141,6 +146,7 @@ def _primitive(name: str, run: Callable[..., Any], results: Callable[..., Any]) 
         return mlir.lower_fun(body)(context, *operands)
 
     mlir.register_lowering(primitive, lower)
+    lower_for_each_device_order(primitive)
     return primitive
 
 
@@ -153,7 +159,8 @@ def _check_devices(context: Any, call: Params) -> None:
     if ours != theirs:
         raise ValueError(
             f"The group was made on the mesh {describe_mesh(config.mesh)}, but is used on "
-            f"{describe_mesh(mesh)}. Give `jax.shard_map` the group's mesh."
+            f"{describe_mesh(mesh)}. Give `jax.shard_map` the group's mesh. If the mesh in context "
+            "changed since the function was traced, call `jax.clear_caches()`."
         )
 
 

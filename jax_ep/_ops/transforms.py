@@ -10,14 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
-from jax.sharding import PartitionSpec
 
 from jax_ep._core.checks import SUMMABLE
 from jax_ep._core.jax_compat import varying_axes
-from jax_ep._core.vmap import explicit_stages, map_own_stages
+from jax_ep._core.vmap import batch_by_looping
 from jax_ep._ops.primitives import (
     Params,
     Term,
@@ -44,21 +42,9 @@ def _batch_one_by_one(
     call: Params,
     **options: Any,
 ) -> tuple[list[jax.Array], list[int]]:
-    is_batched = [axis is not None for axis in axes]
-    operands = [jnp.moveaxis(x, a, 0) if a else x for x, a in zip(operands, axes, strict=True)]
-    batch = operands[is_batched.index(True)]
-    if (stages := explicit_stages(batch)) is None:
-        one = functools.partial(call.bind, primitive, **options)
-        results = map_own_stages(one, operands, is_batched)
-    else:  # The call keeps the stages' axis, and loops over it when it is lowered.
-
-        def for_each_stage(x: jax.Array) -> jax.Array:
-            spec = PartitionSpec(stages, *jax.typeof(x).sharding.spec)
-            return lax.broadcast(x, batch.shape[:1], out_sharding=spec)
-
-        stacks = (x if b else for_each_stage(x) for x, b in zip(operands, is_batched, strict=True))
-        call = dataclasses.replace(call, stage_dims=call.stage_dims + 1)
-        results = call.bind(primitive, *stacks, **options)
+    staged = dataclasses.replace(call, stage_dims=call.stage_dims + 1)
+    one, stacked = (functools.partial(c.bind, primitive, **options) for c in (call, staged))
+    results = batch_by_looping(one, stacked, operands, axes)
     return results, [0] * len(results)
 
 

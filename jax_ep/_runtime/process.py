@@ -36,6 +36,8 @@ class Process:
     # The coordinator never forgets a barrier, so one serves until it fails, which all see.
     barrier: str = "jax_ep"
     deadlines: dict[object, float] = dataclasses.field(default_factory=dict)  # The oldest first.
+    # Of `get_group`: its arguments, and the group. The oldest first.
+    cached_groups: list[tuple[dict[str, Any], Any]] = dataclasses.field(default_factory=list)
     hosts: Hosts | None = None
     nvshmem: World | str | None = None  # Or why it did not start.
     sm_partition: Any = None  # Set by the benchmark, where ranks share a GPU.

@@ -43,6 +43,31 @@ def test_rounds_give_the_dense_layer_and_its_gradients(ranks):
 
 
 @pytest.mark.ranks(8, setups=SETUPS)
+def test_gated_experts_and_their_gradients_are_exact(ranks):
+    """Each expert gives `scale * x * x`, and the rows after the last group are left unwritten."""
+    group = ranks.group(num_experts=24, top_k=TOP_K, hidden=HIDDEN, max_tokens=TOKENS)
+
+    @ranks.compile
+    def layer(x, ids, weights, scales, cotangent):
+        def apply(x, weights, scales):
+            down = scales[:, None, None] * np.eye(HIDDEN, dtype=np.float32)
+            gate_up = np.tile(np.eye(HIDDEN, dtype=np.float32), (3, 1, 2))
+            options = {"capacity": 19, "activation": lambda gate: gate}
+            return jax_ep.expert_mlp(x, ids, weights, gate_up, down, group, **options)
+
+        y, pull_back = jax.vjp(apply, x, weights, scales)
+        return y, pull_back(cotangent)
+
+    x, uneven, weights, scales = ranks.layer_inputs(group, TOKENS, TOP_K, HIDDEN)
+    for ids in (uneven, np.full_like(uneven, 22), np.full_like(uneven, -1)):
+        dense = oracle.DenseLayer(x * x, ids, weights, scales)
+        cotangent = ranks.small_integers(TOKENS, HIDDEN, dtype=np.float32)
+        found = layer(x, ids, np.where(dense.kept, weights, np.nan), scales, cotangent)
+        of_squares, *others = dense.gradients(cotangent)
+        ranks.assert_equal(found, (dense.y, (2 * x * of_squares, *others)))
+
+
+@pytest.mark.ranks(8, setups=SETUPS)
 @pytest.mark.parametrize("capacity", [19, 8 * TOKENS * TOP_K], ids=["rounds", "one round"])
 def test_a_token_whose_id_names_no_expert_gives_nan(ranks, capacity):
     group = ranks.group(num_experts=24, top_k=TOP_K, hidden=HIDDEN, max_tokens=TOKENS)

@@ -1,6 +1,7 @@
 """The grouped GEMM against NumPy. Without a GPU, Pallas interprets the kernels."""
 
 import functools
+import re
 import sys
 
 import jax
@@ -10,9 +11,10 @@ import pytest
 from commands import run
 from harness import on_gpu
 from jax.sharding import PartitionSpec as P
+from jax.test_util import check_grads
 
+from jax_ep import grouped_gemm
 from jax_ep._core.jax_compat import HAS_PALLAS_TRITON
-from jax_ep._experts import gemm
 from jax_ep._experts.gemm import loops
 
 ROWS, DEPTH, WIDTH = 300, 72, 136  # No tile divides any of them.
@@ -20,7 +22,7 @@ SIZES = [[130, 0, 1, 140], [0, 0, 0, 300], [0, 0, 0, 0], [128, 128, 0, 0], [3, 0
 
 
 def through_autodiff(rows, kernels, sizes, cotangent):
-    y, pull_back = jax.vjp(lambda *xs: gemm.grouped_gemm(*xs, sizes), rows, kernels)
+    y, pull_back = jax.vjp(lambda *xs: grouped_gemm(*xs, sizes), rows, kernels)
     return y, *pull_back(cotangent)
 
 
@@ -35,7 +37,9 @@ def three_products(module, rows, kernels, sizes, cotangent, **options):
 def kernels_alone(*operands):
     if not HAS_PALLAS_TRITON:
         pytest.skip("this jax has no Triton back end")
-    return three_products(gemm.products, *operands, interpret=not on_gpu())
+    from jax_ep._experts.gemm import pallas
+
+    return three_products(pallas, *operands, interpret=not on_gpu())
 
 
 def loops_alone(*operands):
@@ -68,16 +72,89 @@ def test_products_are_exact_whatever_the_tail_holds(products, dtype):
             np.testing.assert_array_equal(found, wanted.astype(dtype))
 
 
-def test_wrong_operands_are_refused():
-    rows, kernels, sizes = jnp.ones((4, 2)), jnp.ones((3, 2, 5)), jnp.ones(3, int)
-    with pytest.raises(TypeError, match="float32 rows and bfloat16 kernels"):
-        gemm.grouped_gemm(rows, kernels.astype(jnp.bfloat16), sizes)
-    with pytest.raises(ValueError, match=r"group sizes \(2,\)"):
-        gemm.grouped_gemm(rows, kernels, sizes[:2])
+def small(*leading):
+    random = np.random.default_rng(1)
+    rows, kernels = (random.integers(1, 4, (*leading, *s)) for s in ((7, 3), (3, 3, 2)))
+    return (
+        rows.astype(np.float32),
+        kernels.astype(np.float32),
+        random.integers(3, size=(*leading, 3)),
+    )
+
+
+def in_numpy(rows, kernels, sizes):
+    own = np.repeat(kernels, sizes, 0)
+    return np.pad(
+        np.einsum("mk,mkn->mn", rows[: len(own)], own), [(0, len(rows) - len(own)), (0, 0)]
+    )
+
+
+def test_both_modes_of_derivative_work_twice():
+    rows, kernels, _ = small()
+    function = jax.jit(lambda *operands: grouped_gemm(*operands, np.uint8([2, 0, 4])) ** 2)
+    with jax.default_matmul_precision("highest"):
+        check_grads(function, (rows, kernels), order=2, eps=1e-2)
+
+
+@pytest.mark.parametrize(
+    "axes", [(0, 0, 0), (1, None, None), (None, 2, None), (None, None, 0)], ids=str
+)
+def test_vmap_gives_what_each_element_gives(axes):
+    stacks = [
+        np.stack([x[0]] * 2) if axis is None else x for x, axis in zip(small(2), axes, strict=True)
+    ]
+    operands = [
+        x[0] if a is None else np.moveaxis(x, 0, a) for x, a in zip(stacks, axes, strict=True)
+    ]
+    np.testing.assert_array_equal(
+        jax.vmap(grouped_gemm, axes)(*operands), list(map(in_numpy, *stacks))
+    )
+
+
+def test_a_row_depends_on_no_other_group():
+    rows, kernels, _ = small()
+    wanted = in_numpy(rows, kernels, [2, 0, 3])
+    kernels[:2] = rows[:2] = wanted[:2] = np.nan
+    np.testing.assert_array_equal(grouped_gemm(rows, kernels, np.int32([2, 0, 3])), wanted)
+
+
+@pytest.mark.parametrize(("m", "groups", "k", "n"), [(0, 2, 3, 4), (5, 0, 3, 4), (5, 2, 0, 4)])
+def test_empty_operands_give_zeros(m, groups, k, n):
+    y = grouped_gemm(jnp.ones((m, k)), jnp.ones((groups, k, n)), jnp.ones(groups, int))
+    np.testing.assert_array_equal(y, np.zeros((m, n), np.float32), strict=True)
+
+
+def test_the_program_keeps_the_precision_and_names_the_path():
+    def exactly(*operands):
+        with jax.default_matmul_precision("highest"):
+            return grouped_gemm(*operands)
+
+    traced = jax.jit(exactly).trace(*small())
+    text = traced.lower(lowering_platforms=("cpu",)).as_text(debug_info=True)
+    assert "HIGHEST" in text
+    assert "jax_ep_gemm_loops" in text
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({1: np.ones((3, 3, 2), jnp.bfloat16)}, TypeError, "float32 rows and bfloat16 kernels"),
+        ({0: np.ones((7, 3), np.int8)}, TypeError, "`rows` has dtype int8"),
+        ({2: np.ones(3)}, TypeError, "`group_sizes` has dtype float32"),
+        ({2: [1, 2, 3]}, TypeError, "`group_sizes` is a list"),
+        ({2: np.ones(2, int)}, ValueError, "group sizes (2,)"),
+        ({2: np.ones((), int)}, ValueError, "group sizes ()"),
+        ({0: np.ones(3)}, ValueError, "rows (3,)"),
+    ],
+)
+def test_wrong_operands_are_refused(change, error, words):
+    with pytest.raises(error, match=re.escape(words)):
+        grouped_gemm(*(dict(enumerate(small())) | change).values())
 
 
 @pytest.mark.gpu
 @pytest.mark.quick
 def test_on_the_gpu():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    assert "5 passed" in run([*command, "-k", "not kernels_alone"], JAX_PLATFORMS="cuda")
+    output = run([*command, "-k", "not kernels_alone"], JAX_PLATFORMS="cuda")
+    assert re.search(r"^\d+ passed, \d+ deselected", output, re.MULTILINE)

@@ -26,7 +26,20 @@ def replicas(x, ids, weights, group):
     return plain_calls(x, balance.route(ids, PLACEMENT, group), weights, group)
 
 
-@pytest.mark.parametrize("layer", [plain_calls, rounds, replicas])
+def grouped_gemms(x, ids, weights, group):
+    plan = jax_ep.plan(ids, group)
+    identities = np.stack([np.eye(8, dtype=np.float32)] * 2)
+    rows = jax_ep.grouped_gemm(jax_ep.dispatch(x, plan) ** 2, identities, plan.group_sizes)
+    return jax_ep.combine(rows, plan, weights)
+
+
+def mlps(x, ids, weights, group):
+    identities = np.stack([np.eye(8, dtype=np.float32)] * 2)
+    kernels = np.tile(identities, 2), identities
+    return jax_ep.expert_mlp(x, ids, weights, *kernels, group, capacity=10, activation=lambda x: x)
+
+
+@pytest.mark.parametrize("layer", [plain_calls, rounds, replicas, grouped_gemms, mlps])
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.parametrize("wrap", [lambda stage: stage, jax.jit], ids=["bare", "jit"])
 def test_stages_and_their_gradients(layer, axis_type, wrap):

@@ -31,6 +31,24 @@ def disagree(ranks, field, *values):
     _check_layer(ranks, ranks.group(**SMALL))
 
 
+def get_groups_while_tracing(ranks):
+    def traced(x, ids, weights, scales):
+        options = SMALL | {"max_tokens": len(x), "backend": "cuda" if on_gpu() else "xla"}
+        return layer(jax_ep.get_group("ep", **options), x, ids, weights, scales)
+
+    sizes = ranks.group(**SMALL)
+    with jax.set_mesh(ranks.mesh):
+        for tokens in (8, 3, 20):
+            inputs = ranks.layer_inputs(sizes, tokens, 2, 8)
+            ranks.assert_equal(ranks.run(traced, *inputs), DenseLayer(*inputs).y)
+            if jax.process_index() == 1:  # A group that exists takes no meeting.
+                jax.eval_shape(ranks.mapped(traced), *inputs)
+        try:
+            jax_ep.get_group("ep", **SMALL | {"max_tokens": 64 << jax.process_index()})
+        except ValueError as error:
+            print(f"raised: {error}")
+
+
 def use_the_cache(ranks, folder):
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -15,6 +15,12 @@ def test_processes_that_disagree_all_raise_and_can_go_on(platform):
     assert output.count("exact") == 2
 
 
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_processes_get_groups_while_they_trace(platform):
+    output = launch(platform, 2, SCRIPTS, "get_groups_while_tracing")
+    assert output.count("`max_tokens` is 64 in process 0 but 128 in process 1") == 2
+
+
 def test_a_bad_option_in_one_process_raises_in_all():
     output = launch("cpu", 2, SCRIPTS, "disagree", "num_experts", 4, 5)
     assert "[0] raised: In process 1: `num_experts` is 5" in output

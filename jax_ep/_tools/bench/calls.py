@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ep._core.fp8 import quantize
+from jax_ep._experts.gemm import grouped_gemm
 from jax_ep._ops import api
 from jax_ep._tools.bench import baseline
 from jax_ep._tools.bench.ways import Way
@@ -183,9 +184,6 @@ def _kernels(work: Workload) -> list[Any]:
 
 
 def _apply(kernels: Any, rows: jax.Array, plan: Any) -> jax.Array:
-    from jax_ep._experts.gemm import grouped_gemm  # Pallas is slow to import.
-
     up, down = kernels
-    return grouped_gemm(
-        jax.nn.silu(grouped_gemm(rows, up, plan.group_sizes)), down, plan.group_sizes
-    )
+    inner = jax.nn.silu(grouped_gemm(rows, up, plan.group_sizes))
+    return grouped_gemm(inner, down, plan.group_sizes)

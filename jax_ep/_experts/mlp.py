@@ -1,0 +1,80 @@
+"""The gated MLP on rows that lie by expert."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_ep._core import fp8
+from jax_ep._core.checks import flag
+from jax_ep._experts import gemm
+from jax_ep._experts.activations import Activation, activate, check_activation
+from jax_ep._experts.weights import BlockScaled, Experts
+
+GroupedGemm = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class GatedMLP:
+    """A router's weight scales a row between the two products, where the row is narrow.
+
+    That is the same as scaling the input or the output. But it takes no pass over [rows, H], and
+    the weight's gradient needs no output saved.
+    """
+
+    activation: Activation = jax.nn.silu
+    weigh_inputs: bool = False
+    grouped_gemm: GroupedGemm = gemm.grouped_gemm
+
+    def __post_init__(self) -> None:
+        check_activation(self.activation)
+        flag("weigh_inputs", self.weigh_inputs)
+        if not callable(self.grouped_gemm):
+            raise TypeError(
+                f"`grouped_gemm` is {self.grouped_gemm!r}, but must be a function that is called "
+                "like `lax.ragged_dot`."
+            )
+
+    @property
+    def ignores_tail(self) -> bool:
+        """Whether the rows after the last group are known to do no harm, whatever they hold."""
+        return self.grouped_gemm is gemm.grouped_gemm
+
+    def routed(
+        self, experts: Experts, rows: jax.Array, sizes: jax.Array, weights: jax.Array
+    ) -> jax.Array:
+        """For FP8 kernels the rows come quantised, as the wire leaves them."""
+        weights, dtype = weights[:, None], rows.dtype
+
+        def bias_of_each_row(bias: jax.Array, factor: jax.Array) -> jax.Array:
+            # As a product, its gradient is a sum in a fixed order. A gather's would use atomics.
+            return gemm.grouped_gemm(factor.astype(dtype), bias[:, None], sizes)
+
+        @jax.checkpoint  # Only the first product is saved. The second is not computed again.
+        @jax.jit  # Under `vmap` with `spmd_axis_name`, `checkpoint` alone mistypes its inputs.
+        def finish(projected: jax.Array) -> jax.Array:
+            ones = jnp.ones_like(weights)
+            before, after = (weights, ones) if self.weigh_inputs else (ones, weights)
+            gate_up = before * projected.astype(jnp.float32)
+            if experts.gate_up_bias is not None:
+                gate_up += bias_of_each_row(experts.gate_up_bias, ones)
+            inner = after * _for_product(activate(self.activation, gate_up), experts.down)
+            y = self.grouped_gemm(inner.astype(dtype), experts.down.astype(dtype), sizes)
+            return (
+                y if experts.down_bias is None else y + bias_of_each_row(experts.down_bias, after)
+            )
+
+        projected = self.grouped_gemm(rows, experts.gate_up.astype(dtype), sizes)
+        return finish(checkpoint_name(projected, "jax_ep.gate_up"))
+
+    def shared(self, expert: Experts, x: jax.Array) -> jax.Array:
+        """One expert on all tokens, unweighted."""
+        gate_up = _for_product(x, expert.gate_up) @ expert.gate_up.astype(x.dtype)
+        inner = _for_product(activate(self.activation, gate_up), expert.down)
+        return inner @ expert.down.astype(x.dtype)
+
+
+def _for_product(rows: jax.Array, kernels: jax.Array | BlockScaled) -> jax.Array:
+    return fp8.round_trip(rows) if isinstance(kernels, BlockScaled) else rows

@@ -1,0 +1,215 @@
+"""`expert_mlp` on CPU devices. conformance/test_rounds.py holds it to both back ends."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from jax import lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import jax_ep
+
+EXPERTS, TOP_K, RANKS = 8, 2, 4
+FP8 = jnp.float8_e4m3fn
+
+
+def make_group(hidden=8, max_tokens=6):
+    mesh = Mesh(np.array(jax.devices()[:RANKS]), ("ep",))
+    sizes = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden": hidden, "max_tokens": max_tokens}
+    return mesh, jax_ep.Group(mesh, "ep", **sizes)
+
+
+def on_ranks(hidden=8, max_tokens=6, batch=P("ep"), check_vma=True, **options):  # noqa: B008
+    mesh, group = make_group(hidden, max_tokens)
+
+    @jax.shard_map(
+        mesh=mesh, in_specs=(*[batch] * 3, P("ep")), out_specs=batch, check_vma=check_vma
+    )
+    def layer(x, ids, weights, experts):
+        return jax_ep.expert_mlp(x, ids, weights, group=group, **experts | options)
+
+    return layer
+
+
+def inputs(tokens=24, hidden=8, width=3, biases=False):
+    random = np.random.default_rng(0)
+    shapes = {"gate_up": (hidden, 2 * width), "down": (width, hidden)}
+    shapes |= {"gate_up_bias": (2 * width,), "down_bias": (hidden,)} if biases else {}
+    experts = {n: random.standard_normal((EXPERTS, *s), np.float32) for n, s in shapes.items()}
+    x, weights = (random.standard_normal((tokens, n), np.float32) for n in (hidden, TOP_K))
+    return x, random.integers(-1, EXPERTS, (tokens, TOP_K)), weights, experts
+
+
+def swiglu(gate, up):
+    return gate / (1 + jnp.exp(-gate)) * up
+
+
+def clamped(gate, up):
+    gate, up = jnp.where(gate > 1, 1, gate), jnp.where(abs(up) > 1, jnp.sign(up), up)
+    return gate / (1 + jnp.exp(-2 * gate)) * (up + 1)
+
+
+def dense(x, ids, weights, experts, activate=swiglu, weigh_inputs=False, quantize=lambda x: x):
+    """Each assignment takes its expert's weights, and the router's where the definition has it."""
+    own = {name: jnp.asarray(value)[ids] for name, value in experts.items()}
+    before, after = (weights[..., None], 1) if weigh_inputs else (1, weights[..., None])
+    gate_up = jnp.einsum(
+        "tkh,tkhw->tkw", before * x[:, None] + 0 * weights[..., None], own["gate_up"]
+    )
+    inner = quantize(activate(*jnp.split(gate_up + own.get("gate_up_bias", 0), 2, -1)))
+    y = jnp.einsum("tkw,tkwh->tkh", inner, own["down"]) + own.get("down_bias", 0)
+    return (after * y).sum(1, where=ids[..., None] >= 0)
+
+
+def with_gradients(layer, x, ids, weights, experts):
+    @jax.jit
+    def run(*moving):
+        y, pull_back = jax.vjp(lambda x, w, experts: layer(x, ids, w, experts), *moving)
+        return y, pull_back(jnp.cos(moving[0]))
+
+    return run(x, weights, experts)
+
+
+def assert_close(found, wanted, tolerance=2e-5):
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(), equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "biases", "meaning"),
+    [
+        ({}, False, {}),
+        (
+            {"capacity": 5, "activation": jax_ep.ClampedSwiGLU(limit=1, alpha=2)},
+            True,
+            {"activate": clamped},
+        ),
+        ({"weigh_inputs": True, "grouped_gemm": lax.ragged_dot}, True, {"weigh_inputs": True}),
+    ],
+    ids=["plain", "clamped, with biases, in rounds", "weighing inputs"],
+)
+def test_results_and_gradients_are_the_dense_ones(options, biases, meaning):
+    x, ids, weights, experts = inputs(biases=biases)
+    found = with_gradients(on_ranks(**options), x, ids, np.where(ids < 0, np.nan, weights), experts)
+    assert_close(found, with_gradients(lambda *xs: dense(*xs, **meaning), x, ids, weights, experts))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options"), [(1, {}), (23, {}), (7, {"check_vma": False, "replicated": True})]
+)
+def test_a_replicated_batch_is_sent_once(tokens, options):
+    """The group has no room for a rank's whole batch."""
+    layer = on_ranks(max_tokens=-(-tokens // RANKS), batch=P(), **options)
+    assert_close(with_gradients(layer, *inputs(tokens)), with_gradients(dense, *inputs(tokens)))
+
+
+def test_a_token_whose_id_names_no_expert_gives_nan():
+    x, ids, weights, experts = inputs()
+    ids[3, 0], ids[20, 1] = EXPERTS, -2
+    y = jax.jit(on_ranks())(x, ids, weights, experts)
+    np.testing.assert_array_equal(np.isnan(y), np.isin(np.indices(y.shape)[0], (3, 20)))
+
+
+def round_trip(x):
+    return oracle.dequantize(*oracle.quantize(np.asarray(x)), np.float32)
+
+
+def test_an_fp8_wire_quantises_the_rows_in_every_round():
+    x, ids, weights, experts = inputs()
+    found = with_gradients(on_ranks(capacity=5, wire="fp8"), x, ids, weights, experts)
+    assert_close(found[0], dense(round_trip(x), ids, weights, experts))
+    assert_close(found, with_gradients(dense, x, ids, weights, experts), tolerance=0.1)
+
+
+@pytest.mark.parametrize("names", [("gate_up", "down"), ("gate_up",), ("down",)], ids=str)
+def test_fp8_kernels_multiply_fp8_rows(names):
+    x, ids, weights, experts = inputs(hidden=130, width=136)
+    pairs = {}
+    for name in names:
+        values = experts[name].astype(FP8)
+        blocks = (EXPERTS, *(-(-size // 128) for size in values.shape[1:]))
+        scales = np.random.default_rng(1).uniform(0.01, 0.1, blocks).astype(np.float32)
+        factors = np.kron(scales, np.ones((128, 128), np.float32))
+        experts[name] = values.astype(np.float32) * factors[tuple(map(slice, values.shape))]
+        pairs[name] = values, scales
+    y = jax.jit(on_ranks(hidden=130))(x, ids, weights, experts | pairs)
+    rows, quantize = (
+        round_trip(x) if "gate_up" in names else x,
+        round_trip if "down" in names else jnp.asarray,
+    )
+    assert_close(y, dense(rows, ids, weights, experts, quantize=quantize), tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("names", "rows", "products"),
+    [(None, 1, 6), (("jax_ep.plan", "jax_ep.weights", "jax_ep.gate_up"), 0, 6), ((), 0, 7)],
+    ids=["by default", "with the manual's policy", "with nothing saved"],
+)
+def test_what_the_backward_pass_keeps(names, rows, products):
+    """Counts saved arrays of [capacity, H], and the GEMMs of the first round."""
+    (mesh, group), (x, ids, weights, experts) = make_group(), inputs()
+    counted = []
+
+    @jax.shard_map(mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
+    def step(x, ids, weights, experts):
+        def layer(x, weights, experts):
+            return jax_ep.expert_mlp(x, ids, weights, group=group, capacity=19, **experts)
+
+        if names is not None:
+            policy = jax.checkpoint_policies.save_only_these_names(*names)
+            layer = jax.checkpoint(layer, policy=policy)
+        y, pull_back = jax.vjp(layer, x, weights, experts)
+        counted.append(sum(each.shape == (19, 8) for each in jax.tree.leaves(pull_back)))
+        return y, pull_back(x)
+
+    def count(jaxpr):
+        own = sum(
+            e.primitive.name in ("jax_ep_multiply", "jax_ep_sum_outer_products") for e in jaxpr.eqns
+        )
+        calls = [e.params["jaxpr"] for e in jaxpr.eqns if "jaxpr" in e.params]
+        return own + sum(count(getattr(each, "jaxpr", each)) for each in calls)
+
+    assert count(jax.make_jaxpr(step)(x, ids, weights, experts).jaxpr) == products
+    assert counted == [rows]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"gate_up": np.ones((8, 6, 8))}, ValueError, "`gate_up` (2, 6, 8), `down` (2, 3, 8)"),
+        ({"down": np.ones((16, 3, 8))}, ValueError, "this rank holds 2"),
+        ({"down": np.ones(8)}, ValueError, "`down` (2,)"),
+        ({"down_bias": np.ones((8, 3))}, ValueError, "`down_bias` (2, 3)"),
+        ({"down": np.ones((8, 3, 8), np.float16)}, TypeError, "float16, but `x` has float32"),
+        ({"down": np.ones((8, 3, 8), FP8)}, TypeError, "as (values, scales)"),
+        ({"down": (np.ones((8, 3, 8)), np.ones((8, 1, 1)))}, TypeError, "pair of float32 and"),
+        ({"down": (np.ones((8, 3, 8), FP8), np.ones((8, 3, 1)))}, ValueError, "makes (2, 1, 1)"),
+        ({"down": (np.ones((8, 3, 8), FP8),)}, TypeError, "holds 1 items"),
+        ({"x": np.ones((24, 2, 4))}, ValueError, "`x` has shape (6, 2, 4)"),
+        ({"weights": np.ones((24, 3))}, ValueError, "`weights` (6, 3)"),
+    ],
+)
+def test_wrong_arrays_are_refused(change, error, words):
+    x, ids, weights, experts = inputs()
+    experts = {"x": x, "weights": weights} | experts | change
+    with pytest.raises(error, match=re.escape(words)):
+        jax.eval_shape(on_ranks(), experts.pop("x"), ids, experts.pop("weights"), experts)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"wire": "int8"}, ValueError, "`wire` is 'int8'"),
+        ({"capacity": 0}, ValueError, "`capacity` is 0"),
+        ({"activation": "silu"}, TypeError, "`activation` is 'silu'"),
+        ({"activation": jax_ep.ClampedSwiGLU}, TypeError, "or `ClampedSwiGLU()`"),
+        ({"replicated": True}, ValueError, "differs along the group's axes ('ep',)"),
+    ],
+)
+def test_wrong_options_are_refused(options, error, words):
+    with pytest.raises(error, match=re.escape(words)):
+        jax.eval_shape(on_ranks(**options), *inputs())
