@@ -21,6 +21,11 @@ def environment(**changes):
     return env | {"PYTHONPATH": str(Path(jax_ep.__file__).parents[1]), "COLUMNS": "200"} | changes
 
 
+def script(tmp_path, text, name="script.py"):
+    (path := tmp_path / name).write_text(text)
+    return path
+
+
 class Job(contextlib.AbstractContextManager):
     """A running command. It marks every process that it leads to, through the environment."""
 

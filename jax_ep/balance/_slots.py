@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jax_ep._core.checks import as_array
 from jax_ep._core.config import Config
+from jax_ep._core.ordinals import sums_before
 
 
 class Slots:
@@ -17,7 +18,7 @@ class Slots:
         experts = jnp.where(placement < 0, size, placement).ravel()
         self._by_expert = jnp.argsort(experts, stable=True).astype(jnp.int32)
         self._counts = jnp.zeros(size, jnp.int32).at[experts].add(1, mode="drop")
-        self._starts = jnp.cumsum(self._counts, dtype=jnp.int32) - self._counts
+        self._starts = sums_before(self._counts)
 
     def count(self, experts: jax.Array) -> jax.Array:
         """How many slots hold each of `experts`: 0 for a value that is no expert."""

@@ -85,7 +85,8 @@ def train(ranks):
         guess, value = step(guess, *batch)
         losses.append(value.addressable_data(0).item())
     ranks.assert_equal(guess.round(2), scales)
-    print(f"{socket.gethostname()} trained: loss {losses[0]:.3g} to {losses[-1]:.3g}")
+    who = f"{socket.gethostname()}, one of {jax.process_count()},"
+    print(f"{who} trained: loss {losses[0]:.3g} to {losses[-1]:.3g}")
 
 
 def arrive_late(ranks, timeout):

@@ -5,14 +5,11 @@ import stat
 from pathlib import Path
 
 import pytest
-from commands import launch, start
+from commands import launch, script, start
 
 from jax_ep._core.jax_compat import TAKES_CERTIFICATES
 
-
-def after_joining(tmp_path, text):
-    (path := tmp_path / "script.py").write_text(f"import jax_ep\njax_ep.initialize()\n{text}")
-    return path
+JOIN = "import jax_ep\njax_ep.initialize()\n"
 
 
 @pytest.mark.parametrize("options", [[], ["--coordinator", "localhost"]], ids=str)
@@ -25,7 +22,7 @@ for table in pathlib.Path("/proc/net").glob("tcp*"):
         if state == "0A" and local.endswith(f":{port:04X}"):
             print("listens on", local[-13:-5])
 """
-    output = launch("cpu", 1, *options, after_joining(tmp_path, text))
+    output = launch("cpu", 1, *options, script(tmp_path, JOIN + text))
     assert [line for line in output.splitlines() if "listens" in line] == [
         "[0] listens on 0100007F"
     ]
@@ -35,7 +32,7 @@ for table in pathlib.Path("/proc/net").glob("tcp*"):
 def test_only_the_job_can_read_its_key_and_reach_its_coordinator(tmp_path):
     text = "import os, time\nprint(os.environ['JAX_COORDINATOR_ADDRESS'], "
     text += "os.environ['JAX_MTLS_KEY_FILE'], 'ready')\ntime.sleep(60)"
-    with start("cpu", 2, after_joining(tmp_path, text)) as job:
+    with start("cpu", 2, script(tmp_path, JOIN + text)) as job:
         job.read_until("ready", 2)
         _, address, name, _ = next(s for s in job.output.splitlines() if "ready" in s).split()
         key = Path(name)

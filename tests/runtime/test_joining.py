@@ -6,16 +6,11 @@ import subprocess
 import sys
 
 import pytest
-from commands import Job, launch
+from commands import Job, launch, script
 
 JOIN = "import jax, jax_ep\njax_ep.initialize()\nprint('one of', jax.process_count())\n"
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 STEP = ALLOCATION | {"SLURM_STEP_NODELIST": "localhost"}
-
-
-def script(tmp_path, text):
-    (path := tmp_path / "script.py").write_text(text)
-    return path
 
 
 def python(**variables):

@@ -68,8 +68,9 @@ def waiting(cluster, tmp_path):
 
 def assert_trained(*jobs):
     output = "".join(job.finish() for job in jobs)
-    reports = re.findall(r"(node\d) trained: loss (\S+) to ([\d.e-]+)", output)
-    assert sorted(host for host, _, _ in reports) == list(NAMES)
+    reports = re.findall(r"(node\d, one of \d+), trained: loss (\S+) to ([\d.e-]+)", output)
+    # A rank that joined no job would train as well, alone.
+    assert sorted(who for who, _, _ in reports) == [f"{host}, one of 3" for host in NAMES]
     assert all(float(last) < float(first) / 1e4 for _, first, last in reports)
     for job in jobs:
         job.assert_nothing_is_left()

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from commands import JAX_EP, Job, launch, run, start
+from commands import JAX_EP, Job, launch, run, script, start
 from typer.testing import CliRunner
 
 from jax_ep._tools import launch as launcher
@@ -26,11 +26,6 @@ if os.environ["JAX_EP_PROCESS_ID"] == sys.argv[1]:
     sys.exit(7)
 time.sleep(120)
 """
-
-
-def script(tmp_path, text, name="script.py"):
-    (path := tmp_path / name).write_text(text)
-    return path
 
 
 def mock_gpu(tmp_path):

@@ -7,7 +7,7 @@ from jax_ep._runtime import addresses
 from jax_ep._runtime.addresses import LOOPBACK, is_loopback
 from jax_ep._tools.launch.placement import Offer
 
-# Gives `_addresses.routes` of a name on each host.
+# Gives `addresses.routes` of a name on each host.
 Survey = Callable[[str], list[dict[str, str]]]
 
 
