@@ -6,6 +6,7 @@ import pytest
 from harness import JOB_SIZES, Ranks, Setup, on_gpu
 
 import jax_ep
+from jax_ep.balance import _transport
 
 # For each size of group, the sizes of node with which it also runs across a network.
 NODE_SIZES = {2: [1], 3: [1], 4: [2], 6: [3], 8: [4, 2, 1], 16: [8]}
@@ -28,6 +29,13 @@ if not IN_JOB:
 def ranks(size, setup):
     with Ranks(size, setup) as ranks:
         yield ranks
+
+
+@pytest.fixture(params=["dispatch", "relay"])
+def transport(request, monkeypatch):
+    """Runs a test on each of `balance.move`'s two ways of sending a slot."""
+    monkeypatch.setattr(_transport, "_suits_dispatch", lambda *_: request.param == "dispatch")
+    return request.param
 
 
 def pytest_ignore_collect(collection_path, config):

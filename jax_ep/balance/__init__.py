@@ -5,8 +5,9 @@ Each of R ranks has S slots, and a slot holds one expert's weights. A placement 
 `num_experts=R * S`, so its "experts" are the slots.
 """
 
+from jax_ep.balance._move import move
 from jax_ep.balance._place import place
+from jax_ep.balance._replicas import sum_replicas
 from jax_ep.balance._route import route
-from jax_ep.balance._weights import move, sum_replicas
 
 __all__ = ["move", "place", "route", "sum_replicas"]

@@ -1,11 +1,11 @@
-"""Reads a placement while tracing."""
+"""Reads a placement, and the arrays that it orders, while tracing."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_ep._core.checks import as_array
+from jax_ep._core.checks import as_array, is_key
 from jax_ep._core.config import Config
 from jax_ep._core.ordinals import sums_before
 
@@ -42,3 +42,23 @@ def checked_placement(name: str, value: Any, config: Config) -> jax.Array:
             "a row for each rank. Give every rank all of it, with `P()` in `in_specs`."
         )
     return placement.astype(jnp.int32)
+
+
+def checked_leaves(name: str, tree: Any, placement: jax.Array) -> tuple[list[jax.Array], Any]:
+    paths, structure = jax.tree.flatten_with_path(tree)
+    arrays = []
+    for path, leaf in paths:
+        label = name + jax.tree_util.keystr(path)
+        arrays.append(x := as_array(label, leaf))
+        if is_key(x):
+            raise TypeError(
+                f"`{label}` holds random keys, which cannot travel. Pass `jax.random.key_data` of "
+                "it, or leave it out."
+            )
+        if x.shape[:1] != placement.shape[1:]:
+            raise ValueError(
+                f"`{label}` has shape {x.shape}, but must begin with this rank's "
+                f"{placement.shape[1]} slots. Shard its first axis over the group, and leave out "
+                "arrays that belong to no expert."
+            )
+    return arrays, structure
