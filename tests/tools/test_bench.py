@@ -53,6 +53,7 @@ def test_bench_reports_every_call_and_writes_json(where, tmp_path):
         (["--json=no/such/folder.json"], "cannot write in no/such"),
         (["--sweep=tokens=8,0"], "tokens=0, but it must be a whole number of at least 1"),
         (["--sweep=model=llama"], "Choose from deepseek-v3, qwen3"),
+        (["--sweep=width=8,999999"], "--width is 999999, but may be at most 262144"),
         (["--call=gather"], "--call has 'gather'"),
         (["--share-gpu"], "Add -n 8"),
         (["--link-rate=50", "--ranks-per-node=4", "--platform=cpu"], "needs the cuda back end"),
@@ -115,6 +116,17 @@ def test_a_sweep_times_each_case_and_draws_it(tmp_path):
     labels = [row["call"] for row in reports["tokens=2"]["results"]]
     assert labels == ["plan + quantised", "backward", "layer", "decode step"]
     assert "tokens=4" in (tmp_path / "r.svg").read_text()
+
+
+def test_a_whole_layer_is_timed_against_its_gemms(tmp_path):
+    options = ["--tokens=64", "--hidden=32", "--width=16", "--experts=2", "--top-k=2"]
+    options += ["--call=mlp,mlp-step", "--no-baselines", "--json", tmp_path / "r.json"]
+    output = run([*JAX_EP, "bench", "--platform=cpu", *options], JAX_NUM_CPU_DEVICES="1")
+    rows = json.loads((tmp_path / "r.json").read_text())["results"]
+    flops = [row["tflop_per_s"] * row["average_us"] * 1e6 for row in rows]
+    assert flops == pytest.approx([passes * 6 * 128 * 32 * 16 for passes in (1, 3)])
+    assert all(row["floor_multiple"] > 0 for row in rows)
+    assert "TFLOP/s" in output
 
 
 def causes(arrival=None, rows=None, loads=None):

@@ -1,6 +1,7 @@
 """`jax-ep bench`: checks the public API, then times it beside the floor and plain JAX."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from jax_ep._tools.bench.workload import AXIS, Case, Workload
 
 _TIMEOUT_SECONDS = 120
 _COPY_WORDS = {"gpu": 2**26}  # In one array on each rank.
+_DENSE_SIDE = {"gpu": 8192}
 
 
 class Benchmark:
@@ -99,6 +101,14 @@ class Benchmark:
         arrays = self._work.random((words,), jnp.float32, count=4)
         return 8 * words / min(max(self._timer(way, arrays)) for way in (jnp.copy, jnp.negative))
 
+    @functools.cached_property
+    def _dense_rate(self) -> float:
+        """A rank's FLOP/s in one large GEMM, while all multiply."""
+        self._announce("timing a dense GEMM")
+        side = _DENSE_SIDE.get(jax.devices()[0].platform, 256)
+        arrays = self._work.random((side, side), count=2)
+        return 2 * side**3 / max(self._timer(lambda x: x @ x, arrays))
+
     def _time(
         self, way: ways.Way, names: tuple[str, ...], group: Group | None = None
     ) -> Iterator[dict[str, Any]]:
@@ -123,24 +133,22 @@ class Benchmark:
                 yield from self._time(way, ("dispatch", "combine"))
 
     def _measure(self, name: str, timed: calls.Timed, group: Group | None = None) -> dict[str, Any]:
+        floor = max(timed.floor_bytes / self._rate, timed.flops and timed.flops / self._dense_rate)
         self._announce(f"timing {name}: {timed.label}")
         before = self._network_bytes(group)
         seconds = self._run(timed, group)
         sent = (self._network_bytes(group) - before) / self._timer.calls_made
 
-        average, simulation, moved = (
-            float(np.mean(seconds)),
-            self._case.simulation,
-            timed.floor_bytes,
-        )
+        average, simulation = float(np.mean(seconds)), self._case.simulation
         return {
             "implementation": name,
             "call": timed.label,
             "average_us": average * 1e6,
             "min_us": min(seconds) * 1e6,
             "max_us": max(seconds) * 1e6,
-            "gb_per_s": moved / average / 1e9 or None,
-            "floor_multiple": average * self._rate / moved if moved else None,
+            "gb_per_s": timed.floor_bytes / average / 1e9 or None,
+            "tflop_per_s": timed.flops / average / 1e12 or None,
+            "floor_multiple": average / floor if floor else None,
             "link_busy": (simulation and sent / (simulation.gb_per_s * 1e9) / average) or None,
         }
 

@@ -13,7 +13,7 @@ from jax_ep._experts.gemm import grouped_gemm
 from jax_ep._ops import api
 from jax_ep._tools.bench import baseline
 from jax_ep._tools.bench.ways import Way
-from jax_ep._tools.bench.workload import Workload
+from jax_ep._tools.bench.workload import DTYPE, Workload
 
 _EXPERT_WIDTH = 256  # Narrow, so that the GEMMs depend on memory, and on what L2 holds.
 _DECODE_LAYERS = 8
@@ -24,6 +24,7 @@ class Timed(NamedTuple):
     floor_bytes: int  # 0 if it has no floor.
     function: Callable[..., Any]
     chains: list[list[Any]]  # One for each argument.
+    flops: int = 0  # If its GEMMs may set its floor.
 
 
 def dispatch(work: Workload, way: Way) -> Timed:
@@ -107,6 +108,37 @@ def layer(work: Workload, way: Way) -> Timed:
     return Timed("layer", 0, run, [_kernels(work), _tokens(work), _weights(work), work.expert_ids])
 
 
+def mlp(work: Workload, way: Way) -> Timed:
+    """Its floor is its GEMMs at the dense rate, or one read of its kernels if that takes longer."""
+    hidden, width, experts = work.case.hidden, work.case.width, work.local_experts
+    shapes = (experts, hidden, 2 * width), (experts, width, hidden)
+    kernels = [work.random(shape, count=1)[0] for shape in shapes]
+    scale = work.on_ranks(lambda x: (x - 0.5) * x.shape[-2] ** -0.5)  # Zeros would run faster.
+
+    def run(kernels: Any, x: jax.Array, weights: jax.Array, ids: jax.Array) -> jax.Array:
+        return way.expert_mlp(x, ids, weights, *kernels)
+
+    chains: list[list[Any]] = [
+        [list(map(scale, kernels))] * work.chain,
+        _tokens(work),
+        _weights(work),
+        work.expert_ids,
+    ]
+    size = 3 * hidden * width
+    return Timed("mlp", experts * size * DTYPE.itemsize, run, chains, 2 * size * work.assignments)
+
+
+def mlp_step(work: Workload, way: Way) -> Timed:
+    """Forward and backward. Each call's gradients are as large as the kernels, so it has one."""
+    _, floor_bytes, forward, chains, flops = mlp(work, way)
+
+    def run(kernels: Any, x: jax.Array, weights: jax.Array, ids: jax.Array) -> Any:
+        y, pull_back = jax.vjp(lambda *moving: forward(*moving, ids), kernels, x, weights)
+        return y, pull_back(x)
+
+    return Timed("mlp step", 3 * floor_bytes, run, [c[:1] for c in chains], 3 * flops)
+
+
 def decode(work: Workload, way: Way) -> Timed:
     """Each layer is routed by the output of the one before. The experts do nothing."""
 
@@ -139,6 +171,8 @@ BY_NAME = {
         backward,
         experts,
         layer,
+        mlp,
+        mlp_step,
         decode,
     )
 }

@@ -11,6 +11,7 @@ _COLUMNS = {
     "min": ("min_us", ",.1f"),
     "max": ("max_us", ",.1f"),
     "GB/s": ("gb_per_s", ",.1f"),
+    "TFLOP/s": ("tflop_per_s", ",.1f"),
     "x floor": ("floor_multiple", ".2f"),
 }
 
@@ -56,14 +57,16 @@ def _show_case(report: dict[str, Any], console: Console) -> None:
 
 def _table(reports: dict[str, dict[str, Any]]) -> Table:
     table = Table("", "call", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in _COLUMNS:
+    rows = [row for report in reports.values() for row in report["results"]]
+    columns = {title: each for title, each in _COLUMNS.items() if any(r[each[0]] for r in rows)}
+    for title in columns:
         table.add_column(title, justify="right")
     for name, report in reports.items():
         if name:
             table.add_row(name, style="bold")
         for row in report["results"]:
             cells = (
-                "" if row[k] is None else format(row[k], style) for k, style in _COLUMNS.values()
+                "" if row[k] is None else format(row[k], style) for k, style in columns.values()
             )
             table.add_row(row["implementation"], row["call"], *cells)
     return table
@@ -86,6 +89,11 @@ def _show_notes(report: dict[str, Any], console: Console) -> None:
     )
     if any(row["call"] == "plan + FP8" for row in report["results"]):
         console.print(f"With FP8 rows, both count {report['fp8_floor_bytes'] / 1e6:,.1f} MB.")
+    if any(row["tflop_per_s"] for row in report["results"]):
+        console.print(
+            f"The mlp has a width of {report['case']['width']}. Its GB/s count its kernels, and "
+            "its floor is one read of them, or its GEMMs at the dense rate if that takes longer."
+        )
     _show_links(report, console)
     if report["buffer_bytes"]:
         overhead = max(report["device_bytes_taken"] - report["buffer_bytes"], 0)

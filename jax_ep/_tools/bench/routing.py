@@ -10,7 +10,13 @@ from jax_ep._core.constants import MAX_TOP_K
 
 RECORDED_EXPERTS = 32
 RECORDED_TOP_K = 8
-LIMITS = {"--tokens": 2**18, "--hidden": 2**18, "--experts": 2**15, "--top-k": MAX_TOP_K}
+LIMITS = {
+    "--tokens": 2**18,
+    "--hidden": 2**18,
+    "--experts": 2**15,
+    "--top-k": MAX_TOP_K,
+    "--width": 2**18,
+}
 _GROUPS, _GROUPS_PER_TOKEN = 8, 4  # DeepSeek-V3's gate.
 
 
@@ -28,9 +34,10 @@ def recorded() -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         return trace["expert_ids"].astype(np.int32), trace["weights"].astype(np.float32)
 
 
-def check(routing: Routing, tokens: int, hidden: int, experts: int, top_k: int) -> None:
-    given = {"--tokens": tokens, "--hidden": hidden, "--experts": experts, "--top-k": top_k}
-    for option, value in given.items():
+def check(
+    routing: Routing, tokens: int, hidden: int, experts: int, top_k: int, width: int = 1
+) -> None:
+    for option, value in zip(LIMITS, (tokens, hidden, experts, top_k, width), strict=True):
         if value > LIMITS[option]:
             raise ValueError(
                 f"{option} is {value}, but may be at most {LIMITS[option]}. Give the size for one "

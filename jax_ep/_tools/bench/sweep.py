@@ -16,7 +16,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "gpt-oss": {"experts": 128, "top_k": 4, "hidden": 2880},
     "granite": {"experts": 32, "top_k": 8, "hidden": 1024, "routing": Routing.RECORDED},
 }
-_SIZES = ("tokens", "hidden", "experts", "top-k", "num-sms", "ranks-per-node")
+_SIZES = ("tokens", "hidden", "width", "experts", "top-k", "num-sms", "ranks-per-node")
 _TUNING = ("dispatch-ring-bytes", "combine-ring-bytes", "message-bytes")
 _LINK = {"link-rate": "gb_per_s", "link-delay": "latency_us"}
 _CHOICES: dict[str, dict[str, dict[str, Any]]] = {
@@ -39,7 +39,9 @@ def cases(base: Case, sweeps: list[str]) -> dict[str, Case]:
             )
         for value in map(str.strip, values.split(",")):
             case = dataclasses.replace(base, **_changes(base, name, value))
-            routing.check(case.routing, case.tokens, case.hidden, case.experts, case.top_k)
+            routing.check(
+                case.routing, case.tokens, case.hidden, case.experts, case.top_k, case.width
+            )
             found[f"{name}={value}"] = case
     return found
 

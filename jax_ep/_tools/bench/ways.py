@@ -1,5 +1,6 @@
 """Ways to dispatch and combine: ours, and the two usual ones over XLA's collectives."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ep._layers.expert_mlp import expert_mlp
 from jax_ep._ops import api
 from jax_ep._ops.group import Group
 from jax_ep._tools.bench.workload import AXIS, Workload
@@ -19,6 +21,7 @@ class Way(NamedTuple):
     plan: Callable[[jax.Array], Any]
     dispatch: Callable[[Any, Any], Any]
     combine: Callable[[jax.Array, Any, jax.Array], jax.Array]
+    expert_mlp: Any = None  # Only ours has it.
 
 
 def with_group(work: Workload, group: Group) -> Way:
@@ -27,6 +30,7 @@ def with_group(work: Workload, group: Group) -> Way:
         lambda ids: api.plan(ids, group, capacity=work.capacity),
         lambda x, plan: api.dispatch(x, plan, zero_tail=work.case.zero_tail),
         api.combine,
+        functools.partial(expert_mlp, group=group),
     )
 
 

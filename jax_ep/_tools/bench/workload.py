@@ -39,6 +39,7 @@ class Case:
     calls: tuple[str, ...] = ()  # By their names in calls.py.
     tuning: dict[str, int] = dataclasses.field(default_factory=dict)
     late_rank: int | None = None
+    width: int = 2048  # Of an expert, for the calls that time `expert_mlp`.
 
     @property
     def timed_calls(self) -> tuple[str, ...]:

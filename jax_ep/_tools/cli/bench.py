@@ -38,6 +38,7 @@ def command(
     hidden: Annotated[int | None, count("By default 7168, or 512 on CPU.")] = None,
     experts: Annotated[int | None, count("By default 256, or 32 with recorded routing.")] = None,
     top_k: Annotated[int, count("By default 8.")] = 8,
+    width: Annotated[int, count("Of an expert, in mlp and mlp-step. By default 2048.")] = 2048,
     kind: RoutingOption = Routing.UNIFORM,
     backend: Annotated[Literal["auto", "cuda", "xla"], typer.Option(help="As in Group.")] = "auto",
     mode: Annotated[
@@ -99,8 +100,9 @@ def command(
             _simulation(ranks_per_node, link_rate, link_delay, slow_link),
             _calls(call or []),
             late_rank=late_rank,
+            width=width,
         )
-        routing.check(kind, case.tokens, case.hidden, experts, top_k)
+        routing.check(kind, case.tokens, case.hidden, experts, top_k, width)
         sweep.cases(case, sweeps or [])  # To refuse a bad one before any process starts.
         if share_gpu:  # The benchmark divides the SMs itself.
             os.environ.setdefault(gpus.MPS_SHARE, "100")
