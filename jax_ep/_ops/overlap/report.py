@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import itertools
 import re
 
 _PLUMBING = re.compile(
-    r"jit\(.*\)|jvp\(\)|shard_map|closed_call|checkpoint|body|jax_ep_\w+|ffi_call"
+    r"(jvp\()*(jit\(.*)?\)*|shard_map|closed_call|checkpoint|body|jax_ep_\w+|ffi_call"
 )
-_PLAIN_WORDS = {"transpose(jvp())": "backward", "rematted_computation": "remat", "while": "loop"}
+_BACKWARD = re.compile(r"transpose\((jvp\()+(jit\(.*)?\)+")
+_PLAIN_WORDS = {"rematted_computation": "remat", "while": "loop"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,8 @@ class OverlapReport:
 
 def _short(scope: str) -> str:
     parts = (part for part in scope.split("/") if not _PLUMBING.fullmatch(part))
-    return "/".join(_PLAIN_WORDS.get(part, part) for part in parts) or "-"
+    words = ("backward" if _BACKWARD.fullmatch(p) else _PLAIN_WORDS.get(p, p) for p in parts)
+    return "/".join(word for word, _ in itertools.groupby(words)) or "-"
 
 
 def _work(transfer: Transfer) -> str:
