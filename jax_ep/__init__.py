@@ -1,6 +1,6 @@
 """Expert-parallel dispatch and combine for mixture-of-experts models in JAX."""
 
-from jax_ep import balance
+from jax_ep import balance, moe
 from jax_ep._experts.activations import ClampedSwiGLU
 from jax_ep._experts.gemm import grouped_gemm
 from jax_ep._layers.expert_mlp import expert_mlp
@@ -26,6 +26,7 @@ __all__ = [
     "get_group",
     "grouped_gemm",
     "initialize",
+    "moe",
     "overlap_report",
     "plan",
 ]

@@ -53,15 +53,15 @@ def run_python(page):
 @contextlib.contextmanager
 def _readme(names):
     mesh = jax.make_mesh((8,), ("ep",))
-    names.update(jax=jax, jax_ep=jax_ep, lax=lax, P=P, mesh=mesh)
+    names.update(jax=jax, jax_ep=jax_ep, P=P, mesh=mesh)
     yield
     random = np.random.default_rng(0)
     x, weights = random.normal(size=(16, 4)), random.random((16, 8))
     ids = random.integers(256, size=(16, 8))
-    up, down = random.normal(size=(256, 4, 3)), random.normal(size=(256, 3, 4))
+    up, down = random.normal(size=(256, 4, 6)), random.normal(size=(256, 3, 4))
     y = names["moe"](*jax.device_put((x, ids, weights, up, down), jax.NamedSharding(mesh, P("ep"))))
-    inner = np.einsum("th,tkhf->tkf", x, up[ids])
-    dense = np.einsum("tk,tkf,tkfh->th", weights, inner / (1 + np.exp(-inner)), down[ids])
+    gate, inner = np.split(np.einsum("th,tkhf->tkf", x, up[ids]), 2, -1)
+    dense = np.einsum("tk,tkf,tkfh->th", weights, gate / (1 + np.exp(-gate)) * inner, down[ids])
     np.testing.assert_allclose(y, dense, atol=1e-4)
 
 

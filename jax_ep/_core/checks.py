@@ -80,19 +80,25 @@ def as_summable(name: str, value: Any) -> jax.Array:
 
 
 def as_expert_ids(value: Any, top_k: int, num_experts: int) -> jax.Array:
-    """The ids as int32. One that int32 cannot hold stays invalid, instead of wrapping round."""
-    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
-        value = np.where((value < -1) | (value > num_experts), num_experts, value).astype(np.int32)
-    ids = as_array("expert_ids", value)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(
-            f"`expert_ids` has dtype {ids.dtype}, but must hold integers. "
-            "`lax.top_k` returns the weights first and the ids second."
-        )
+    is_array = isinstance(value, jax.Array | np.ndarray)
+    ids = as_array("expert_ids", as_int32_ids(value, num_experts) if is_array else value)
     if ids.ndim != 2 or ids.shape[1] != top_k:
         raise ValueError(
             f"`expert_ids` has shape {ids.shape}, but must be [tokens, {top_k}] for a group with "
             f"`top_k={top_k}`. Flatten any batch axes into the first."
+        )
+    return ids
+
+
+def as_int32_ids(value: Any, num_experts: int) -> jax.Array:
+    """An id that int32 cannot hold stays invalid, instead of wrapping round."""
+    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
+        value = np.where((value < -1) | (value > num_experts), num_experts, value).astype(np.int32)
+    ids = jnp.asarray(value)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(
+            f"`expert_ids` has dtype {ids.dtype}, but must hold integers. "
+            "`lax.top_k` returns the weights first and the ids second."
         )
     limits = jnp.iinfo(ids.dtype)
     if limits.max > np.iinfo(np.int32).max:

@@ -68,7 +68,7 @@ def make_config(mesh: Mesh, axis_name: Any, **options: Any) -> Config:
     one_of("mode", options["mode"], ("auto", "throughput", "latency"))
     options["counters"] = flag("counters", options.get("counters", False))
     options |= {"dtype": _dtype(options["dtype"]), "timeout": _timeout(options["timeout"])}
-    config = Config(mesh, _axes(mesh, axis_name), **options)
+    config = Config(mesh, as_axes("axis_name", axis_name, mesh), **options)
 
     ranks = config.num_ranks
     if config.num_experts % ranks:
@@ -102,11 +102,11 @@ def _dtype(value: Any) -> Any:
         ) from None
 
 
-def _axes(mesh: Mesh, axis_name: Any) -> tuple[Hashable, ...]:
-    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+def as_axes(name: str, value: Any, mesh: Mesh) -> tuple[Hashable, ...]:
+    axes = tuple(value) if isinstance(value, tuple | list) else (value,)
     if not axes or any(axis not in mesh.axis_names for axis in axes) or len(set(axes)) < len(axes):
         raise ValueError(
-            f"`axis_name` is {axis_name!r}, but must be one of the mesh's axes {mesh.axis_names}, "
+            f"`{name}` is {value!r}, but must be one of the mesh's axes {mesh.axis_names}, "
             "or a tuple of different ones."
         )
     return axes

@@ -9,7 +9,7 @@ from jax import lax
 from jax_ep._core.constants import SCALE_BLOCK
 
 DTYPE = jnp.float8_e4m3fn
-_LARGEST, _SMALLEST_AMAX = 448.0, 1e-4
+LARGEST, SMALLEST_AMAX = 448.0, 1e-4
 
 
 def num_blocks(width: int) -> int:
@@ -28,8 +28,8 @@ def quantize(x: jax.Array, power_of_two: bool) -> tuple[jax.Array, jax.Array]:
     blocks = pad_to_blocks(x).astype(jnp.float32).reshape(len(x), -1, SCALE_BLOCK)
     # As bits, NaN is the largest, whatever a device's `max` makes of it.
     amax = (blocks.view(jnp.int32) & 0x7FFFFFFF).max(-1)
-    amax = jnp.maximum(amax, jnp.float32(_SMALLEST_AMAX).view(jnp.int32)).view(jnp.float32)
-    scales = _divide(amax, jnp.float32(_LARGEST))
+    amax = jnp.maximum(amax, jnp.float32(SMALLEST_AMAX).view(jnp.int32)).view(jnp.float32)
+    scales = _divide(amax, jnp.float32(LARGEST))
     if power_of_two:
         rounded = ((scales.view(jnp.int32) + 0x007FFFFF) & 0x7F800000).view(jnp.float32)
         scales = jnp.where(jnp.isnan(scales), scales, rounded)

@@ -50,6 +50,10 @@ def checks_varying_axes() -> bool:
     return config._check_vma.value
 
 
+def matmul_precision() -> str | None:
+    return config.default_matmul_precision.value
+
+
 class StageAxes(NamedTuple):
     """The mesh axes on which the batches of `vmap`s lie."""
 
@@ -98,7 +102,7 @@ def lowering_mesh(context: Any) -> Mesh | None:
 
 
 def lower_for_each_device_order(primitive: Any) -> None:
-    """Or JAX reuses a lowering for a mesh of the same shape, and checks nothing again."""
+    """As for callbacks, JAX then refuses a program whose meshes differ in shape or type."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 

@@ -20,7 +20,7 @@ from jax_ep._core.jax_compat import checks_varying_axes, vary_together, varying_
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _explicit_stages(batch: jax.Array) -> Any:
+def explicit_stages(batch: jax.Array) -> Any:
     """The explicit mesh axes on which the leading axis lies, or None."""
     return jax.typeof(batch).sharding.spec[0]
 
@@ -39,7 +39,7 @@ def batch_by_looping(
     is_batched = [axis is not None for axis in axes]
     operands = [jnp.moveaxis(x, a, 0) if a else x for x, a in zip(operands, axes, strict=True)]
     batch = operands[is_batched.index(True)]
-    if (stages := _explicit_stages(batch)) is None:
+    if (stages := explicit_stages(batch)) is None:
         return map_own_stages(one, operands, is_batched)
 
     def for_each_stage(x: jax.Array) -> jax.Array:
@@ -62,7 +62,7 @@ def map_own_stages(
             lambda one: function(*(one.get(i, x) for i, x in enumerate(operands))), batched
         )
 
-    if (stages := _explicit_stages(operands[is_batched.index(True)])) is None:
+    if (stages := explicit_stages(operands[is_batched.index(True)])) is None:
         return loop(*operands)
     # Keep this from reverse mode: JAX cannot lower the residuals of a nested `shard_map`.
     return jax.shard_map(

@@ -9,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_ep._core import fp8
 from jax_ep._core.checks import flag
+from jax_ep._core.jax_compat import stage_axes
 from jax_ep._experts import gemm
 from jax_ep._experts.activations import Activation, activate, check_activation
 from jax_ep._experts.weights import BlockScaled, Experts
@@ -52,8 +53,6 @@ class GatedMLP:
             # As a product, its gradient is a sum in a fixed order. A gather's would use atomics.
             return gemm.grouped_gemm(factor.astype(dtype), bias[:, None], sizes)
 
-        @jax.checkpoint  # Only the first product is saved. The second is not computed again.
-        @jax.jit  # Under `vmap` with `spmd_axis_name`, `checkpoint` alone mistypes its inputs.
         def finish(projected: jax.Array) -> jax.Array:
             ones = jnp.ones_like(weights)
             before, after = (weights, ones) if self.weigh_inputs else (ones, weights)
@@ -67,7 +66,10 @@ class GatedMLP:
             )
 
         projected = self.grouped_gemm(rows, experts.gate_up.astype(dtype), sizes)
-        return finish(checkpoint_name(projected, "jax_ep.gate_up"))
+        # Only the first product is saved, and the second is not computed again. But under `vmap`
+        # with `spmd_axis_name`, JAX mistypes a `checkpoint` that lies within a `shard_map`.
+        rest = finish if stage_axes().spmd else jax.checkpoint(finish)
+        return rest(checkpoint_name(projected, "jax_ep.gate_up"))
 
     def shared(self, expert: Experts, x: jax.Array) -> jax.Array:
         """One expert on all tokens, unweighted."""

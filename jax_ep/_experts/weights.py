@@ -16,6 +16,16 @@ class BlockScaled(NamedTuple):
     values: jax.Array
     scales: jax.Array
 
+    @classmethod
+    def quantize(cls, kernels: jax.Array) -> "BlockScaled":
+        by_row = (
+            abs(fp8.pad_to_blocks(kernels)).reshape(*kernels.shape[:-1], -1, SCALE_BLOCK).max(-1)
+        )
+        blocks = fp8.pad_to_blocks(by_row.mT).reshape(*by_row.mT.shape[:-1], -1, SCALE_BLOCK)
+        scales = jnp.maximum(blocks.max(-1).mT, fp8.SMALLEST_AMAX) / fp8.LARGEST
+        factors = cls(jnp.ones_like(kernels), scales).astype(jnp.float32)
+        return cls((kernels / factors).astype(fp8.DTYPE), scales)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape

@@ -1,1 +1,1 @@
-"""Whole layers, with no Flax."""
+"""The routed half of a layer, inside `shard_map`."""

@@ -45,6 +45,7 @@ def plan(
     backend = backend_for_call(group, "plan")
     ids = as_expert_ids(expert_ids, backend.config.top_k, backend.config.num_experts)
     sizes = make_sizes(backend.config, len(ids), capacity, alignment, layout)
+    ids = primitives.recheck_devices_p.bind(ids) if group._is_from_context else ids
 
     demand, counts, group_sizes, *routes = primitives.plan(Params(backend, sizes), ids)
     padded = round_up(demand, sizes.alignment)

@@ -37,19 +37,22 @@ def get_group(
         mesh: By default, that of `jax.set_mesh` or of `with mesh:`.
         **options: The other arguments of `Group`.
     """
-    if mesh is None and (mesh := ambient_mesh()) is None:
+    is_from_context = mesh is None
+    if is_from_context and (mesh := ambient_mesh()) is None:
         raise ValueError(
             "`get_group` found no mesh with devices in context. Call `jax.set_mesh(mesh)` before "
             "tracing, or pass `mesh`."
         )
     tokens = positive_int("max_tokens", max_tokens)
-    wanted = options | {"num_experts": num_experts, "top_k": top_k, "hidden": hidden}
-    wanted |= {"mesh": mesh, "axis_name": axis_name}
+    wanted: dict[str, Any] = {"mesh": mesh, "axis_name": axis_name, **options}
+    wanted |= {"num_experts": num_experts, "top_k": top_k, "hidden": hidden}
     with _ONE_AT_A_TIME, outside_tracing():
         # The oldest that fits: the choice then does not depend on when a process traces the call.
         for arguments, group in THIS_PROCESS.cached_groups:
             if arguments == wanted and not group._closed and tokens <= group._config.max_tokens:
-                return group
-        group = Group(**wanted, max_tokens=1 << (tokens - 1).bit_length())
-        THIS_PROCESS.cached_groups.append((wanted, group))
+                break
+        else:
+            group = Group(**wanted, max_tokens=1 << (tokens - 1).bit_length())
+            THIS_PROCESS.cached_groups.append((wanted, group))
+    group._is_from_context |= is_from_context
     return group

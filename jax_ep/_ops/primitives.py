@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from jax_ep._backends import Backend, Routes
 from jax_ep._core import fp8
@@ -146,7 +146,6 @@ def _primitive(name: str, run: Callable[..., Any], results: Callable[..., Any]) 
         return mlir.lower_fun(body)(context, *operands)
 
     mlir.register_lowering(primitive, lower)
-    lower_for_each_device_order(primitive)
     return primitive
 
 
@@ -162,6 +161,15 @@ def _check_devices(context: Any, call: Params) -> None:
             f"{describe_mesh(mesh)}. Give `jax.shard_map` the group's mesh. If the mesh in context "
             "changed since the function was traced, call `jax.clear_caches()`."
         )
+
+
+# JAX reuses a trace, and its lowering, when the mesh in context changes to another order of its
+# devices. This identity has the program lowered again, and so checked again.
+recheck_devices_p = Primitive("jax_ep_recheck_devices")
+recheck_devices_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(recheck_devices_p, lambda _, x: [x])
+batching.defvectorized(recheck_devices_p)
+lower_for_each_device_order(recheck_devices_p)
 
 
 def _plan_results(call: Params, avals: Sequence[Any]) -> list[Any]:

@@ -7,7 +7,17 @@ if importlib.util.find_spec("flax") is None:
         "`jax_ep.nnx` needs Flax. Install it with `pip install flax`.", name="flax"
     )
 
-from jax_ep._layers.routers import GroupLimitedRouter, SoftmaxRouter
-from jax_ep.nnx._moe import MoE, RouterBias, Stats
+from jax_ep.moe import GroupLimitedRouter, Routing, SigmoidRouter, SoftmaxRouter, Stats
+from jax_ep.nnx._moe import MoE, Placement, Quantized, RouterBias
 
-__all__ = ["GroupLimitedRouter", "MoE", "RouterBias", "SoftmaxRouter", "Stats"]
+__all__ = [
+    "GroupLimitedRouter",
+    "MoE",
+    "Placement",
+    "Quantized",
+    "RouterBias",
+    "Routing",
+    "SigmoidRouter",
+    "SoftmaxRouter",
+    "Stats",
+]

@@ -48,14 +48,17 @@ def loops_alone(*operands):
     return jax.shard_map(products, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))(*operands)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(
+    ("dtype", "depth"), [(jnp.bfloat16, DEPTH), (jnp.float32, DEPTH), (jnp.float16, 1)]
+)
 @pytest.mark.parametrize("products", [through_autodiff, kernels_alone, loops_alone])
-def test_products_are_exact_whatever_the_tail_holds(products, dtype):
+def test_products_are_exact_whatever_the_tail_holds(products, dtype, depth):
+    """A bias is a product of depth 1."""
     random, program = np.random.default_rng(0), jax.jit(products)
     for sizes in SIZES:
         rows, kernels, cotangent = (
             random.choice([-1.0, 1.0, 2.0], shape)
-            for shape in ((ROWS, DEPTH), (len(sizes), DEPTH, WIDTH), (ROWS, WIDTH))
+            for shape in ((ROWS, depth), (len(sizes), depth, WIDTH), (ROWS, WIDTH))
         )
         expected = np.zeros_like(cotangent), np.zeros_like(rows), np.zeros_like(kernels)
         for group, end in enumerate(np.cumsum(sizes)):

@@ -166,7 +166,7 @@ def test_wrong_uses_are_refused():
 
 
 def test_the_manual_s_layer_runs_at_a_smaller_size():
-    (code,) = (block.code for block in pages.blocks("docs/layers.md") if "nnx.MoE" in block.code)
+    (code,) = (block.code for block in pages.blocks("docs/moe.md") if "nnx.MoE" in block.code)
     names = {"jax": jax, "jax_ep": jax_ep, "mesh": jax.make_mesh((2,), ("ep",))}
     exec(re.sub(r"\b(7168|4096|2048)\b", "8", code), names)
     layer, x = names["layer"], normal(2, 3, 8)

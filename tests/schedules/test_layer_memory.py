@@ -1,10 +1,11 @@
-"""DeepSeek-V3's experts in `apply_experts`, compiled for H100s. `-s` prints the memory."""
+"""DeepSeek-V3's layer, compiled for H100s. `-s` prints the memory."""
 
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pages
 import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
@@ -12,35 +13,36 @@ from jax.sharding import PartitionSpec as P
 from overlap_examples import parts
 
 import jax_ep
-from jax_ep._experts import gemm
-from jax_ep._experts.gemm import grouped_gemm, loops
+from jax_ep._experts.gemm import primitives
 
 pytestmark = pytest.mark.schedules
-TOKENS, TOP_K, CAPACITY = 4096, 8, 40960
+EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS, CAPACITY = 256, 8, 7168, 2048, 4096, 40960
 H100 = parts.H100 + 'device_description_str: "NVIDIA H100"'  # Pallas asks for the name.
 
 
-def gated_mlp(params, rows, sizes):
-    gate, up = jnp.split(grouped_gemm(rows, params[0], sizes), 2, axis=1)
-    return grouped_gemm(jax.nn.silu(gate) * up, params[1], sizes)
+def h100s(**sizes):
+    jax.devices()  # Loads the plugin.
+    layout = f"{np.prod([*sizes.values()]) // 8}x1x8"
+    topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=layout)
+    mesh = Mesh(np.reshape(topology.devices, [*sizes.values()]), tuple(sizes))
+    options = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden": HIDDEN, "max_tokens": TOKENS}
+    return mesh, jax_ep.Group(mesh, "ep", backend="cuda", **options)
 
 
 def worst_case(group, params, x, weights, ids):
     plan = jax_ep.plan(ids, group)
-    rows = gated_mlp(params, jax_ep.dispatch(x, plan), plan.group_sizes)
+    gate_up = jax_ep.grouped_gemm(jax_ep.dispatch(x, plan), params[0], plan.group_sizes)
+    gate, up = jnp.split(gate_up, 2, axis=1)
+    rows = jax_ep.grouped_gemm(jax.nn.silu(gate) * up, params[1], plan.group_sizes)
     return jax_ep.combine(rows, plan, weights)
 
 
 def in_rounds(group, params, x, weights, ids):
-    return jax_ep.apply_experts(gated_mlp, params, x, ids, weights, group, capacity=CAPACITY)
+    return jax_ep.expert_mlp(x, ids, weights, *params, group, capacity=CAPACITY)
 
 
-def compile_with_gradients(layer, experts=256, hidden=7168, width=2048):
-    jax.devices()  # Loads the plugin.
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x8")
-    mesh = Mesh(np.array(topology.devices), ("ep",))
-    sizes = {"num_experts": experts, "top_k": TOP_K, "hidden": hidden, "max_tokens": TOKENS}
-    group = jax_ep.Group(mesh, "ep", backend="cuda", **sizes)
+def compile_with_gradients(layer):
+    mesh, group = h100s(ep=8)
 
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
@@ -51,15 +53,15 @@ def compile_with_gradients(layer, experts=256, hidden=7168, width=2048):
     def array(*shape, dtype=jnp.bfloat16):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P("ep")))
 
-    x = array(8 * TOKENS, hidden)
-    params = array(experts, hidden, 2 * width), array(experts, width, hidden)
+    x = array(8 * TOKENS, HIDDEN)
+    params = array(EXPERTS, HIDDEN, 2 * WIDTH), array(EXPERTS, WIDTH, HIDDEN)
     ids, weights = (array(8 * TOKENS, TOP_K, dtype=dtype) for dtype in (jnp.int32, jnp.float32))
     return program.lower(x, ids, params, x, weights).compile()
 
 
-@pytest.mark.parametrize("products", list(dict.fromkeys([gemm.products, loops])))
-def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing(products, monkeypatch):
-    monkeypatch.setattr(gemm, "products", products)
+@pytest.mark.parametrize("path", list(dict.fromkeys([primitives.gpu_path(), "loops"])))
+def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing(path, monkeypatch):
+    monkeypatch.setattr(primitives, "gpu_path", lambda: path)
     jax.clear_caches()
     programs = [compile_with_gradients(layer) for layer in (in_rounds, worst_case)]
     bounded, worst = (each.memory_analysis().temp_size_in_bytes for each in programs)
@@ -67,6 +69,40 @@ def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing(products
     assert 3 * bounded <= worst
 
     first_round = programs[0].as_text().partition("\nENTRY")[2]
-    kernels = 0 if products is loops else 6
+    assert f"jax_ep_gemm_{path}" in first_round
+    kernels = 0 if path == "loops" else 6
     assert first_round.count('custom_call_target="__gpu$xla.gpu.triton"') == kernels
     assert not re.findall(r"= (?:bf16|f32)\S+ copy\(", first_round)
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"ep": 64}, {"fsdp": 4, "ep": 8, "tensor": 2}], ids=lambda sizes: "-".join(sizes)
+)
+def test_the_manual_gives_the_bytes_on_each_of_64_gpus(sizes):
+    mesh, group = h100s(**sizes)
+    axes = {f"{axis}_axis": axis for axis in sizes if axis != "ep"}
+    options = {"router": jax_ep.moe.GroupLimitedRouter(), "shared_width": WIDTH}
+    layer = jax_ep.moe.Layer(group, WIDTH, param_dtype=jnp.bfloat16, **options, **axes)
+
+    def on_mesh(x, sharding):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    key = jax.eval_shape(jax.random.key, 0)
+    params, state = jax.tree.map(on_mesh, jax.eval_shape(layer.init, key), layer.shardings())
+    by_token = NamedSharding(mesh, P(tuple(axis for axis in sizes if axis != "tensor")))
+    tokens = TOKENS * 64 // sizes.get("tensor", 1)
+    x = jax.ShapeDtypeStruct((tokens, HIDDEN), jnp.bfloat16, sharding=by_token)
+
+    @jax.jit(out_shardings=(by_token, (layer.shardings()[0], by_token)))
+    def step(params, state, x, cotangent):
+        y, pull_back = jax.vjp(lambda params, x: layer(params, state, x)[0], params, x)
+        return y, pull_back(cotangent)
+
+    compiled = step.lower(params, state, x, x).compile()
+    stored = sum(2 * np.prod(each.sharding.shard_shape(each.shape)) for each in params.values())
+    temporary = compiled.memory_analysis().temp_size_in_bytes
+    print(f"{stored >> 20} MiB of parameters, and {temporary >> 20} MiB temporary")
+    name = ", ".join(f"{axis} {size}" for axis, size in sizes.items())
+    row = re.search(rf"^\| {name} \|.*", (pages.ROOT / "docs/moe.md").read_text(), re.MULTILINE)
+    written = [int(figure) for figure in re.findall(r"(\d+) MiB", row[0])]
+    assert written == [stored >> 20, pytest.approx(temporary >> 20, rel=0.1)]

@@ -12,14 +12,24 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_ep._core.jax_compat import HAS_PALLAS_TRITON, aval_like, run_eagerly, vary_together
+from jax_ep._core.jax_compat import (
+    HAS_PALLAS_TRITON,
+    aval_like,
+    matmul_precision,
+    run_eagerly,
+    vary_together,
+)
 from jax_ep._core.vmap import batch_by_looping, map_own_stages
 
-GPU_PATH = "pallas" if HAS_PALLAS_TRITON else "loops"
+
+def gpu_path() -> str:
+    """Triton needs Ampere or later."""
+    is_old = any(float(getattr(each, "compute_capability", 8)) < 8 for each in jax.local_devices())
+    return "pallas" if HAS_PALLAS_TRITON and not is_old else "loops"
 
 
 def multiply(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
-    precision = jax.config.jax_default_matmul_precision  # It may have changed by the lowering.
+    precision = matmul_precision()  # By the time of lowering, the caller's `with` is over.
     return _bind(
         multiply_p, rows, kernels, sizes, transposed=False, precision=precision, stage_dims=0
     )
@@ -55,7 +65,7 @@ def _primitive(name: str, result_shape: Callable[..., tuple[int, ...]]) -> Primi
         with jax.named_scope(f"jax_ep_gemm_{path}"), jax.default_matmul_precision(precision):
             return getattr(products, name)(*operands, **options)
 
-    on_gpu = mlir.lower_fun(lambda *xs, **params: run(GPU_PATH, *xs, **params), False)
+    on_gpu = mlir.lower_fun(lambda *xs, **params: run(gpu_path(), *xs, **params), False)
     mlir.register_lowering(primitive, on_gpu, platform="cuda")
     mlir.register_lowering(primitive, mlir.lower_fun(functools.partial(run, "loops"), False))
     batching.primitive_batchers[primitive] = batch

@@ -1,7 +1,8 @@
 """How a token's logits choose its experts.
 
 A router takes float32 logits [T, E], a bias [E] and `top_k`. It returns ids [T, K], weights [T, K]
-and each token's probabilities [T, E]. The bias sways the choice only.
+and each token's probabilities [T, E]. The bias sways the choice only. Its `weigh` gives the weights
+of ids that were chosen elsewhere, of which -1 gets none.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ Router = Callable[[jax.Array, jax.Array, int], Choice]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftmaxRouter:
-    """The likeliest experts by a softmax, as in Granite and Mixtral.
+    """The likeliest experts by a softmax, as in Mixtral, Qwen3, GPT-OSS and Granite.
 
     Attributes:
         normalize: Whether a token's weights are scaled to sum to 1. By default, unless `top_k` is
@@ -36,9 +37,24 @@ class SoftmaxRouter:
     def __call__(self, logits: jax.Array, bias: jax.Array, top_k: int) -> Choice:
         probabilities = jax.nn.softmax(logits)
         _, ids = lax.top_k(probabilities + bias, top_k)
-        if _normalizes(self.normalize, top_k):
-            return ids, jax.nn.softmax(_chosen(logits, ids)), probabilities
-        return ids, _chosen(probabilities, ids), probabilities
+        return ids, self.weigh(logits, ids), probabilities
+
+    def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
+        if _normalizes(self.normalize, expert_ids.shape[1]):
+            return _shares(logits, expert_ids)
+        return _chosen(jax.nn.softmax(logits), expert_ids)
+
+
+@dataclasses.dataclass(frozen=True)
+class SigmoidRouter:
+    """Llama 4's router: the largest logits, each weighted by its sigmoid."""
+
+    def __call__(self, logits: jax.Array, bias: jax.Array, top_k: int) -> Choice:
+        _, ids = lax.top_k(logits + bias, top_k)
+        return ids, self.weigh(logits, ids), jax.nn.softmax(jax.nn.log_sigmoid(logits))
+
+    def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
+        return _chosen(jax.nn.sigmoid(logits), expert_ids)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,11 +96,13 @@ class GroupLimitedRouter:
         is_open = (best[:, :, None] == jnp.arange(self.num_groups)).any(1)
         allowed = jnp.where(is_open[:, :, None], scores, -jnp.inf).reshape(tokens, experts)
         _, ids = lax.top_k(allowed, top_k)
+        return ids, self.weigh(logits, ids), jax.nn.softmax(jax.nn.log_sigmoid(logits))
 
-        # A softmax of logarithms is each score over their sum, even if all of them underflow.
-        logs = jax.nn.log_sigmoid(logits)
-        to_weights = jax.nn.softmax if _normalizes(self.normalize, top_k) else jnp.exp
-        return ids, self.scale * to_weights(_chosen(logs, ids)), jax.nn.softmax(logs)
+    def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
+        if _normalizes(self.normalize, expert_ids.shape[1]):
+            # A softmax of logarithms is each score over their sum, even if all of them underflow.
+            return self.scale * _shares(jax.nn.log_sigmoid(logits), expert_ids)
+        return self.scale * _chosen(jax.nn.sigmoid(logits), expert_ids)
 
 
 def _normalizes(option: bool | None, top_k: int) -> bool:
@@ -92,4 +110,9 @@ def _normalizes(option: bool | None, top_k: int) -> bool:
 
 
 def _chosen(values: jax.Array, ids: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(values, ids, axis=1)
+    return jnp.where(ids >= 0, jnp.take_along_axis(values, ids, axis=1, mode="clip"), 0)
+
+
+def _shares(logs: jax.Array, ids: jax.Array) -> jax.Array:
+    least = jnp.finfo(logs.dtype).min  # Not -inf, or a token with no expert would give NaN.
+    return jnp.where(ids >= 0, jax.nn.softmax(jnp.where(ids >= 0, _chosen(logs, ids), least)), 0)

@@ -1,0 +1,167 @@
+"""A call of the layer: its checks, and how its tokens lie on the mesh."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_ep._core.checks import SUMMABLE, as_int32_ids
+from jax_ep._core.config import Config
+from jax_ep._core.jax_compat import checks_varying_axes, stage_axes, varying_axes
+from jax_ep._ops.group import Group, config_of
+from jax_ep.moe._forward import Routing, Stats, Tokens, forward
+from jax_ep.moe._layout import Arrays, Entry, layout
+from jax_ep.moe._mesh import mesh_context, pinned, with_auto_axes
+from jax_ep.moe._options import Options
+
+_STAY_AS_STORED = ("router_kernel", "logit_bias")
+Results = tuple[jax.Array, Stats, Routing]
+
+
+def call(layer: Options, group: Group, arrays: Arrays, given: Tokens) -> Results:
+    _check_group(layer._config, config_of(group, "MoE"))
+    tokens, is_manual = _as_tokens(layer, given), _is_manual(layer)
+    _check_arrays(layer, arrays, is_manual)
+    cast = [n for n, e in layout(layer).items() if e.is_trained and n not in _STAY_AS_STORED]
+    arrays = arrays | {name: arrays[name].astype(tokens.x.dtype) for name in cast}
+    return (_on_shards if is_manual else _on_global_arrays)(layer, group, tokens, arrays)
+
+
+def _on_global_arrays(layer: Options, group: Group, tokens: Tokens, arrays: Arrays) -> Results:
+    """Each device gets an equal part of the tokens, but those along a tensor axis get the same."""
+    stored = layout(layer)["down"].spec
+    if stage_axes().explicit:  # Before jax 0.12, only the compiler can gather under such a `vmap`.
+        layer = dataclasses.replace(layer, fsdp_axis=None)
+    mesh, specs = layer._config.mesh, {name: e.spec for name, e in layout(layer).items()}
+    others = frozenset(layer._tensor).union(*stage_axes())
+    axes = tuple(axis for axis in mesh.axis_names if axis not in others)
+    mapped = jax.shard_map(
+        functools.partial(forward, layer, group, axes),
+        in_specs=(P(axes), specs),
+        out_specs=_result_specs(P(axes), P(axes)),
+    )
+    run = functools.partial(_flattened, mapped, math.prod(mesh.shape[axis] for axis in axes))
+
+    @functools.partial(jax.jit, inline=True)
+    def on_mesh(tokens: Tokens, arrays: Arrays) -> Results:
+        spec = jax.typeof(tokens.x).sharding.spec
+        typed = with_auto_axes(run, mesh, _result_specs(spec, P(*spec[: tokens.mask.ndim])))
+        return typed(tokens, arrays | {"down": pinned(arrays["down"], mesh, stored)})
+
+    with mesh_context(mesh):
+        return on_mesh(tokens, arrays)
+
+
+def _result_specs(y: P, by_token: Any) -> Any:
+    return y, P(), Routing._make([by_token, by_token, by_token, P()])
+
+
+def _on_shards(layer: Options, group: Group, tokens: Tokens, shards: Arrays) -> Results:
+    """In the caller's `shard_map`. Any other axis on which the weights differ holds stages."""
+    config, varying = layer._config, varying_axes(tokens)
+    if split := tuple(axis for axis in layer._tensor if axis in varying):
+        raise ValueError(
+            f"The tokens differ along `tensor_axis` {split}, whose devices must all have the same "
+            "ones. Leave it out of their `in_specs`, or gather them with `to='invarying'`."
+        )
+    stages = varying_axes(shards) - {*config.axis_name, *layer._fsdp}
+    axes = tuple(axis for axis in config.mesh.axis_names if axis in varying - stages)
+    return _flattened(functools.partial(forward, layer, group, axes), 1, tokens, shards)
+
+
+def _flattened(run: Callable[..., Results], parts: int, tokens: Tokens, arrays: Arrays) -> Results:
+    """Runs on one axis of tokens, padded with masked ones so that `parts` divides it."""
+    leading, count = tokens.mask.shape, tokens.mask.size
+
+    def flatten(x: jax.Array) -> jax.Array:
+        x = x.reshape(count, *x.shape[len(leading) :])
+        return jnp.pad(x, [(0, -count % parts), *[(0, 0)] * (x.ndim - 1)])
+
+    y, stats, (*by_token, rounds) = run(jax.tree.map(flatten, tokens), arrays)
+    y, ids, weights, logits = (x[:count].reshape(*leading, -1) for x in (y, *by_token))
+    return y, stats, Routing(ids, weights, logits, rounds)
+
+
+def _is_manual(layer: Options) -> bool:
+    config, stages = layer._config, frozenset().union(*stage_axes())
+    if taken := tuple(a for a in config.axis_name + layer._fsdp + layer._tensor if a in stages):
+        raise ValueError(
+            f"A `vmap` round the layer lies on the mesh axes {taken}, which the layer needs for "
+            "its own weights. Give the stages another axis, or pass the whole batch in one call."
+        )
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if manual and not (set(manual) == set(config.mesh.axis_names) and checks_varying_axes()):
+        raise ValueError(
+            f"The layer was called inside a `shard_map` over {tuple(manual)} with `check_vma="
+            f"{checks_varying_axes()}`. That must be over all of {config.mesh.axis_names}, with "
+            "the check on. Or call the layer outside, with `vmap` over any stages."
+        )
+    return bool(manual)
+
+
+def _check_arrays(layer: Options, arrays: Arrays, is_manual: bool) -> None:
+    def shape(entry: Entry) -> tuple[int, ...]:
+        whole = (layer._config.num_experts,) * bool(entry.slots) + entry.shape
+        return (
+            NamedSharding(layer._config.mesh, entry.spec).shard_shape(whole) if is_manual else whole
+        )
+
+    wanted = {name: shape(entry) for name, entry in layout(layer).items()}
+    found = {name: jnp.shape(value) for name, value in arrays.items()}
+    for name in sorted(wanted.keys() | found.keys()):
+        if found.get(name) != wanted.get(name):
+            remedy = (
+                "The layer is inside a `shard_map`, which must take its arrays by their own specs."
+                if is_manual
+                else "Take a layer of a stack with `scan` or `vmap`, and other layouts with `load`."
+            )
+            raise ValueError(
+                f"`{name}` has shape {found.get(name)}, but must have {wanted.get(name)}. {remedy}"
+            )
+
+
+def _check_group(own: Config, given: Config) -> None:
+    for name in ("mesh", "axis_name", "num_experts", "top_k"):
+        if getattr(given, name) != getattr(own, name):
+            raise ValueError(
+                f"`group` has `{name}` {given.describe()[name]}, but the layer was made for "
+                f"{own.describe()[name]}. Make both groups with the same."
+            )
+
+
+def _as_tokens(layer: Options, given: Tokens) -> Tokens:
+    config, (x, mask, ids, weights) = layer._config, given
+    shape = jnp.shape(x)
+    if shape[-1:] != (config.hidden,) or 0 in shape:
+        raise ValueError(
+            f"`x` has shape {shape}, but must be [..., {config.hidden}], the group's `hidden`, "
+            "with at least one token."
+        )
+    choices = (*shape[:-1], config.top_k)
+    for name, value, wanted in zip(
+        Tokens._fields[1:], given[1:], (shape[:-1], choices, choices), strict=True
+    ):
+        if value is not None and jnp.shape(value) != wanted:
+            raise ValueError(
+                f"`{name}` has shape {jnp.shape(value)}, but for `x` of {shape} and "
+                f"`top_k={config.top_k}` it must have {wanted}."
+            )
+    if ids is None and weights is not None:
+        raise ValueError("`weights` were given without `expert_ids`. Pass both, or only the ids.")
+    if (x := jnp.asarray(x, layer.dtype)).dtype not in SUMMABLE:
+        raise TypeError(
+            f"`x` has dtype {x.dtype}, but the layer computes in bfloat16, float16 or float32. "
+            "Make it with one of them as `dtype`."
+        )
+    return Tokens(
+        x,
+        jnp.ones(shape[:-1], bool) if mask is None else jnp.asarray(mask, bool),
+        None if ids is None else as_int32_ids(ids, config.num_experts),
+        None if weights is None else jnp.asarray(weights, jnp.float32),
+    )

@@ -1,0 +1,75 @@
+"""The layer's first values. One key gives the same model on any mesh, and under any placement."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_ep._core.checks import round_up
+from jax_ep._experts.weights import BlockScaled
+from jax_ep.moe._layout import PLACEMENT, SCALES, Arrays, Entry, layout
+from jax_ep.moe._mesh import mesh_context, pinned, with_auto_axes
+from jax_ep.moe._options import Initializer, Options
+from jax_ep.moe._placement import first_placement, move_slots
+
+
+def draw(layer: Options, new_key: Callable[[], jax.Array], placement: Any) -> Arrays:
+    config, entries = layer._config, layout(layer)
+    arrays: Arrays = {}
+    placement = first_placement(layer, placement)
+    count = round_up(layer._experts, config.num_ranks)
+    initializers = {
+        "router_kernel": layer.router_init,
+        **dict.fromkeys(("gate_up", "down", "shared_gate_up", "shared_down"), layer.kernel_init),
+        **dict.fromkeys(("logit_bias", "gate_up_bias", "down_bias"), layer.bias_init),
+    }
+    for name in (name for name in entries if name in initializers):
+        names = [each for each in (name, name + SCALES) if each in entries]
+        program = _program(initializers[name], config.mesh, count, *map(entries.get, names))
+        key = new_key()
+        with mesh_context(config.mesh):
+            arrays |= dict(zip(names, program(key), strict=True))
+    arrays["router_bias"] = pinned(np.zeros(layer._experts, np.float32), config.mesh, P())
+    if placement is None:
+        return arrays
+    drawn = np.where(np.arange(count) < layer._experts, np.arange(count), -1)
+    slots = {name: arrays[name] for name, entry in entries.items() if entry.slots}
+    specs = {name: entries[name].spec for name in slots}
+    moved = move_slots(layer.group, slots, specs, drawn, placement)
+    arrays |= {name: pinned(value, config.mesh, specs[name]) for name, value in moved.items()}
+    return arrays | {PLACEMENT: pinned(placement, config.mesh, P())}
+
+
+@functools.lru_cache(256)
+def _program(init: Initializer | None, mesh: Mesh, count: int, entry: Entry, *scales: Entry) -> Any:
+    """Gives the entry and any scales, for `count` experts. No device draws more than its own."""
+    entries, leading = (entry, *scales), (count,) if entry.slots else ()
+    # A draw in half precision has a skewed mean, and few distinct values.
+    wide = entry.dtype if entry.dtype.itemsize > 4 else jnp.float32
+
+    def values(key: jax.Array) -> jax.Array:
+        if init is None:
+            lecun = jax.nn.initializers.lecun_normal(batch_axis=tuple(range(len(leading))))
+            return lecun(key, (*leading, *entry.plain_shape), wide)
+
+        def one(key: jax.Array) -> jax.Array:  # So its fans are one expert's.
+            return init(key, entry.plain_shape, wide)
+
+        return jax.vmap(one)(jax.random.split(key, count)) if leading else one(key)
+
+    def stored(key: jax.Array) -> list[jax.Array]:
+        parts = BlockScaled.quantize(values(key)) if scales else [values(key)]
+        return [
+            lax.with_sharding_constraint(x.reshape(*leading, *e.shape).astype(e.dtype), e.spec)
+            for x, e in zip(parts, entries, strict=True)
+        ]
+
+    specs = [each.spec for each in entries]
+    shardings = [NamedSharding(mesh, spec) for spec in specs]
+    return jax.jit(lambda key: with_auto_axes(stored, mesh, specs)(key), out_shardings=shardings)

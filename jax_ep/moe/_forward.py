@@ -1,0 +1,121 @@
+"""The layer on one device's tokens. E is the number of experts, and K is `top_k`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ep._experts.mlp import GatedMLP
+from jax_ep._experts.weights import BlockScaled, Experts
+from jax_ep._layers.expert_mlp import default_capacity, run_experts
+from jax_ep._ops.group import Group
+from jax_ep.balance import route
+from jax_ep.balance._tie import tie_replicas
+from jax_ep.moe._layout import PLACEMENT, SCALES, Arrays, layout
+from jax_ep.moe._options import Axes, Options
+
+
+class Stats(NamedTuple):
+    """What the router did with the whole batch.
+
+    Attributes:
+        balance_loss: E times the sum, over experts, of the share of assignments times the mean
+            probability. It is 1 when the loads are even.
+        loads: int32[E]. The assignments to each expert.
+    """
+
+    balance_loss: jax.Array
+    loads: jax.Array
+
+
+class Routing(NamedTuple):
+    """Where each token went. The leading axes are those of the input.
+
+    Attributes:
+        expert_ids: int32[..., K], of the model's experts. They are -1 for a masked token.
+        weights: float32[..., K]. They are 0 where an id is -1.
+        logits: float32[..., E].
+        num_rounds: int32[]. How many rounds the experts took.
+    """
+
+    expert_ids: jax.Array
+    weights: jax.Array
+    logits: jax.Array
+    num_rounds: jax.Array
+
+
+class Tokens(NamedTuple):
+    x: jax.Array
+    mask: jax.Array
+    expert_ids: jax.Array | None  # If the caller chose them.
+    weights: jax.Array | None
+
+
+def forward(
+    layer: Options, group: Group, token_axes: Axes, tokens: Tokens, shards: Arrays
+) -> tuple[jax.Array, Stats, Routing]:
+    """The devices along a tensor axis have the same tokens, and each adds its part of W."""
+    config, mask = group._config, tokens.mask[:, None]
+    placement = shards[PLACEMENT].reshape(config.num_ranks, -1) if layer._is_placed else None
+    arrays = _for_use(layer, group, shards, placement)
+
+    x = jnp.where(mask, tokens.x, 0)
+    logits = jnp.dot(x, arrays["router_kernel"], preferred_element_type=jnp.float32)
+    logits = logits + arrays["logit_bias"] if layer.use_bias else logits
+    ids, weights, probabilities = _choose(layer, logits, arrays["router_bias"], tokens)
+    ids = jnp.where(mask, ids, -1)
+
+    mlp = GatedMLP(layer.activation, layer.weigh_inputs, layer.grouped_gemm)
+    slots = ids if placement is None else route(ids, placement, group)
+    capacity = default_capacity(ids.size, config, layer.capacity_factor)
+    y, rounds = run_experts(
+        mlp, _experts(arrays, ""), x, slots, weights, group, capacity=capacity, wire=layer.wire
+    )
+    if layer.shared_width:
+        y += mlp.shared(_experts(arrays, "shared_"), x)
+    rounds = lax.pmax(rounds, tuple(dict.fromkeys(token_axes + config.axis_name)))
+    routing = Routing(ids, jnp.where(ids == -1, 0, weights), logits, rounds)
+    return lax.psum(y, layer._tensor), _stats(ids, probabilities, mask, token_axes), routing
+
+
+def _for_use(layer: Options, group: Group, shards: Arrays, placement: jax.Array | None) -> Arrays:
+    entries = layout(layer)
+    if placement is not None:
+        trained = {name: shards[name] for name, e in entries.items() if e.slots and e.is_trained}
+        shards = shards | tie_replicas(trained, placement, group)
+    arrays = {name: entry.for_use(shards[name], layer._fsdp) for name, entry in entries.items()}
+    if layer.use_bias and layer._tensor:  # The sum over the parts of W must hold it once.
+        arrays["down_bias"] = jnp.where(lax.axis_index(layer._tensor) == 0, arrays["down_bias"], 0)
+    return arrays
+
+
+def _experts(arrays: Arrays, prefix: str) -> Experts:
+    def get(name: str) -> Any:
+        scales = arrays.get(name + SCALES)
+        return arrays.get(name) if scales is None else BlockScaled(arrays[name], scales)
+
+    return Experts(*(get(prefix + name) for name in Experts._fields))
+
+
+def _choose(layer: Options, logits: jax.Array, bias: jax.Array, tokens: Tokens) -> Any:
+    ids, weights, probabilities = layer.router(logits, bias, layer._config.top_k)
+    if tokens.expert_ids is None:
+        return ids, weights, probabilities
+    if tokens.weights is not None:
+        return tokens.expert_ids, tokens.weights, probabilities
+    if not hasattr(layer.router, "weigh"):
+        raise TypeError(
+            f"`expert_ids` were given, but the router {layer.router!r} cannot weigh them. Pass "
+            "`weights` too, or give the router a method `weigh(logits, expert_ids)`."
+        )
+    return tokens.expert_ids, layer.router.weigh(logits, tokens.expert_ids), probabilities
+
+
+def _stats(ids: jax.Array, probabilities: jax.Array, mask: jax.Array, axes: Axes) -> Stats:
+    experts = probabilities.shape[1]
+    loads = (ids[:, :, None] == jnp.arange(experts)).sum((0, 1), dtype=jnp.int32)
+    mass = jnp.where(mask, probabilities, 0).sum(0)
+    loads, mass, tokens = lax.psum((loads, mass, mask.sum()), axes)
+    shares = loads / jnp.maximum(loads.sum(), 1)
+    return Stats(experts * (shares * mass).sum() / jnp.maximum(tokens, 1), loads)

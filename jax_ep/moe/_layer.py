@@ -1,0 +1,141 @@
+"""The layer. E is the number of experts, H the hidden size, and W an expert's width."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
+
+from jax_ep._core.checks import flag
+from jax_ep._ops.group import Group
+from jax_ep.moe import _host
+from jax_ep.moe._call import call
+from jax_ep.moe._draw import draw
+from jax_ep.moe._forward import Tokens
+from jax_ep.moe._layout import PLACEMENT, Arrays, layout
+from jax_ep.moe._options import Options
+from jax_ep.moe._placement import rebalance
+
+Tree = TypeVar("Tree")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer(Options):
+    """A router and gated MLP experts, which are sharded over a group's ranks. It drops nothing.
+
+    It holds no array, and is hashable. Its arrays are two dicts: `params`, which an optimiser
+    trains, and `state`. Call it on global arrays under `jit`, or on one device's shards inside a
+    `shard_map` over the whole mesh.
+
+    Attributes:
+        group: Gives the mesh, the number of experts, `top_k` and `hidden`.
+        width: W.
+        router: One of this package's routers, or a function like them.
+        shared_width: The summed width of the experts that every token goes through.
+        activation: As in `expert_mlp`.
+        use_bias: Whether the router's logits and the routed experts' products have biases.
+        weigh_inputs: As in `expert_mlp`.
+        fsdp_axis: Mesh axes over which the kernels' H is split in storage, and gathered for use.
+        tensor_axis: Mesh axes over which W is split. `gate_up` then ends in [2, W], not [2 * W].
+        num_experts: E, for a layer with a placement. The group's `num_experts` then counts slots.
+        capacity_factor: The rows of one round, over the mean rows of a rank.
+        wire: As in `dispatch`.
+        quantized: Whether the experts' kernels are block-scaled FP8, for serving.
+        grouped_gemm: As in `expert_mlp`.
+        dtype: Of the rows and the result; by default, the input's.
+        param_dtype: Of the parameters.
+        kernel_init: `init(key, shape, dtype)` of one expert's kernel; by default, LeCun-normal.
+        router_init: The same, of the router's kernel.
+        bias_init: The same, of a bias.
+    """
+
+    def init(self, key: jax.Array, placement: ArrayLike | None = None) -> tuple[Arrays, Arrays]:
+        """Draws `params` and `state`. The placement is by default the one for equal loads."""
+        keys = iter(jax.random.split(key, 8))
+        return self._split(draw(self, lambda: next(keys), placement))
+
+    def __call__(
+        self,
+        params: Mapping[str, jax.Array],
+        state: Mapping[str, jax.Array],
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        group: Group | None = None,
+        expert_ids: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        return_routing: bool = False,
+    ) -> Any:
+        """Returns the output and `Stats`, and with `return_routing` a `Routing` too.
+
+        Args:
+            params: From `init` or `load`.
+            state: The same.
+            x: [..., H]. Its tokens are split evenly over the mesh, and return as they came.
+            mask: [...]. Tokens where it is false are sent nowhere, count nowhere and give zeros.
+            group: One to use in this call instead, such as a group in latency mode for decoding.
+            expert_ids: [..., K], to use instead of the router's choice. The router weighs them.
+            weights: [..., K], to use with `expert_ids` instead of the router's.
+            return_routing: Whether to return a `Routing`.
+        """
+        tokens = Tokens(x, mask, expert_ids, weights)  # type: ignore[arg-type]
+        results = call(self, self.group if group is None else group, {**params, **state}, tokens)
+        return results if flag("return_routing", return_routing) else results[:2]
+
+    def shardings(self) -> tuple[dict[str, NamedSharding], dict[str, NamedSharding]]:
+        """Those of `params` and of `state`."""
+        mesh = self._config.mesh
+        return self._split({n: NamedSharding(mesh, e.spec) for n, e in layout(self).items()})
+
+    def update_bias(self, state: Arrays, loads: jax.Array, rate: float = 1e-3) -> Arrays:
+        """DeepSeek-V3's balancing without a loss: steps `router_bias` towards the idle experts."""
+        if jnp.shape(loads) != (bias := state["router_bias"]).shape:
+            raise ValueError(
+                f"`loads` has shape {jnp.shape(loads)}, but must have that of `router_bias`, "
+                f"{bias.shape}. Pass `Stats.loads`, summed over any micro-batches."
+            )
+        step = rate * jnp.sign(jnp.mean(loads, -1, keepdims=True) - loads)
+        # A bias that was cast to half precision would round every step away.
+        return state | {"router_bias": jnp.asarray(bias + step.astype(jnp.float32))}
+
+    def placement(self, state: Mapping[str, jax.Array]) -> jax.Array | None:
+        """int32[R, S], or None if the layer has none."""
+        if (flat := state.get(PLACEMENT)) is None:
+            return None
+        return flat.reshape(*flat.shape[:-1], self.group.num_ranks, -1)
+
+    def rebalance(self, trees: Tree, state: Arrays, placement: ArrayLike) -> tuple[Tree, Arrays]:
+        """Moves the experts to a new placement, and returns `trees` and `state` as they lie then.
+
+        Args:
+            trees: Any pytree that holds this layer's `params`, and trees like it such as an
+                optimiser's state. It must hold no other layer's.
+            state: From `init` or `load`.
+            placement: [R, S]. If the arrays are a stack of layers, each may have its own.
+        """
+        return rebalance(self, trees, state, placement)
+
+    def load(
+        self, weights: Mapping[str, Any], placement: ArrayLike | None = None
+    ) -> tuple[Arrays, Arrays]:
+        """Makes `params` and `state` from arrays by name, outside `jit`.
+
+        Args:
+            weights: As `export` gives them, or `params | state` of this model on any mesh, under
+                any placement. `router_bias` is by default zeros.
+            placement: As in `init`.
+        """
+        return self._split(_host.load(self, weights, placement))
+
+    def export(self, params: Arrays, state: Arrays) -> dict[str, np.ndarray]:
+        """The arrays in NumPy, as a layer with no placement and no tensor axis has them."""
+        return _host.export(self, params | state)
+
+    def _split(self, arrays: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        entries = layout(self)
+        params = {name: arrays[name] for name in entries if entries[name].is_trained}
+        return params, {name: arrays[name] for name in entries if name not in params}

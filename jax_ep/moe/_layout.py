@@ -1,0 +1,94 @@
+"""The layer's arrays: their names, shapes and sharding."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from jax_ep._core import fp8
+from jax_ep._experts.weights import scales_shape
+from jax_ep.moe._options import Axes, Options
+
+Arrays = dict[str, jax.Array]
+PLACEMENT = "flat_placement"  # Flat, so that a checkpoint's shapes do not depend on the ranks.
+SCALES = "_scales"  # Ends the name of an FP8 kernel's scales.
+
+
+class Entry(NamedTuple):
+    """One array. If `slots` has axes, it holds one of `plain_shape` for each slot."""
+
+    plain_shape: tuple[int, ...]
+    axes: tuple[Axes, ...]  # The mesh axes that split each axis of `plain_shape`.
+    dtype: Any
+    is_trained: bool = True
+    is_gated: bool = False  # Whether its last axis is the gate, then the up projection.
+    slots: Axes = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As stored. A tensor axis must give each device its part of both halves."""
+        *leading, last = self.plain_shape
+        return (*leading, 2, last // 2) if self._has_halves else self.plain_shape
+
+    @property
+    def spec(self) -> P:
+        axes = (*self.axes[:-1], (), self.axes[-1]) if self._has_halves else self.axes
+        axes = (self.slots, *axes) if self.slots else axes
+        return P(*(each or None for each in axes)) if any(axes) else P()
+
+    def for_use(self, shard: jax.Array, fsdp: Axes) -> jax.Array:
+        """Inside `shard_map`: gathered over `fsdp`, and with a plain last axis."""
+        if self._has_halves:
+            shard = shard.reshape(*shard.shape[:-2], -1)
+        if fsdp and fsdp in self.axes:
+            axis = self.axes.index(fsdp) + bool(self.slots)
+            shard = lax.all_gather(shard, fsdp, axis=axis, tiled=True)
+        return shard
+
+    @property
+    def _has_halves(self) -> bool:
+        return self.is_gated and bool(self.axes[-1])
+
+
+def layout(layer: Options) -> dict[str, Entry]:
+    """In the order in which the arrays are drawn."""
+    config, dtype = layer._config, jnp.dtype(layer.param_dtype)
+    hidden, experts, fsdp, tensor = config.hidden, layer._experts, layer._fsdp, layer._tensor
+
+    def kernels(prefix: str, width: int, slots: Axes) -> dict[str, Entry]:
+        gate_up = Entry((hidden, 2 * width), (fsdp, tensor), dtype, is_gated=True, slots=slots)
+        down = Entry((width, hidden), (tensor, fsdp), dtype, slots=slots)
+        plain = {prefix + "gate_up": gate_up, prefix + "down": down}
+        return _quantized(plain, fsdp) if layer.quantized else plain
+
+    entries = {
+        "router_kernel": Entry((hidden, experts), (fsdp, ()), dtype),
+        "router_bias": Entry((experts,), ((),), jnp.dtype(jnp.float32), is_trained=False),
+        **kernels("", layer.width, config.axis_name),
+        **(kernels("shared_", layer.shared_width, ()) if layer.shared_width else {}),
+    }
+    if layer.use_bias:
+        slots = config.axis_name
+        entries |= {
+            "logit_bias": Entry((experts,), ((),), dtype),
+            "gate_up_bias": Entry((2 * layer.width,), (tensor,), dtype, is_gated=True, slots=slots),
+            "down_bias": Entry((hidden,), ((),), dtype, slots=slots),
+        }
+    if layer._is_placed:
+        entries[PLACEMENT] = Entry((config.num_experts,), ((),), jnp.dtype(jnp.int32), False)
+    return entries
+
+
+def _quantized(kernels: dict[str, Entry], fsdp: Axes) -> dict[str, Entry]:
+    """`fsdp` leaves the scales whole: they are small, and it may cut H within a block."""
+    entries = {}
+    for name, kernel in kernels.items():
+        entries[name] = kernel._replace(dtype=jnp.dtype(fp8.DTYPE), is_trained=False)
+        entries[name + SCALES] = entries[name]._replace(
+            plain_shape=scales_shape(kernel.plain_shape),
+            axes=tuple(() if axes == fsdp else axes for axes in kernel.axes),
+            dtype=jnp.dtype(jnp.float32),
+        )
+    return entries

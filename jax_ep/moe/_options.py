@@ -1,0 +1,135 @@
+"""A layer's options, checked."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_ep._core.checks import flag, is_positive_number, one_of, positive_int
+from jax_ep._core.config import Config, as_axes
+from jax_ep._core.constants import SCALE_BLOCK
+from jax_ep._experts import gemm
+from jax_ep._experts.activations import Activation
+from jax_ep._experts.mlp import GatedMLP, GroupedGemm
+from jax_ep._layers.expert_mlp import CAPACITY_FACTOR
+from jax_ep._ops.group import Group, config_of
+from jax_ep.moe._routers import Router, SoftmaxRouter
+
+Axes = tuple[Hashable, ...]
+Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """See `Layer`."""
+
+    group: Group
+    width: int
+    _: dataclasses.KW_ONLY
+    router: Router = dataclasses.field(default=SoftmaxRouter())
+    shared_width: int = 0
+    activation: Activation = jax.nn.silu
+    use_bias: bool = False
+    weigh_inputs: bool = False
+    fsdp_axis: Hashable | Axes | None = None
+    tensor_axis: Hashable | Axes | None = None
+    num_experts: int | None = None
+    capacity_factor: float = CAPACITY_FACTOR
+    wire: Literal["fp8"] | None = None
+    quantized: bool = False
+    grouped_gemm: GroupedGemm = gemm.grouped_gemm
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: Initializer | None = None
+    router_init: Initializer | None = None
+    bias_init: Initializer = jax.nn.initializers.zeros
+
+    def __post_init__(self) -> None:
+        config = config_of(self.group, "MoE")
+        positive_int("width", self.width)
+        if self.shared_width != 0:
+            positive_int("shared_width", self.shared_width)
+        flag("use_bias", self.use_bias)
+        flag("quantized", self.quantized)
+        one_of("wire", self.wire, (None, "fp8"))
+        GatedMLP(self.activation, self.weigh_inputs, self.grouped_gemm)
+        self._check_routing()
+        self._check_axes()
+        if not is_positive_number(self.capacity_factor):
+            raise ValueError(
+                f"`capacity_factor` is {self.capacity_factor!r}, but must be a finite number above "
+                f"0. With {config.num_ranks}, one round is enough for any routing."
+            )
+        for name in ("kernel_init", "router_init", "bias_init"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise TypeError(
+                    f"`{name}` is {value!r}, but must be a function `init(key, shape, dtype)`, "
+                    "such as `jax.nn.initializers.normal()`."
+                )
+
+    @property
+    def _config(self) -> Config:
+        return self.group._config
+
+    @property
+    def _is_placed(self) -> bool:
+        return self.num_experts is not None
+
+    @property
+    def _experts(self) -> int:
+        """The model's. The group's `num_experts` counts slots."""
+        return self._config.num_experts if self.num_experts is None else self.num_experts
+
+    @property
+    def _fsdp(self) -> Axes:
+        return self._axes("fsdp_axis")
+
+    @property
+    def _tensor(self) -> Axes:
+        return self._axes("tensor_axis")
+
+    def _axes(self, name: str) -> Axes:
+        value = getattr(self, name)
+        return () if value in (None, (), []) else as_axes(name, value, self._config.mesh)
+
+    def _check_routing(self) -> None:
+        config = self._config
+        if not callable(self.router) or isinstance(self.router, type):
+            raise TypeError(
+                f"`router` is {self.router!r}, but must be a router such as `SoftmaxRouter()`."
+            )
+        if positive_int("num_experts", self._experts) > config.num_experts:
+            raise ValueError(
+                f"The model has {self._experts} experts, but the group only {config.num_experts} "
+                "slots. Make the group with `num_experts=placement.size`."
+            )
+        if config.top_k > self._experts:
+            raise ValueError(
+                f"A router cannot choose `top_k={config.top_k}` of {self._experts} experts. "
+                "Make the group with a smaller `top_k`."
+            )
+
+    def _check_axes(self) -> None:
+        config, fsdp, tensor = self._config, self._fsdp, self._tensor
+        if len(set(every := config.axis_name + fsdp + tensor)) < len(every):
+            raise ValueError(
+                f"The group has the axes {config.axis_name}, `fsdp_axis` is {fsdp} and "
+                f"`tensor_axis` is {tensor}, but a mesh axis can serve only one. Give each its own."
+            )
+        for name, size, option, axes in (
+            ("hidden", config.hidden, "fsdp_axis", fsdp),
+            ("width", self.width, "tensor_axis", tensor),
+            ("shared_width", self.shared_width, "tensor_axis", tensor),
+        ):
+            parts = math.prod(config.mesh.shape[axis] for axis in axes)
+            in_blocks = self.quantized and option == "tensor_axis" and bool(axes)
+            if size % (unit := parts * (SCALE_BLOCK if in_blocks else 1)):
+                blocks = f" of whole FP8 blocks of {SCALE_BLOCK}" if in_blocks else ""
+                raise ValueError(
+                    f"`{name}` is {size}, but `{option}` cuts it into {parts} equal parts{blocks}. "
+                    f"Use a multiple of {unit}, or fewer devices along {axes}."
+                )

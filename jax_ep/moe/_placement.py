@@ -1,0 +1,142 @@
+"""Checks a layer's placements, and takes its arrays from one to another."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from jax_ep import balance
+from jax_ep._ops.group import Group
+from jax_ep.moe._layout import PLACEMENT, Arrays, Entry, layout
+from jax_ep.moe._mesh import mesh_context, pinned, with_auto_axes
+from jax_ep.moe._options import Options
+
+
+def first_placement(layer: Options, placement: Any) -> Any:
+    """Flat, or None for a layer that has none. By default, the one for equal loads."""
+    if placement is not None:
+        return as_flat_placement(layer, placement, ())
+    if not layer._is_placed:
+        return None
+    sizes = {"num_ranks": layer.group.num_ranks, "slots_per_rank": layer.group.num_local_experts}
+    return balance.place(np.ones(layer._experts), **sizes).ravel()
+
+
+def as_flat_placement(layer: Options, value: Any, stack: tuple[int, ...]) -> Any:
+    """From [R, S], or one for each layer of a stack, to int32[*stack, R * S]."""
+    if not layer._is_placed:
+        raise ValueError(
+            "The layer was made without a placement, so its experts cannot move. Make `nnx.MoE` "
+            "with `placement=`, or `moe.Layer` with `num_experts=`, and `load` its weights there."
+        )
+    is_traced = isinstance(value, jax.core.Tracer)
+    placement = value if is_traced else np.asarray(value)
+    if not jnp.issubdtype(placement.dtype, jnp.integer):
+        raise TypeError(
+            f"`placement` has dtype {placement.dtype}, but must hold integers, as `place` returns."
+        )
+    one = layer.group.num_ranks, layer.group.num_local_experts
+    if placement.shape not in (one, (*stack, *one)):
+        raise ValueError(
+            f"`placement` has shape {placement.shape}, but the group's ranks and slots make "
+            f"{(*stack, *one)}. The group's `num_experts` must count the slots of all ranks."
+        )
+    flat = placement.reshape(*placement.shape[:-2], -1)
+    if not is_traced:
+        for each in flat.reshape(-1, flat.shape[-1]):
+            check_experts("placement", each, layer._experts)
+    flat = flat.astype(np.int32)
+    return jnp.broadcast_to(flat, (*stack, flat.shape[-1])) if stack else flat
+
+
+def check_experts(name: str, placement: np.ndarray, experts: int) -> None:
+    if len(wrong := placement[(placement < -1) | (placement >= experts)]):
+        raise ValueError(
+            f"`{name}` holds {wrong[0]}, but the layer has experts 0 to {experts - 1}, and -1 is "
+            "an empty slot. Give `place` the loads of experts, not of slots."
+        )
+    if len(lost := np.setdiff1d(np.arange(experts), placement)):
+        raise ValueError(
+            f"`{name}` gives expert {lost[0]} of {experts} no slot, so its weights would be lost. "
+            "Give `place` a load for every expert."
+        )
+
+
+def rebalance(layer: Options, trees: Any, state: Arrays, placement: Any) -> tuple[Any, Arrays]:
+    stack = state[PLACEMENT].shape[:-1] if PLACEMENT in state else ()
+    new = as_flat_placement(layer, placement, stack)
+    old, entries = state[PLACEMENT], layout(layer)
+    if isinstance(new, jax.core.Tracer):  # It cannot be refused, so a wrong one moves nothing.
+        is_whole = (new[..., None] == jnp.arange(layer._experts)).any(-2).all(-1)
+        is_known = ((new >= -1) & (new < layer._experts)).all(-1)
+        new = jnp.where((is_whole & is_known)[..., None], new, old)
+
+    paths, structure = jax.tree.flatten_with_path((trees, state))
+    leaves = [leaf for _, leaf in paths]
+    specs = {
+        number: spec
+        for number, (path, leaf) in enumerate(paths)
+        if (entry := _entry_at(path, entries)) is not None
+        and (spec := _slots_spec(jnp.shape(leaf)[len(stack) :], entry, layer.group)) is not None
+    }
+    moved = move_slots(layer.group, {number: leaves[number] for number in specs}, specs, old, new)
+    trees, state = jax.tree.unflatten(
+        structure, [_laid_out_as(moved[i], x) if i in moved else x for i, x in enumerate(leaves)]
+    )
+    return trees, state | {PLACEMENT: _laid_out_as(new, old)}
+
+
+def _key_name(key: Any) -> str:
+    return jax.tree_util.keystr((key,), simple=True)
+
+
+def _entry_at(path: Sequence[Any], entries: dict[str, Entry]) -> Entry | None:
+    """The array of the layer's experts that a leaf belongs to, by the last name in its path."""
+    found = (entries[name] for name in map(_key_name, reversed(path)) if name in entries)
+    return entry if (entry := next(found, None)) and entry.slots else None
+
+
+def _slots_spec(shape: tuple[int, ...], entry: Entry, group: Group) -> P | None:
+    """An optimiser may also keep a summary of each slot, or of all slots together."""
+    if shape[:1] != (group._config.num_experts,):
+        return None
+    return entry.spec if shape[1:] == entry.shape else P(entry.slots)
+
+
+def _laid_out_as(value: Any, before: Any) -> Any:
+    """With the very same sharding, so that no program is compiled again."""
+    if isinstance(value, jax.core.Tracer) or not isinstance(before, jax.Array):
+        return value
+    return value if isinstance(before, jax.core.Tracer) else jax.device_put(value, before.sharding)
+
+
+def move_slots(
+    group: Group, arrays: dict[Any, Any], specs: dict[Any, P], old: Any, new: Any
+) -> Any:
+    """`balance.move` on global arrays, and flat placements. All may have a stack's leading axes."""
+    with mesh_context(group._config.mesh):
+        return _move_slots(group, tuple(specs.items()), arrays, old, new)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _move_slots(group: Group, items: Any, arrays: Any, old: jax.Array, new: jax.Array) -> Any:
+    mesh, depth = group._config.mesh, old.ndim - 1
+
+    @jax.shard_map(in_specs=(dict(items), P(), P()), out_specs=dict(items))
+    def one_layer(arrays: Any, old: jax.Array, new: jax.Array) -> Any:
+        ranks = group.num_ranks
+        return balance.move(arrays, old.reshape(ranks, -1), new.reshape(ranks, -1), group)
+
+    def all_layers(depth: int, *arguments: Any) -> Any:
+        if depth == 0:
+            return one_layer(*arguments)
+        return jax.lax.map(lambda one: all_layers(depth - 1, *one), arguments)
+
+    specs = {n: P(*jax.typeof(arrays[n]).sharding.spec[:depth], *spec) for n, spec in items}
+    return with_auto_axes(functools.partial(all_layers, depth), mesh, specs)(
+        arrays, pinned(old, mesh, P()), new
+    )
