@@ -36,7 +36,8 @@ class Entry(NamedTuple):
     def spec(self) -> P:
         axes = (*self.axes[:-1], (), self.axes[-1]) if self._has_halves else self.axes
         axes = (self.slots, *axes) if self.slots else axes
-        return P(*(each or None for each in axes)) if any(axes) else P()
+        last = max((number for number, each in enumerate(axes) if each), default=-1)
+        return P(*(each or None for each in axes[: last + 1]))  # As `jit` writes it.
 
     def for_use(self, shard: jax.Array, fsdp: Axes) -> jax.Array:
         """Inside `shard_map`: gathered over `fsdp`, and with a plain last axis."""

@@ -34,7 +34,8 @@ def sharded(kind: type[nnx.Variable], value: jax.Array, spec: P, mesh: Mesh) -> 
     if not spec:
         return kind(value)
     hook = _KeepSharded(mesh.abstract_mesh)
-    return kind(value, out_sharding=tuple(spec), eager_sharding=False, on_create_value=hook)
+    names = (*spec, *[None] * (value.ndim - len(spec)))
+    return kind(value, out_sharding=names, eager_sharding=False, on_create_value=hook)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,6 +49,39 @@ def get_groups_while_tracing(ranks):
             print(f"raised: {error}")
 
 
+def train_a_layer_that_rebalances(ranks):
+    """Against one that runs on the xla back end, keeps its placement and has no other axis."""
+    x = np.random.default_rng(0).standard_normal((16, 32), np.float32)
+
+    def losses(shape, backend, rebalances, **options):
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices(), shape), ("fsdp", "ep", "tensor"))
+        sizes = {"num_experts": 8, "top_k": 2, "hidden": 32, "max_tokens": 16, "backend": backend}
+        group = ranks.enter_context(jax_ep.Group(mesh, "ep", **sizes))
+        layer = jax_ep.moe.Layer(group, 16, num_experts=6, use_bias=True, **options)
+
+        @jax.jit
+        def step(params, state):
+            value, grads = jax.value_and_grad(lambda p: (layer(p, state, x)[0] - x).var())(params)
+            return jax.tree.map(lambda p, g: p - 0.3 * g, params, grads), value
+
+        params, state = layer.load(layer.export(*layer.init(jax.random.key(0))))
+        for number in range(4):
+            params, value = step(params, state)
+            yield float(value)
+            if rebalances:
+                loads, previous = np.roll(np.arange(6) ** 3, 2 * number), layer.placement(state)
+                new = jax_ep.balance.place(loads, num_ranks=2, slots_per_rank=4, previous=previous)
+                params, state = layer.rebalance(params, state, new)
+
+    side = 2 if ranks.size == 8 else 1
+    sharded = {"fsdp_axis": "fsdp", "tensor_axis": "tensor"}
+    with jax.default_matmul_precision("highest"):
+        found = list(losses((side, 2, side), "cuda" if on_gpu() else "xla", True, **sharded))
+        np.testing.assert_allclose(found, list(losses((1, -1, 1), "xla", False)), rtol=1e-4)
+    assert found[-1] < 0.9 * found[0]
+    print("followed")
+
+
 def use_the_cache(ranks, folder):
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

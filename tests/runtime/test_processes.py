@@ -21,6 +21,14 @@ def test_processes_get_groups_while_they_trace(platform):
     assert output.count("`max_tokens` is 64 in process 0 but 128 in process 1") == 2
 
 
+@pytest.mark.parametrize(
+    ("platform", "processes"), [("cpu", 2), pytest.param("gpu", 8, marks=pytest.mark.gpu)]
+)
+def test_a_layer_loads_trains_and_rebalances_in_a_job(platform, processes):
+    output = launch(platform, processes, SCRIPTS, "train_a_layer_that_rebalances")
+    assert output.count("followed") == processes
+
+
 def test_a_bad_option_in_one_process_raises_in_all():
     output = launch("cpu", 2, SCRIPTS, "disagree", "num_experts", 4, 5)
     assert "[0] raised: In process 1: `num_experts` is 5" in output
