@@ -1,7 +1,7 @@
 """The layer. E is the number of experts, H the hidden size, and W an expert's width."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -108,16 +108,25 @@ class Layer(Options):
             return None
         return flat.reshape(*flat.shape[:-1], self.group.num_ranks, -1)
 
-    def rebalance(self, trees: Tree, state: Arrays, placement: ArrayLike) -> tuple[Tree, Arrays]:
-        """Moves the experts to a new placement, and returns `trees` and `state` as they lie then.
+    def rebalance(
+        self,
+        params: Tree,
+        state: Arrays,
+        placement: ArrayLike,
+        optimizer_state: Any = None,
+        *,
+        path: Sequence[str | int] | None = None,
+    ) -> tuple[Tree, Arrays, Any]:
+        """Returns `params`, `state` and `optimizer_state` as they lie under a new placement.
 
         Args:
-            trees: Any pytree that holds this layer's `params`, and trees like it such as an
-                optimiser's state. It must hold no other layer's.
-            state: From `init` or `load`.
+            params: This layer's, or those of a whole model that holds them.
+            state: This layer's.
             placement: [R, S]. If the arrays are a stack of layers, each may have its own.
+            optimizer_state: Any pytree that holds trees like `params`.
+            path: The keys that lead to this layer's part of `params`, if that holds several.
         """
-        return rebalance(self, trees, state, placement)
+        return rebalance(self, params, dict(state), placement, optimizer_state, path)
 
     def load(
         self, weights: Mapping[str, Any], placement: ArrayLike | None = None

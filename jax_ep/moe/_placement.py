@@ -1,7 +1,6 @@
 """Checks a layer's placements, and takes its arrays from one to another."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from jax_ep._ops.group import Group
 from jax_ep.moe._layout import PLACEMENT, Arrays, Entry, layout
 from jax_ep.moe._mesh import mesh_context, pinned, with_auto_axes
 from jax_ep.moe._options import Options
+from jax_ep.moe._trees import names_of_leaves
 
 
 def first_placement(layer: Options, placement: Any) -> Any:
@@ -66,7 +66,9 @@ def check_experts(name: str, placement: np.ndarray, experts: int) -> None:
         )
 
 
-def rebalance(layer: Options, trees: Any, state: Arrays, placement: Any) -> tuple[Any, Arrays]:
+def rebalance(
+    layer: Options, params: Any, state: Arrays, placement: Any, optimizer_state: Any, path: Any
+) -> tuple[Any, Arrays, Any]:
     stack = state[PLACEMENT].shape[:-1] if PLACEMENT in state else ()
     new = as_flat_placement(layer, placement, stack)
     old, entries = state[PLACEMENT], layout(layer)
@@ -75,34 +77,24 @@ def rebalance(layer: Options, trees: Any, state: Arrays, placement: Any) -> tupl
         is_known = ((new >= -1) & (new < layer._experts)).all(-1)
         new = jnp.where((is_whole & is_known)[..., None], new, old)
 
-    paths, structure = jax.tree.flatten_with_path((trees, state))
-    leaves = [leaf for _, leaf in paths]
+    trained = [name for name, entry in entries.items() if entry.is_trained]
+    names = [*names_of_leaves(params, optimizer_state, trained, path), *sorted(state)]
+    leaves, structure = jax.tree.flatten((params, optimizer_state, state))
     specs = {
         number: spec
-        for number, (path, leaf) in enumerate(paths)
-        if (entry := _entry_at(path, entries)) is not None
-        and (spec := _slots_spec(jnp.shape(leaf)[len(stack) :], entry, layer.group)) is not None
+        for number, (name, leaf) in enumerate(zip(names, leaves, strict=True))
+        if name and (spec := _slots_spec(jnp.shape(leaf)[len(stack) :], entries[name], layer.group))
     }
     moved = move_slots(layer.group, {number: leaves[number] for number in specs}, specs, old, new)
-    trees, state = jax.tree.unflatten(
+    params, optimizer_state, state = jax.tree.unflatten(
         structure, [_laid_out_as(moved[i], x) if i in moved else x for i, x in enumerate(leaves)]
     )
-    return trees, state | {PLACEMENT: _laid_out_as(new, old)}
-
-
-def _key_name(key: Any) -> str:
-    return jax.tree_util.keystr((key,), simple=True)
-
-
-def _entry_at(path: Sequence[Any], entries: dict[str, Entry]) -> Entry | None:
-    """The array of the layer's experts that a leaf belongs to, by the last name in its path."""
-    found = (entries[name] for name in map(_key_name, reversed(path)) if name in entries)
-    return entry if (entry := next(found, None)) and entry.slots else None
+    return params, state | {PLACEMENT: _laid_out_as(new, old)}, optimizer_state
 
 
 def _slots_spec(shape: tuple[int, ...], entry: Entry, group: Group) -> P | None:
     """An optimiser may also keep a summary of each slot, or of all slots together."""
-    if shape[:1] != (group._config.num_experts,):
+    if not entry.slots or shape[:1] != (group._config.num_experts,):
         return None
     return entry.spec if shape[1:] == entry.shape else P(entry.slots)
 

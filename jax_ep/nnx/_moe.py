@@ -105,10 +105,11 @@ class MoE(nnx.Module):
         names = [name for name, entry in layout(self._layer).items() if entry.slots]
         found = [] if optimizer is None else variables_of(optimizer, self, names, model)
         values = [{name: variable.get_value()} for name, variable in found]
-        moved, arrays = self._layer.rebalance(values, self._arrays(), placement)
+        arrays = self._layer._split(self._arrays())
+        params, state, moved = self._layer.rebalance(*arrays, placement, values)
         for (name, variable), value in zip(found, moved, strict=True):
             variable.set_value(value[name])
-        self._set(arrays)
+        self._set(params | state)
 
     def load(self, weights: Mapping[str, Any]) -> None:
         """As `Layer.load`. The layer keeps its placement. An abstract one gets the default."""

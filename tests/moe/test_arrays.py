@@ -102,7 +102,7 @@ def test_a_run_that_rebalances_follows_one_that_does_not(axis_type):
                 slots = np.asarray(layer.placement(state)).ravel()
                 assert_same(np.asarray(params["down"]), layer.export(params, state)["down"][slots])
                 new = balance.place(np.roll(loads, number), num_ranks=2, slots_per_rank=4)
-                (params, momentum), state = layer.rebalance((params, momentum), state, new)
+                params, state, momentum = layer.rebalance(params, state, new, momentum)
                 placements.add(new.tobytes())
         assert (len(traces), step._cache_size()) == (1, 1)
         return losses, len(placements)
@@ -120,7 +120,23 @@ def test_each_layer_of_a_stack_moves_to_its_own_traced_placement_if_that_is_whol
     new = np.stack([PLACEMENTS[1], np.minimum(PLACEMENTS[1], 4)])
     moved = jax.jit(layer.rebalance)(*jax.vmap(layer.init, (0, None))(keys, PLACEMENTS[0]), new)
     for i, wanted in enumerate(PLACEMENTS[::-1]):
-        assert_same(jax.tree.map(lambda x, i=i: x[i], moved), layer.init(keys[i], wanted))
+        assert_same(jax.tree.map(lambda x, i=i: x[i], moved[:2]), layer.init(keys[i], wanted))
+
+
+def test_only_the_layer_at_the_path_moves_in_a_model_and_its_optimiser():
+    layer = make_layer(make_mesh(ep=2), slots=8)
+    (before, state), (after, _) = (layer.init(KEY, each) for each in PLACEMENTS)
+
+    def model(own):
+        return {"moe": own, "blocks": [{"moe": before}], "down": np.arange(8)}
+
+    moments = {"mean": model(before), "count": 3}
+    params, _, moved = layer.rebalance(model(before), state, PLACEMENTS[1], moments, path=["moe"])
+    assert_same((params, moved), (model(after), {"mean": model(after), "count": 3}))
+    with pytest.raises(ValueError, match=r"layers at the paths .*'blocks', '0', 'moe'.* is None"):
+        layer.rebalance(model(before), state, PLACEMENTS[1])
+    with pytest.raises(ValueError, match=r"lacks the layer's \['down'\]"):
+        layer.rebalance(before | {"down": None}, state, PLACEMENTS[1])
 
 
 @pytest.mark.parametrize(

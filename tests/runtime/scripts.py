@@ -71,7 +71,7 @@ def train_a_layer_that_rebalances(ranks):
             if rebalances:
                 loads, previous = np.roll(np.arange(6) ** 3, 2 * number), layer.placement(state)
                 new = jax_ep.balance.place(loads, num_ranks=2, slots_per_rank=4, previous=previous)
-                params, state = layer.rebalance(params, state, new)
+                params, state, _ = layer.rebalance(params, state, new)
 
     side = 2 if ranks.size == 8 else 1
     sharded = {"fsdp_axis": "fsdp", "tensor_axis": "tensor"}
