@@ -31,18 +31,14 @@ class Model(nnx.Module):
         return x
 
 
-@pytest.mark.parametrize(
-    "rule",
-    [optax.adam(0.01), optax.adafactor(0.03, min_dim_size_to_factor=9)],
-    ids=["adam", "adafactor"],
-)
-def test_an_optimiser_s_state_moves_with_the_experts(rule):
-    """Adafactor scales its steps by whole arrays, which a replica would sway."""
-    mesh = make_mesh(fsdp=2, ep=2)
+def test_an_optimiser_s_state_moves_with_the_experts():
+    """With no replica, which would sway Adafactor: it scales its steps by whole arrays."""
+    rule = optax.chain(optax.adafactor(0.03, min_dim_size_to_factor=9), optax.trace(0.9))
+    group = make_group(make_mesh(fsdp=2, ep=2))
     placements = np.array([[[0, 1, 2], [3, 4, 5]], [[5, 2, 4], [1, 3, 0]]])
 
     def train(rebalances):
-        model = Model(make_group(mesh), placement=placements[0], fsdp_axis="fsdp")
+        model = Model(group, placement=placements[0], fsdp_axis="fsdp")
         optimizer, losses = nnx.Optimizer(model, rule, wrt=nnx.Param), []
         for number in range(4):
             losses.append(float(step(model, optimizer)))
