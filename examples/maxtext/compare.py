@@ -24,15 +24,22 @@ DENSE = "sparse_matmul=false"  # MaxText's sparse path needs `ragged_all_to_all`
 
 # MaxText's own model files, at a small size. Only arguments can override such a file.
 SIZES = "vocab_size=256 base_emb_dim=64 base_mlp_dim=96 base_moe_mlp_dim=96 base_num_query_heads=4"
+PLAIN = "base_num_decoder_layers=2 base_num_kv_heads=2 head_dim=16"
 MODELS = {
-    "mixtral": f"""model_name=mixtral-8x7b {SIZES}
-        base_num_decoder_layers=2 base_num_kv_heads=2 head_dim=16""",
+    "mixtral": f"model_name=mixtral-8x7b {SIZES} {PLAIN}",
     "deepseek-v3": f"""model_name=deepseek3-671b {SIZES}
         base_num_decoder_layers=3 first_num_dense_layers=1 base_num_kv_heads=4
         q_lora_rank=32 kv_lora_rank=16 qk_nope_head_dim=16 qk_rope_head_dim=8 v_head_dim=16
         num_experts=16 num_experts_per_tok=4 n_routing_groups=4 topk_routing_group=2
         routed_bias_update_rate=0.01 moe_use_megatron_seq_aux_loss=true""",
+    "qwen3": f"model_name=qwen3-30b-a3b {SIZES} {PLAIN} num_experts=16 num_experts_per_tok=4",
+    "gpt-oss": f"model_name=gpt-oss-20b {SIZES} {PLAIN} num_experts=8 mlp_activations_limit=1",
+    "llama4": f"""model_name=llama4-17b-16e {SIZES} {PLAIN}
+        inhomogeneous_layer_cycle_interval=2 nope_layer_interval=2""",
+    "gemma4": f"""model_name=gemma4-26b {SIZES} {PLAIN} num_experts=16 num_experts_per_tok=4
+        base_num_decoder_layers=6 global_head_dim=16 adam_eps=1e-2""",
 }
+DEFAULT_MODELS = ("mixtral", "deepseek-v3")
 METRICS = ("loss", "moe_lb_loss", "raw_grad_norm")
 TOLERANCE = 1e-5  # Relative. In float32, the two runs differ only in the order of their sums.
 SMALLEST_FALL = 0.1  # Of the loss, as a share of the first.
@@ -108,12 +115,12 @@ def report(model: str, baseline: Run, ours: Run) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--model", action="append", choices=MODELS, help="may be repeated; by default, all")
+    add("--model", action="append", choices=MODELS, help="may be repeated; by default, the first two")
     add("--tolerance", type=float, default=TOLERANCE, help="relative; the default suits float32")
     add("settings", nargs="*", metavar="key=value", help="MaxText's options, for both runs")
     arguments = parser.parse_args()
     found = []
-    for model in arguments.model or MODELS:
+    for model in arguments.model or DEFAULT_MODELS:
         settings = [*MODELS[model].split(), *arguments.settings]
         with ThreadPoolExecutor() as pool:
             baseline = pool.submit(train, MAXTEXT, [*settings, DENSE])

@@ -1,17 +1,30 @@
 """The routed experts of MaxText's `RoutedMoE`, on jax_ep. It keeps its router and parameters."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
+from maxtext.common.common_types import DecoderBlockType
 from maxtext.layers import moe
 from maxtext.utils.sharding import mesh_axes_for_dim
 
 import jax_ep
 
 AXIS = "expert"
+Tokens = tuple[jax.Array, ...]  # The activations, their experts' ids, and their weights.
+
+
+class Experts(NamedTuple):
+    """In MaxText's order. The kernels are [experts, in, out], and the biases [experts, out]."""
+
+    gate: Any
+    up: Any
+    down: Any
+    gate_bias: Any
+    up_bias: Any
+    down_bias: Any
 
 
 def sparse_matmul(
@@ -19,52 +32,67 @@ def sparse_matmul(
     x: jax.Array,
     logits: jax.Array,
     unbiased: jax.Array | None,
-    gate: jax.Array,
-    up: jax.Array,
-    down: jax.Array,
-    *biases: None,
+    *experts: jax.Array | None,
     moe_qwag_weight_amax: None = None,
     **routing: Any,
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     """Stands in for the method of this name: gives the output, the balance loss and the bias step.
 
-    `x` is [batch, length, hidden]. The kernels are [experts, in, out]; all arrays are global.
+    All arrays are global, and `x` is [batch, length, hidden].
     """
     weights, ids = layer.get_topk(logits, unbiased, layer.rngs, **routing)
     with jax.named_scope("jax_ep"):
-        y = _experts(layer, x, ids, weights, gate, up, down)
+        y = _map_over_ranks(layer, (x, ids, weights), Experts(*experts))
     scores = logits if unbiased is None else unbiased
     return y, _balance_loss(layer, ids, scores, routing.get("token_mask")), _bias_step(layer, ids)
 
 
-def _experts(layer: Any, *operands: jax.Array) -> jax.Array:
-    """The kernels' width stays split over the tensor axes. XLA gathers what FSDP has split."""
+def _map_over_ranks(layer: Any, tokens: Tokens, experts: Experts) -> jax.Array:
+    """The experts' width stays split over the tensor axes. XLA gathers what FSDP has split."""
     batch, length, width = (
         mesh_axes_for_dim(layer._logical_to_mesh_axes((name,))[0])
         for name in ("activation_batch", "activation_norm_length_routed", "mlp_no_fsdp")
     )
-    tokens = P(batch, tuple(axis for axis in length if axis not in width))
-    specs = (tokens, tokens, tokens, P(AXIS, None, width), P(AXIS, None, width), P(AXIS, width))
+    token_spec = P(batch, tuple(axis for axis in length if axis not in width))
+    wide_out, wide = P(AXIS, None, width), P(AXIS, width)
+    specs = (token_spec,) * 3, Experts(wide_out, wide_out, wide, wide, wide, P(AXIS))
 
-    @jax.shard_map(mesh=layer.mesh, in_specs=specs, out_specs=tokens)
-    def on_rank(*local: jax.Array) -> jax.Array:
-        x, ids, weights = (each.reshape(-1, each.shape[-1]) for each in local[:3])
-        gate, up, down = local[3:]
-        group = jax_ep.get_group(
-            AXIS,
-            mesh=layer.mesh,
-            num_experts=layer.num_experts,
-            top_k=ids.shape[1],
-            hidden=x.shape[1],
-            max_tokens=len(x),
-            dtype=x.dtype,
-            mode="throughput",
-        )
-        gate_up = jnp.concatenate([gate, up], axis=-1)
-        y = jax_ep.expert_mlp(x, ids, weights, gate_up, down, group, activation=layer.activation_fn)
-        return lax.psum(y, width).reshape(local[0].shape)
+    @jax.shard_map(mesh=layer.mesh, in_specs=specs, out_specs=token_spec)
+    def on_rank(tokens: Tokens, experts: Experts) -> jax.Array:
+        if experts.down_bias is not None:  # The sum over the width must hold it once.
+            is_first = lax.axis_index(width) == 0
+            experts = experts._replace(down_bias=jnp.where(is_first, experts.down_bias, 0))
+        flat = tuple(each.reshape(-1, each.shape[-1]) for each in tokens)
+        return lax.psum(_expert_mlp(layer, flat, experts), width).reshape(tokens[0].shape)
 
-    return on_rank(*map(layer._maybe_shard_with_pspec, operands, specs))
+    def place(spec: P, array: jax.Array | None) -> jax.Array | None:
+        return None if array is None else layer._maybe_shard_with_pspec(array, spec)
+
+    return on_rank(*jax.tree.map(place, specs, (tokens, experts)))
+
+
+def _expert_mlp(layer: Any, tokens: Tokens, experts: Experts) -> jax.Array:
+    (x, ids, weights), config = tokens, layer.config
+    group = jax_ep.get_group(
+        AXIS,
+        mesh=layer.mesh,
+        num_experts=layer.num_experts,
+        top_k=ids.shape[1],
+        hidden=x.shape[1],
+        max_tokens=len(x),
+        dtype=x.dtype,
+        mode="throughput",
+    )
+    options: dict[str, Any] = {"activation": layer.activation_fn}
+    if config.mlp_bias:
+        options["gate_up_bias"] = jnp.concatenate([experts.gate_bias, experts.up_bias], axis=-1)
+        options["down_bias"] = experts.down_bias
+    if config.decoder_block == DecoderBlockType.GPT_OSS:
+        options["activation"] = jax_ep.ClampedSwiGLU(limit=config.mlp_activations_limit)
+    if config.decoder_block == DecoderBlockType.LLAMA4:
+        weights, options["weigh_inputs"] = jax.nn.sigmoid(weights.astype(jnp.float32)), True
+    gate_up = jnp.concatenate([experts.gate, experts.up], axis=-1)
+    return jax_ep.expert_mlp(x, ids, weights, gate_up, experts.down, group, **options)
 
 
 def _balance_loss(

@@ -1,9 +1,12 @@
 """Refuses the MaxText options that `layer.sparse_matmul` would ignore or get wrong."""
 
+import json
 import operator
+import shlex
+from collections.abc import Iterator
 from typing import Any
 
-BLOCKS = ("mixtral", "deepseek", "qwen3_moe")
+BLOCKS = ("mixtral", "deepseek", "qwen3_moe", "gpt_oss", "llama4", "gemma4")
 
 # For each reason, the options and the one value that each may have.
 REQUIRED: dict[str, dict[str, Any]] = {
@@ -27,11 +30,7 @@ REQUIRED: dict[str, dict[str, Any]] = {
         "first_phase_ragged_buffer_factor": 0,
         "moe_dropless_fallback": None,
     },
-    "the experts are plain gated MLPs": {
-        "mlp_bias": False,
-        "mlp_activations_limit": -1,
-        "lora.enable_lora": False,
-    },
+    "the experts take no adapters": {"lora.enable_lora": False},
     "the experts and their tokens are not quantised": {
         "quantization": "",
         "moe_quantize_dispatch_fwd_method": "",
@@ -56,27 +55,37 @@ def check(config: Any) -> None:
     """Names every option that must change, in one error."""
     problems = [
         f"`{name}` is {value!r}, but {reason}. Pass `{name}={_as_argument(required)}`."
-        for reason, options in REQUIRED.items()
-        for name, required in options.items()
-        if (value := _read(config, name)) != required
+        for name, value, reason, required in _mismatches(config)
     ]
     if (block := _read(config, "decoder_block")) not in BLOCKS:
         problems.append(
             f"`decoder_block` is {block!r}, but must be one of {BLOCKS}. Choose a `model_name` "
             "that has one, or use MaxText's own entry point."
         )
-    if (attention := config.attention).startswith("vllm"):
-        problems.append(
-            f"`attention` is {attention!r}, which brings its own MoE kernel. "
-            "Pass `attention=autoselected`."
-        )
-    if list(config.mlp_activations[1:]) not in ([], ["linear"]):
-        problems.append(
-            f"`mlp_activations` is {config.mlp_activations}, but only the gate may have one. "
-            f"Pass `mlp_activations=[{config.mlp_activations[0]},linear]`."
-        )
     if problems:
         raise ValueError("\n  ".join(["jax_ep cannot run this MaxText config:", *problems]))
+
+
+def _mismatches(config: Any) -> Iterator[tuple[str, Any, str, Any]]:
+    for reason, options in (REQUIRED | _required_by(config)).items():
+        for name, required in options.items():
+            if (value := _read(config, name)) != required:
+                yield name, value, reason, required
+
+
+def _required_by(config: Any) -> dict[str, dict[str, Any]]:
+    """Like `REQUIRED`, where the value depends on the config."""
+    rules: dict[str, dict[str, Any]] = {}
+    if _read(config, "decoder_block") == "gpt_oss":
+        rules["GPT-OSS's gate is a sigmoid"] = {"mlp_activations": ["sigmoid", "linear"]}
+    else:
+        rules["only GPT-OSS's experts are clamped"] = {"mlp_activations_limit": -1}
+        if len(config.mlp_activations) > 1:
+            gated = [config.mlp_activations[0], "linear"]
+            rules["only the gate has an activation"] = {"mlp_activations": gated}
+    if config.attention.startswith("vllm"):
+        rules["that brings its own MoE kernel"] = {"attention": "autoselected"}
+    return rules
 
 
 def _read(config: Any, name: str) -> Any:
@@ -85,4 +94,4 @@ def _read(config: Any, name: str) -> Any:
 
 
 def _as_argument(value: Any) -> str:
-    return {"": "''", None: "null"}.get(value, str(value).lower())
+    return shlex.quote(json.dumps(value, separators=(",", ":")))
