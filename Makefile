@@ -22,11 +22,14 @@ SHARED := $(and $(filter 1,$(GPUS)),$(shell command -v nvidia-cuda-mps-control))
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard bazel/*.py) jax_ep/_core/constants.h $(shell find csrc -type f)
 NATIVE := $(shell find csrc jax_ep tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-gpu test-gpu-quick wheel lint format bazel
+.PHONY: demo maxtext test test-gpu test-gpu-quick wheel lint format bazel
 
 demo: $(DEMO)
 	TF_CPP_MIN_LOG_LEVEL=2 $(VENV)/bin/python \
 	  $(if $(SHARED),-m jax_ep launch -n 8 --share-gpu) examples/train_moe.py
+
+maxtext: .tools/maxtext/installed
+	.tools/maxtext/bin/python examples/maxtext/compare.py
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
@@ -73,6 +76,16 @@ endif
 .tools/lint/installed: pyproject.toml
 	$(PYTHON) -m venv .tools/lint
 	JAX_EP_CUDA=off .tools/lint/bin/pip install -q --no-compile -e '.[lint]'
+	touch $@
+
+# MaxText pins its own jax, so it has an environment of its own.
+.tools/maxtext/installed: pyproject.toml examples/maxtext/requirements.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit(f"MaxText needs Python 3.12 \
+	or later, but $(PYTHON) is {sys.version.split()[0]}. Pass one, such as PYTHON=python3.12.")'
+	$(PYTHON) -m venv --clear .tools/maxtext
+	.tools/maxtext/bin/pip install -q uv
+	JAX_EP_CUDA=off .tools/maxtext/bin/uv pip install -q --python .tools/maxtext \
+	  -e '.[test]' -r examples/maxtext/requirements.txt
 	touch $@
 
 # Bazel downloads nothing, so this environment holds it, a Python and every input of the build.

@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 import jax_ep
 
 ROOT = TESTS.parent
-MARK = re.compile(r"(#!.*\n)?# Needs (a cluster|a GPU|the checkpoint)\b")
+MARK = re.compile(r"(#!.*\n)?# Needs (a cluster|a GPU|the checkpoint|MaxText)\b")
 
 
 class Block(NamedTuple):

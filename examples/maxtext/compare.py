@@ -115,7 +115,12 @@ def report(model: str, baseline: Run, ours: Run) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--model", action="append", choices=MODELS, help="may be repeated; by default, the first two")
+    add(
+        "--model",
+        action="append",
+        choices=MODELS,
+        help="may be repeated; by default, the first two",
+    )
     add("--tolerance", type=float, default=TOLERANCE, help="relative; the default suits float32")
     add("settings", nargs="*", metavar="key=value", help="MaxText's options, for both runs")
     arguments = parser.parse_args()

@@ -83,7 +83,7 @@ def _expert_mlp(layer: Any, tokens: Tokens, experts: Experts) -> jax.Array:
         dtype=x.dtype,
         mode="throughput",
     )
-    options: dict[str, Any] = {"activation": layer.activation_fn}
+    options: dict[str, Any] = {"activation": layer.activation_fn, "replicated": False}
     if config.mlp_bias:
         options["gate_up_bias"] = jnp.concatenate([experts.gate_bias, experts.up_bias], axis=-1)
         options["down_bias"] = experts.down_bias
