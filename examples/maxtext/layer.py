@@ -40,6 +40,11 @@ def sparse_matmul(
 
     All arrays are global, and `x` is [batch, length, hidden].
     """
+    if layer.mesh.shape[AXIS] == 1:
+        raise ValueError(
+            f"The mesh's axis `{AXIS}` has one device, so jax_ep has no tokens to move. Pass an "
+            f"`ici_expert_parallelism` above 1 that divides the {layer.num_experts} experts."
+        )
     weights, ids = layer.get_topk(logits, unbiased, layer.rngs, **routing)
     with jax.named_scope("jax_ep"):
         y = _map_over_ranks(layer, (x, ids, weights), Experts(*experts))
@@ -83,7 +88,7 @@ def _expert_mlp(layer: Any, tokens: Tokens, experts: Experts) -> jax.Array:
         dtype=x.dtype,
         mode="throughput",
     )
-    options: dict[str, Any] = {"activation": layer.activation_fn, "replicated": False}
+    options: dict[str, Any] = {"activation": layer.activation_fn}
     if config.mlp_bias:
         options["gate_up_bias"] = jnp.concatenate([experts.gate_bias, experts.up_bias], axis=-1)
         options["down_bias"] = experts.down_bias

@@ -74,10 +74,10 @@ def test_equal_losses_alone_do_not_pass(baseline):
     [
         "sparse_matmul=false",
         "capacity_factor=1.25",
-        "use_ring_of_experts=true ragged_buffer_factor=1.5",
+        "ragged_buffer_factor=1.5 mlp_activations_limit=7",
         "quantization=int8",
         "mlp_activations=[silu,gelu]",
-        "mlp_activations_limit=7",
+        "use_ring_of_experts=true",
         "shard_exp_on_fsdp=true ici_expert_parallelism=1 ici_tensor_parallelism=1",
         "lora.enable_lora=true lora.lora_rank=4",
     ],
@@ -89,10 +89,18 @@ def test_a_refusal_names_the_option_and_a_remedy_that_works(check, settings):
     check(*settings.split(), *shlex.split(" ".join(remedies)))
 
 
-def test_the_trainer_refuses_a_model_without_experts(tmp_path):
-    command = [sys.executable, *compare.WITH_JAX_EP, CONFIG, f"base_output_directory={tmp_path}"]
-    output = run(command, status=1, JAX_NUM_CPU_DEVICES="8")
-    assert "`decoder_block` is 'llama2', but must be one of" in output
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ([], "`decoder_block` is 'llama2', but must be one of"),
+        ([*MIXTRAL, *mesh(fsdp=8, expert=1).split()], "`ici_expert_parallelism` above 1"),
+    ],
+    ids=["no-experts", "one-rank"],
+)
+def test_the_trainer_refuses_a_run_in_which_jax_ep_has_no_work(tmp_path, settings, message):
+    arguments = [CONFIG, *settings, f"base_output_directory={tmp_path}"]
+    command = [sys.executable, *compare.WITH_JAX_EP, *arguments]
+    assert message in run(command, status=1, JAX_NUM_CPU_DEVICES="8")
 
 
 VARIANTS = {
@@ -100,10 +108,9 @@ VARIANTS = {
     "gpt-oss": "--model gpt-oss",
     "llama4": "--model llama4",
     "gemma4": "--model gemma4 --tolerance 1e-3",
-    "one-rank": f"--model gpt-oss {mesh(fsdp=8, expert=1)}",
+    "no-tensor-axis": f"--model gpt-oss {mesh(fsdp=2, expert=4)}",
     "pipeline": f"--model mixtral {mesh(pipeline=2, tensor=2)}",
     "sequence": f"--model mixtral {mesh(context=2, tensor_sequence=2)} remat_policy=minimal",
-    "explicit": f"--model deepseek-v3 {mesh(fsdp=4)} shard_mode=explicit",
     "accumulated": "--model deepseek-v3 gradient_accumulation_steps=2 prefuse_moe_weights=true",
     "bfloat16": f"--model mixtral --tolerance 2e-2 {mesh(expert=8)} dtype=bfloat16",
 }
@@ -112,6 +119,15 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_has_the_same_losses(name):
     run_compare(VARIANTS[name])
+
+
+def test_a_variant_that_only_the_sparse_path_has_gives_its_losses():
+    """The dense path refuses explicit sharding, and lets the router's bias into this loss."""
+    # With more axes, the sparse path would log the balance loss of only a part of the batch.
+    variant = f"{mesh(expert=8)} shard_mode=explicit moe_use_megatron_seq_aux_loss=false"
+    settings = f"{compare.MODELS['deepseek-v3']} {variant}".split()
+    ring = compare.train(compare.MAXTEXT, [*settings, "use_ring_of_experts=true", "megablox=false"])
+    assert not compare.failures(ring, compare.train(compare.WITH_JAX_EP, settings))
 
 
 def test_a_variant_on_two_processes_has_the_same_losses(baseline, tmp_path):
