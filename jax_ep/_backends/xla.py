@@ -16,6 +16,7 @@ from jax import lax
 from jax_ep._backends import Routes
 from jax_ep._core import fp8
 from jax_ep._core.checks import round_up
+from jax_ep._core.collectives import all_gather, all_to_all
 from jax_ep._core.config import Config, Sizes
 from jax_ep._core.ordinals import number_alike, sums_before
 
@@ -105,10 +106,10 @@ class XlaBackend:
         return jnp.where(holder >= 0, chosen, 0)
 
     def _gather(self, x: jax.Array) -> jax.Array:
-        return lax.all_gather(x, self.config.axis_name, tiled=True)
+        return all_gather(x, self.config.axis_name)
 
     def _exchange(self, x: jax.Array) -> jax.Array:
-        return lax.all_to_all(x, self.config.axis_name, 0, 0, tiled=True)
+        return all_to_all(x, self.config.axis_name)
 
 
 def _pick(x: jax.Array, indices: jax.Array) -> jax.Array:

@@ -45,6 +45,15 @@ def varying_axes(tree: Any) -> frozenset[Hashable]:
     )
 
 
+def typed_axes(axes: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+    """Under an option that MaxText sets, nothing varies over an axis of one device."""
+    sizes, drops = (
+        jax.sharding.get_abstract_mesh().shape,
+        config.remove_size_one_mesh_axis_from_type,
+    )
+    return tuple(axis for axis in axes if sizes[axis] > 1 or not drops.value)
+
+
 def checks_varying_axes() -> bool:
     """The `check_vma` of the `shard_map` being traced."""
     return config._check_vma.value

@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jax_ep._core.checks import as_expert_ids, as_summable, flag, one_of
+from jax_ep._core.collectives import all_gather
 from jax_ep._core.config import Config
 from jax_ep._core.jax_compat import checks_varying_axes, vary_together, varying_axes
 from jax_ep._experts import gemm
@@ -80,7 +81,7 @@ def expert_mlp(
         return run(*batch)
     parts = (_own_part(each, fill, config) for each, fill in zip(batch, (0, -1, 0), strict=True))
     to = "invarying" if checks_varying_axes() else "varying"
-    return lax.all_gather(run(*parts), config.axis_name, tiled=True, to=to)[: len(batch[0])]
+    return all_gather(run(*parts), config.axis_name, to=to)[: len(batch[0])]
 
 
 def default_capacity(assignments: int, config: Config, factor: float = CAPACITY_FACTOR) -> int:

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jax_ep._core import fp8
+from jax_ep._core.collectives import all_gather
 from jax_ep._experts.weights import scales_shape
 from jax_ep.moe._options import Axes, Options
 
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
             shard = shard.reshape(*shard.shape[:-2], -1)
         if fsdp and fsdp in self.axes:
             axis = self.axes.index(fsdp) + bool(self.slots)
-            shard = lax.all_gather(shard, fsdp, axis=axis, tiled=True)
+            shard = all_gather(shard, fsdp, axis=axis)
         return shard
 
     @property

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_ep._core.checks import flag, is_positive_number, one_of, positive_int
+from jax_ep._core.collectives import Axes
 from jax_ep._core.config import Config, as_axes
 from jax_ep._core.constants import SCALE_BLOCK
 from jax_ep._experts import gemm
@@ -19,7 +20,6 @@ from jax_ep._layers.expert_mlp import CAPACITY_FACTOR
 from jax_ep._ops.group import Group, config_of
 from jax_ep.moe._routers import Router, SoftmaxRouter
 
-Axes = tuple[Hashable, ...]
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
 

@@ -113,6 +113,16 @@ def test_a_shard_map_that_cannot_work_is_refused(mapping, words):
         jax.eval_shape(mapped, *jax.eval_shape(layer.init, KEY), normal(4, HIDDEN))
 
 
+def test_axes_of_one_device_may_be_left_out_of_the_types():
+    layer = make_layer(make_mesh(fsdp=1, ep=1, tensor=1), slots=8, **FULL, **SHARDED)
+    option = "jax_remove_size_one_mesh_axis_from_type"
+    jax.config.update(option, True)
+    try:
+        assert_close(train(layer)[:2], on_one_device()[:2])
+    finally:
+        jax.config.update(option, False)
+
+
 def test_a_callback_may_share_a_program_with_the_layer_on_explicit_axes():
     layer, seen = make_layer(make_mesh(EXPLICIT, ep=2)), []
 
