@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,11 +37,3 @@ Activation = Callable[[jax.Array], jax.Array] | ClampedSwiGLU
 def activate(activation: Activation, gate_up: jax.Array) -> jax.Array:
     gate, up = jnp.split(gate_up, 2, axis=-1)
     return activation(gate, up) if isinstance(activation, ClampedSwiGLU) else activation(gate) * up
-
-
-def check_activation(activation: Any) -> None:
-    if not callable(activation) or isinstance(activation, type):
-        raise TypeError(
-            f"`activation` is {activation!r}, but must be a function of the gate, such as "
-            "`jax.nn.silu`, or `ClampedSwiGLU()`."
-        )

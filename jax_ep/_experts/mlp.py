@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,8 @@ from jax_ep._core import fp8
 from jax_ep._core.checks import flag
 from jax_ep._core.jax_compat import stage_axes
 from jax_ep._experts import gemm
-from jax_ep._experts.activations import Activation, activate, check_activation
-from jax_ep._experts.weights import BlockScaled, Experts
+from jax_ep._experts.activations import Activation, activate
+from jax_ep._experts.weights import BlockScaled, Experts, widened
 
 GroupedGemm = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
@@ -28,15 +29,6 @@ class GatedMLP:
     activation: Activation = jax.nn.silu
     weigh_inputs: bool = False
     grouped_gemm: GroupedGemm = gemm.grouped_gemm
-
-    def __post_init__(self) -> None:
-        check_activation(self.activation)
-        flag("weigh_inputs", self.weigh_inputs)
-        if not callable(self.grouped_gemm):
-            raise TypeError(
-                f"`grouped_gemm` is {self.grouped_gemm!r}, but must be a function that is called "
-                "like `lax.ragged_dot`."
-            )
 
     @property
     def ignores_tail(self) -> bool:
@@ -60,12 +52,12 @@ class GatedMLP:
             if experts.gate_up_bias is not None:
                 gate_up += bias_of_each_row(experts.gate_up_bias, ones)
             inner = after * _for_product(activate(self.activation, gate_up), experts.down)
-            y = self.grouped_gemm(inner.astype(dtype), experts.down.astype(dtype), sizes)
+            y = self.grouped_gemm(inner.astype(dtype), widened(experts.down, dtype), sizes)
             return (
                 y if experts.down_bias is None else y + bias_of_each_row(experts.down_bias, after)
             )
 
-        projected = self.grouped_gemm(rows, experts.gate_up.astype(dtype), sizes)
+        projected = self.grouped_gemm(rows, widened(experts.gate_up, dtype), sizes)
         # Only the first product is saved, and the second is not computed again. But under `vmap`
         # with `spmd_axis_name`, JAX mistypes a `checkpoint` that lies within a `shard_map`.
         rest = finish if stage_axes().spmd else jax.checkpoint(finish)
@@ -73,9 +65,23 @@ class GatedMLP:
 
     def shared(self, expert: Experts, x: jax.Array) -> jax.Array:
         """One expert on all tokens, unweighted."""
-        gate_up = _for_product(x, expert.gate_up) @ expert.gate_up.astype(x.dtype)
-        inner = _for_product(activate(self.activation, gate_up), expert.down)
-        return inner @ expert.down.astype(x.dtype)
+        gate_up = _for_product(x, expert.gate_up) @ widened(expert.gate_up, x.dtype)
+        inner = _for_product(activate(self.activation, gate_up.astype(jnp.float32)), expert.down)
+        return inner.astype(x.dtype) @ widened(expert.down, x.dtype)
+
+
+def check_mlp(activation: Any, weigh_inputs: Any, grouped_gemm: Any) -> None:
+    if not callable(activation) or isinstance(activation, type):
+        raise TypeError(
+            f"`activation` is {activation!r}, but must be a function of the gate, such as "
+            "`jax.nn.silu`, or `ClampedSwiGLU()`."
+        )
+    flag("weigh_inputs", weigh_inputs)
+    if not callable(grouped_gemm):
+        raise TypeError(
+            f"`grouped_gemm` is {grouped_gemm!r}, but must be a function that is called like "
+            "`lax.ragged_dot`."
+        )
 
 
 def _for_product(rows: jax.Array, kernels: jax.Array | BlockScaled) -> jax.Array:

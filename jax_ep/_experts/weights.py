@@ -23,16 +23,20 @@ class BlockScaled(NamedTuple):
         )
         blocks = fp8.pad_to_blocks(by_row.mT).reshape(*by_row.mT.shape[:-1], -1, SCALE_BLOCK)
         scales = jnp.maximum(blocks.max(-1).mT, fp8.SMALLEST_AMAX) / fp8.LARGEST
-        factors = cls(jnp.ones_like(kernels), scales).astype(jnp.float32)
+        factors = widened(cls(jnp.ones_like(kernels), scales), jnp.float32)
         return cls((kernels / factors).astype(fp8.DTYPE), scales)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
-    def astype(self, dtype: Any) -> jax.Array:
-        by_row = jnp.repeat(self.scales, SCALE_BLOCK, axis=-2)[..., : self.shape[-2], :]
-        return fp8.dequantize(self.values, by_row, dtype)
+
+def widened(kernels: jax.Array | BlockScaled, dtype: Any) -> jax.Array:
+    """Dequantises FP8 kernels, into an array of their whole size."""
+    if not isinstance(kernels, BlockScaled):
+        return kernels
+    by_row = jnp.repeat(kernels.scales, SCALE_BLOCK, axis=-2)[..., : kernels.shape[-2], :]
+    return fp8.dequantize(kernels.values, by_row, dtype)
 
 
 class Experts(NamedTuple):

@@ -10,12 +10,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jax_ep._core.checks import as_expert_ids, as_summable, flag, one_of
-from jax_ep._core.collectives import all_gather
+from jax_ep._core.collectives import Axes, all_gather
 from jax_ep._core.config import Config
-from jax_ep._core.jax_compat import checks_varying_axes, vary_together, varying_axes
+from jax_ep._core.jax_compat import checks_varying_axes, typed_axes, vary_together, varying_axes
 from jax_ep._experts import gemm
 from jax_ep._experts.activations import Activation
-from jax_ep._experts.mlp import GatedMLP, GroupedGemm
+from jax_ep._experts.mlp import GatedMLP, GroupedGemm, check_mlp
 from jax_ep._experts.weights import BlockScaled, Experts, as_experts
 from jax_ep._layers.rounds import in_rounds
 from jax_ep._ops import api
@@ -71,17 +71,18 @@ def expert_mlp(
     batch = _as_batch(x, expert_ids, weights, config)
     given = Experts(gate_up, down, gate_up_bias, down_bias)
     experts = as_experts(given, config.num_local_experts, batch[0])
+    check_mlp(activation, weigh_inputs, grouped_gemm)
     mlp = GatedMLP(activation, weigh_inputs, grouped_gemm)
 
     def run(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
         rows = default_capacity(ids.size, config) if capacity is None else capacity
         return run_experts(mlp, experts, x, ids, weights, group, capacity=rows, wire=wire)[0]
 
-    if not _is_replicated(batch, replicated, config):
+    if not (axes := _replicated_axes(batch, replicated, config)):
         return run(*batch)
-    parts = (_own_part(each, fill, config) for each, fill in zip(batch, (0, -1, 0), strict=True))
+    parts = (_own_part(each, fill, axes) for each, fill in zip(batch, (0, -1, 0), strict=True))
     to = "invarying" if checks_varying_axes() else "varying"
-    return all_gather(run(*parts), config.axis_name, to=to)[: len(batch[0])]
+    return all_gather(run(*parts), axes, to=to)[: len(batch[0])]
 
 
 def default_capacity(assignments: int, config: Config, factor: float = CAPACITY_FACTOR) -> int:
@@ -127,19 +128,20 @@ def _as_batch(x: Any, expert_ids: Any, weights: Any, config: Config) -> list[jax
     return [x, ids, weights]
 
 
-def _is_replicated(batch: list[jax.Array], option: Any, config: Config) -> bool:
+def _replicated_axes(batch: list[jax.Array], option: Any, config: Config) -> Axes:
+    """The group's axes along which all ranks have the same batch."""
     varying = tuple(axis for axis in config.axis_name if axis in varying_axes(batch))
-    if option is None:
-        return checks_varying_axes() and not varying
-    if flag("replicated", option) and varying:
+    is_wanted = checks_varying_axes() if option is None else flag("replicated", option)
+    if option and varying:
         raise ValueError(
             f"`replicated` is True, but the batch differs along the group's axes {varying}. Pass "
             "`x`, `expert_ids` and `weights` with `P()` in `in_specs`, or leave the option out."
         )
-    return bool(option)
+    return tuple(axis for axis in typed_axes(config.axis_name) if is_wanted and axis not in varying)
 
 
-def _own_part(x: jax.Array, fill: int, config: Config) -> jax.Array:
-    tokens = -(-len(x) // config.num_ranks)
-    padded = jnp.pad(x, [(0, tokens * config.num_ranks - len(x)), (0, 0)], constant_values=fill)
-    return lax.dynamic_slice_in_dim(padded, tokens * lax.axis_index(config.axis_name), tokens)
+def _own_part(x: jax.Array, fill: int, axes: Axes) -> jax.Array:
+    parts = lax.axis_size(axes)
+    padded = jnp.pad(x, [(0, -len(x) % parts), (0, 0)], constant_values=fill)
+    tokens = len(padded) // parts
+    return lax.dynamic_slice_in_dim(padded, tokens * lax.axis_index(axes), tokens)

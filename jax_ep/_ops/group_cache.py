@@ -44,7 +44,8 @@ def get_group(
             "tracing, or pass `mesh`."
         )
     tokens = positive_int("max_tokens", max_tokens)
-    wanted: dict[str, Any] = {"mesh": mesh, "axis_name": axis_name, **options}
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    wanted: dict[str, Any] = {"mesh": mesh, "axis_name": axes, **options}
     wanted |= {"num_experts": num_experts, "top_k": top_k, "hidden": hidden}
     with _ONE_AT_A_TIME, outside_tracing():
         # The oldest that fits: the choice then does not depend on when a process traces the call.

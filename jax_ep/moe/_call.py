@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_ep._core.checks import SUMMABLE, as_int32_ids
 from jax_ep._core.config import Config
-from jax_ep._core.jax_compat import checks_varying_axes, stage_axes, varying_axes
+from jax_ep._core.jax_compat import checks_varying_axes, stage_axes, typed_axes, varying_axes
 from jax_ep._ops.group import Group, config_of
 from jax_ep.moe._forward import Routing, Stats, Tokens, forward
 from jax_ep.moe._layout import Arrays, Entry, layout
@@ -70,6 +70,11 @@ def _on_shards(layer: Options, group: Group, tokens: Tokens, shards: Arrays) -> 
             f"The tokens differ along `tensor_axis` {split}, whose devices must all have the same "
             "ones. Leave it out of their `in_specs`, or gather them with `to='invarying'`."
         )
+    if same := tuple(a for a in typed_axes(config.axis_name + layer._fsdp) if a not in varying):
+        raise ValueError(
+            f"Inside a `shard_map`, each device along {same} must get tokens of its own. Split "
+            "them in `in_specs`, or call the layer outside, where a batch may be replicated."
+        )
     stages = varying_axes(shards) - {*config.axis_name, *layer._fsdp}
     axes = tuple(axis for axis in config.mesh.axis_names if axis in varying - stages)
     return _flattened(functools.partial(forward, layer, group, axes), 1, tokens, shards)
@@ -107,7 +112,7 @@ def _is_manual(layer: Options) -> bool:
 
 def _check_arrays(layer: Options, arrays: Arrays, is_manual: bool) -> None:
     def shape(entry: Entry) -> tuple[int, ...]:
-        whole = (layer._config.num_experts,) * bool(entry.slots) + entry.shape
+        whole = (layer._config.num_experts,) * bool(entry.slot_axes) + entry.shape
         return (
             NamedSharding(layer._config.mesh, entry.spec).shard_shape(whole) if is_manual else whole
         )

@@ -23,11 +23,12 @@ def draw(layer: Options, new_key: Callable[[], jax.Array], placement: Any) -> Ar
     config, entries = layer._config, layout(layer)
     arrays: Arrays = {}
     placement = first_placement(layer, placement)
-    count = round_up(layer._experts, config.num_ranks)
+    count = round_up(layer._num_experts, config.num_ranks)
+    bias_init = layer.bias_init or jax.nn.initializers.zeros
     initializers = {
         "router_kernel": layer.router_init,
         **dict.fromkeys(("gate_up", "down", "shared_gate_up", "shared_down"), layer.kernel_init),
-        **dict.fromkeys(("logit_bias", "gate_up_bias", "down_bias"), layer.bias_init),
+        **dict.fromkeys(("logit_bias", "gate_up_bias", "down_bias"), bias_init),
     }
     for name in (name for name in entries if name in initializers):
         names = [each for each in (name, name + SCALES) if each in entries]
@@ -35,11 +36,11 @@ def draw(layer: Options, new_key: Callable[[], jax.Array], placement: Any) -> Ar
         key = new_key()
         with mesh_context(config.mesh):
             arrays |= dict(zip(names, program(key), strict=True))
-    arrays["router_bias"] = pinned(np.zeros(layer._experts, np.float32), config.mesh, P())
+    arrays["router_bias"] = pinned(np.zeros(layer._num_experts, np.float32), config.mesh, P())
     if placement is None:
         return arrays
-    drawn = np.where(np.arange(count) < layer._experts, np.arange(count), -1)
-    slots = {name: arrays[name] for name, entry in entries.items() if entry.slots}
+    drawn = np.where(np.arange(count) < layer._num_experts, np.arange(count), -1)
+    slots = {name: arrays[name] for name, entry in entries.items() if entry.slot_axes}
     specs = {name: entries[name].spec for name in slots}
     moved = move_slots(layer.group, slots, specs, drawn, placement)
     arrays |= {name: pinned(value, config.mesh, specs[name]) for name, value in moved.items()}
@@ -49,7 +50,7 @@ def draw(layer: Options, new_key: Callable[[], jax.Array], placement: Any) -> Ar
 @functools.lru_cache(256)
 def _program(init: Initializer | None, mesh: Mesh, count: int, entry: Entry, *scales: Entry) -> Any:
     """Gives the entry and any scales, for `count` experts. No device draws more than its own."""
-    entries, leading = (entry, *scales), (count,) if entry.slots else ()
+    entries, leading = (entry, *scales), (count,) if entry.slot_axes else ()
     # A draw in half precision has a skewed mean, and few distinct values.
     wide = entry.dtype if entry.dtype.itemsize > 4 else jnp.float32
 

@@ -70,10 +70,10 @@ def forward(
     slots = ids if placement is None else route(ids, placement, group)
     capacity = default_capacity(ids.size, config, layer.capacity_factor)
     y, rounds = run_experts(
-        mlp, _experts(arrays, ""), x, slots, weights, group, capacity=capacity, wire=layer.wire
+        mlp, _weights_of(arrays, ""), x, slots, weights, group, capacity=capacity, wire=layer.wire
     )
     if layer.shared_width:
-        y += mlp.shared(_experts(arrays, "shared_"), x)
+        y += mlp.shared(_weights_of(arrays, "shared_"), x)
     rounds = lax.pmax(rounds, tuple(dict.fromkeys(token_axes + config.axis_name)))
     routing = Routing(ids, jnp.where(ids == -1, 0, weights), logits, rounds)
     return lax.psum(y, layer._tensor), _stats(ids, probabilities, mask, token_axes), routing
@@ -82,7 +82,9 @@ def forward(
 def _for_use(layer: Options, group: Group, shards: Arrays, placement: jax.Array | None) -> Arrays:
     entries = layout(layer)
     if placement is not None:
-        trained = {name: shards[name] for name, e in entries.items() if e.slots and e.is_trained}
+        trained = {
+            name: shards[name] for name, e in entries.items() if e.slot_axes and e.is_trained
+        }
         shards = shards | tie_replicas(trained, placement, group)
     arrays = {name: entry.for_use(shards[name], layer._fsdp) for name, entry in entries.items()}
     if layer.use_bias and layer._tensor:  # The sum over the parts of W must hold it once.
@@ -90,7 +92,7 @@ def _for_use(layer: Options, group: Group, shards: Arrays, placement: jax.Array 
     return arrays
 
 
-def _experts(arrays: Arrays, prefix: str) -> Experts:
+def _weights_of(arrays: Arrays, prefix: str) -> Experts:
     def get(name: str) -> Any:
         scales = arrays.get(name + SCALES)
         return arrays.get(name) if scales is None else BlockScaled(arrays[name], scales)

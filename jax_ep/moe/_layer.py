@@ -50,7 +50,7 @@ class Layer(Options):
         param_dtype: Of the parameters.
         kernel_init: `init(key, shape, dtype)` of one expert's kernel; by default, LeCun-normal.
         router_init: The same, of the router's kernel.
-        bias_init: The same, of a bias.
+        bias_init: The same, of a bias; by default, zeros.
     """
 
     def init(self, key: jax.Array, placement: ArrayLike | None = None) -> tuple[Arrays, Arrays]:
@@ -100,7 +100,7 @@ class Layer(Options):
             )
         step = rate * jnp.sign(jnp.mean(loads, -1, keepdims=True) - loads)
         # A bias that was cast to half precision would round every step away.
-        return state | {"router_bias": jnp.asarray(bias + step.astype(jnp.float32))}
+        return {**state, "router_bias": jnp.asarray(bias + step.astype(jnp.float32))}
 
     def placement(self, state: Mapping[str, jax.Array]) -> jax.Array | None:
         """int32[R, S], or None if the layer has none."""
@@ -142,7 +142,7 @@ class Layer(Options):
 
     def export(self, params: Arrays, state: Arrays) -> dict[str, np.ndarray]:
         """The arrays in NumPy, as a layer with no placement and no tensor axis has them."""
-        return _host.export(self, params | state)
+        return _host.export(self, {**params, **state})
 
     def _split(self, arrays: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         entries = layout(self)

@@ -17,14 +17,14 @@ SCALES = "_scales"  # Ends the name of an FP8 kernel's scales.
 
 
 class Entry(NamedTuple):
-    """One array. If `slots` has axes, it holds one of `plain_shape` for each slot."""
+    """One array. With `slot_axes`, it holds one of `plain_shape` for each slot."""
 
     plain_shape: tuple[int, ...]
     axes: tuple[Axes, ...]  # The mesh axes that split each axis of `plain_shape`.
     dtype: Any
     is_trained: bool = True
     is_gated: bool = False  # Whether its last axis is the gate, then the up projection.
-    slots: Axes = ()
+    slot_axes: Axes = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
     @property
     def spec(self) -> P:
         axes = (*self.axes[:-1], (), self.axes[-1]) if self._has_halves else self.axes
-        axes = (self.slots, *axes) if self.slots else axes
+        axes = (self.slot_axes, *axes) if self.slot_axes else axes
         last = max((number for number, each in enumerate(axes) if each), default=-1)
         return P(*(each or None for each in axes[: last + 1]))  # As `jit` writes it.
 
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
         if self._has_halves:
             shard = shard.reshape(*shard.shape[:-2], -1)
         if fsdp and fsdp in self.axes:
-            axis = self.axes.index(fsdp) + bool(self.slots)
+            axis = self.axes.index(fsdp) + bool(self.slot_axes)
             shard = all_gather(shard, fsdp, axis=axis)
         return shard
 
@@ -56,11 +56,11 @@ class Entry(NamedTuple):
 def layout(layer: Options) -> dict[str, Entry]:
     """In the order in which the arrays are drawn."""
     config, dtype = layer._config, jnp.dtype(layer.param_dtype)
-    hidden, experts, fsdp, tensor = config.hidden, layer._experts, layer._fsdp, layer._tensor
+    hidden, experts, fsdp, tensor = config.hidden, layer._num_experts, layer._fsdp, layer._tensor
 
     def kernels(prefix: str, width: int, slots: Axes) -> dict[str, Entry]:
-        gate_up = Entry((hidden, 2 * width), (fsdp, tensor), dtype, is_gated=True, slots=slots)
-        down = Entry((width, hidden), (tensor, fsdp), dtype, slots=slots)
+        gate_up = Entry((hidden, 2 * width), (fsdp, tensor), dtype, is_gated=True, slot_axes=slots)
+        down = Entry((width, hidden), (tensor, fsdp), dtype, slot_axes=slots)
         plain = {prefix + "gate_up": gate_up, prefix + "down": down}
         return _quantized(plain, fsdp) if layer.quantized else plain
 
@@ -74,8 +74,10 @@ def layout(layer: Options) -> dict[str, Entry]:
         slots = config.axis_name
         entries |= {
             "logit_bias": Entry((experts,), ((),), dtype),
-            "gate_up_bias": Entry((2 * layer.width,), (tensor,), dtype, is_gated=True, slots=slots),
-            "down_bias": Entry((hidden,), ((),), dtype, slots=slots),
+            "gate_up_bias": Entry(
+                (2 * layer.width,), (tensor,), dtype, is_gated=True, slot_axes=slots
+            ),
+            "down_bias": Entry((hidden,), ((),), dtype, slot_axes=slots),
         }
     if layer._is_placed:
         entries[PLACEMENT] = Entry((config.num_experts,), ((),), jnp.dtype(jnp.int32), False)

@@ -15,7 +15,7 @@ from jax_ep._core.config import Config, as_axes
 from jax_ep._core.constants import SCALE_BLOCK
 from jax_ep._experts import gemm
 from jax_ep._experts.activations import Activation
-from jax_ep._experts.mlp import GatedMLP, GroupedGemm
+from jax_ep._experts.mlp import GroupedGemm, check_mlp
 from jax_ep._layers.expert_mlp import CAPACITY_FACTOR
 from jax_ep._ops.group import Group, config_of
 from jax_ep.moe._routers import Router, SoftmaxRouter
@@ -46,7 +46,7 @@ class Options:
     param_dtype: DTypeLike = jnp.float32
     kernel_init: Initializer | None = None
     router_init: Initializer | None = None
-    bias_init: Initializer = jax.nn.initializers.zeros
+    bias_init: Initializer | None = None
 
     def __post_init__(self) -> None:
         config = config_of(self.group, "MoE")
@@ -56,13 +56,25 @@ class Options:
         flag("use_bias", self.use_bias)
         flag("quantized", self.quantized)
         one_of("wire", self.wire, (None, "fp8"))
-        GatedMLP(self.activation, self.weigh_inputs, self.grouped_gemm)
+        check_mlp(self.activation, self.weigh_inputs, self.grouped_gemm)
+        for name in ("fsdp_axis", "tensor_axis"):
+            if isinstance(axes := getattr(self, name), list):  # A layer must be hashable.
+                object.__setattr__(self, name, tuple(axes))
         self._check_routing()
         self._check_axes()
         if not is_positive_number(self.capacity_factor):
             raise ValueError(
                 f"`capacity_factor` is {self.capacity_factor!r}, but must be a finite number above "
                 f"0. With {config.num_ranks}, one round is enough for any routing."
+            )
+        self._check_parameters()
+
+    def _check_parameters(self) -> None:
+        dtype = jnp.dtype(self.param_dtype)
+        if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+            raise TypeError(
+                f"`param_dtype` is {dtype}, but must be a float of at least 16 bits. For FP8 "
+                "kernels, pass `quantized=True`."
             )
         for name in ("kernel_init", "router_init", "bias_init"):
             if (value := getattr(self, name)) is not None and not callable(value):
@@ -80,7 +92,7 @@ class Options:
         return self.num_experts is not None
 
     @property
-    def _experts(self) -> int:
+    def _num_experts(self) -> int:
         """The model's. The group's `num_experts` counts slots."""
         return self._config.num_experts if self.num_experts is None else self.num_experts
 
@@ -94,7 +106,7 @@ class Options:
 
     def _axes(self, name: str) -> Axes:
         value = getattr(self, name)
-        return () if value in (None, (), []) else as_axes(name, value, self._config.mesh)
+        return () if value in (None, ()) else as_axes(name, value, self._config.mesh)
 
     def _check_routing(self) -> None:
         config = self._config
@@ -102,14 +114,14 @@ class Options:
             raise TypeError(
                 f"`router` is {self.router!r}, but must be a router such as `SoftmaxRouter()`."
             )
-        if positive_int("num_experts", self._experts) > config.num_experts:
+        if positive_int("num_experts", self._num_experts) > config.num_experts:
             raise ValueError(
-                f"The model has {self._experts} experts, but the group only {config.num_experts} "
-                "slots. Make the group with `num_experts=placement.size`."
+                f"The model has {self._num_experts} experts, but the group only "
+                f"{config.num_experts} slots. Make the group with `num_experts=placement.size`."
             )
-        if config.top_k > self._experts:
+        if config.top_k > self._num_experts:
             raise ValueError(
-                f"A router cannot choose `top_k={config.top_k}` of {self._experts} experts. "
+                f"A router cannot choose `top_k={config.top_k}` of {self._num_experts} experts. "
                 "Make the group with a smaller `top_k`."
             )
 

@@ -10,10 +10,10 @@ from jax.sharding import PartitionSpec as P
 
 from jax_ep import balance
 from jax_ep._ops.group import Group
-from jax_ep.moe._layout import PLACEMENT, Arrays, Entry, layout
+from jax_ep.moe._layout import PLACEMENT, Arrays, layout
 from jax_ep.moe._mesh import mesh_context, pinned, with_auto_axes
 from jax_ep.moe._options import Options
-from jax_ep.moe._trees import names_of_leaves
+from jax_ep.moe._trees import names_of_leaves, slots_spec
 
 
 def first_placement(layer: Options, placement: Any) -> Any:
@@ -23,7 +23,7 @@ def first_placement(layer: Options, placement: Any) -> Any:
     if not layer._is_placed:
         return None
     sizes = {"num_ranks": layer.group.num_ranks, "slots_per_rank": layer.group.num_local_experts}
-    return balance.place(np.ones(layer._experts), **sizes).ravel()
+    return balance.place(np.ones(layer._num_experts), **sizes).ravel()
 
 
 def as_flat_placement(layer: Options, value: Any, stack: tuple[int, ...]) -> Any:
@@ -48,7 +48,7 @@ def as_flat_placement(layer: Options, value: Any, stack: tuple[int, ...]) -> Any
     flat = placement.reshape(*placement.shape[:-2], -1)
     if not is_traced:
         for each in flat.reshape(-1, flat.shape[-1]):
-            check_experts("placement", each, layer._experts)
+            check_experts("placement", each, layer._num_experts)
     flat = flat.astype(np.int32)
     return jnp.broadcast_to(flat, (*stack, flat.shape[-1])) if stack else flat
 
@@ -69,34 +69,30 @@ def check_experts(name: str, placement: np.ndarray, experts: int) -> None:
 def rebalance(
     layer: Options, params: Any, state: Arrays, placement: Any, optimizer_state: Any, path: Any
 ) -> tuple[Any, Arrays, Any]:
-    stack = state[PLACEMENT].shape[:-1] if PLACEMENT in state else ()
+    if layer._is_placed and PLACEMENT not in state:
+        raise ValueError(f"`state` holds {sorted(state)}, but no `{PLACEMENT}`. Pass the layer's.")
+    stack = state[PLACEMENT].shape[:-1] if layer._is_placed else ()
     new = as_flat_placement(layer, placement, stack)
     old, entries = state[PLACEMENT], layout(layer)
     if isinstance(new, jax.core.Tracer):  # It cannot be refused, so a wrong one moves nothing.
-        is_whole = (new[..., None] == jnp.arange(layer._experts)).any(-2).all(-1)
-        is_known = ((new >= -1) & (new < layer._experts)).all(-1)
+        is_whole = (new[..., None] == jnp.arange(layer._num_experts)).any(-2).all(-1)
+        is_known = ((new >= -1) & (new < layer._num_experts)).all(-1)
         new = jnp.where((is_whole & is_known)[..., None], new, old)
 
-    trained = [name for name, entry in entries.items() if entry.is_trained]
-    names = [*names_of_leaves(params, optimizer_state, trained, path), *sorted(state)]
+    names = [*names_of_leaves(params, optimizer_state, entries, path), *sorted(state)]
     leaves, structure = jax.tree.flatten((params, optimizer_state, state))
+    slots = layer._config.num_experts
     specs = {
         number: spec
         for number, (name, leaf) in enumerate(zip(names, leaves, strict=True))
-        if name and (spec := _slots_spec(jnp.shape(leaf)[len(stack) :], entries[name], layer.group))
+        if name and (spec := slots_spec(name, jnp.shape(leaf)[len(stack) :], entries[name], slots))
     }
     moved = move_slots(layer.group, {number: leaves[number] for number in specs}, specs, old, new)
+    moved |= {number: new for number, name in enumerate(names) if name == PLACEMENT}
     params, optimizer_state, state = jax.tree.unflatten(
         structure, [_laid_out_as(moved[i], x) if i in moved else x for i, x in enumerate(leaves)]
     )
-    return params, state | {PLACEMENT: _laid_out_as(new, old)}, optimizer_state
-
-
-def _slots_spec(shape: tuple[int, ...], entry: Entry, group: Group) -> P | None:
-    """An optimiser may also keep a summary of each slot, or of all slots together."""
-    if not entry.slots or shape[:1] != (group._config.num_experts,):
-        return None
-    return entry.spec if shape[1:] == entry.shape else P(entry.slots)
+    return params, state, optimizer_state
 
 
 def _laid_out_as(value: Any, before: Any) -> Any:

@@ -1,6 +1,5 @@
 """`jax_ep.moe.Layer` as a Flax module."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,8 @@ from jax_ep.moe._layout import PLACEMENT, Arrays, layout
 from jax_ep.nnx._optimizer import variables_of
 from jax_ep.nnx._sharding import mesh_axes, sharded
 
-_OPTIONS = [field.name for field in dataclasses.fields(Layer)]
+# These are attributes, so that they may be modules with variables of their own.
+_ATTRIBUTES = ("group", "router", "capacity_factor", "activation", "grouped_gemm", "dtype")
 
 
 class RouterBias(nnx.Variable):
@@ -65,8 +65,9 @@ class MoE(nnx.Module):
             options["num_experts"] = _count_experts(placement)
         fsdp, tensor = mesh_axes(fsdp_axis, config), mesh_axes(tensor_axis, config)
         layer = Layer(group, width, fsdp_axis=fsdp, tensor_axis=tensor, **options)
-        for name in _OPTIONS:
+        for name in _ATTRIBUTES:
             setattr(self, name, getattr(layer, name))
+        self._options = tuple(each for each in vars(layer).items() if each[0] not in _ATTRIBUTES)
 
         arrays = draw(layer, rngs.params, placement)
         for name, entry in layout(layer).items():
@@ -77,12 +78,12 @@ class MoE(nnx.Module):
 
     def __call__(self, x: ArrayLike, **options: Any) -> Any:
         """As `Layer.__call__`: returns the output and `Stats`, and if asked a `Routing`."""
-        return self._layer(self._arrays(), {}, x, **options)
+        return self._layer(*self._arrays(), x, **options)
 
     @property
     def placement(self) -> jax.Array | None:
         """int32[R, S], or None if the layer was made without one."""
-        return self._layer.placement(self._arrays())
+        return self._layer.placement(self._arrays()[1])
 
     def update_bias(self, loads: jax.Array, rate: float = 1e-3) -> None:
         """DeepSeek-V3's balancing without a loss: steps the bias towards the idle experts."""
@@ -91,7 +92,7 @@ class MoE(nnx.Module):
     def rebalance(
         self,
         placement: ArrayLike,
-        optimizer: nnx.Optimizer | None = None,
+        optimizer: Any = None,
         *,
         model: nnx.Module | None = None,
     ) -> None:
@@ -99,14 +100,15 @@ class MoE(nnx.Module):
 
         Args:
             placement: [R, S]. In a stack of layers, each may have its own.
-            optimizer: One that trains this layer.
-            model: What the optimiser was made for. It is needed if that has several such layers.
+            optimizer: An `nnx.Optimizer`, an `nnx.EMA` or a state, or a list of them.
+            model: What they were made for, unless they can hold no other layer's experts.
         """
-        names = [name for name, entry in layout(self._layer).items() if entry.slots]
-        found = [] if optimizer is None else variables_of(optimizer, self, names, model)
+        names = [name for name, entry in layout(self._layer).items() if entry.slot_axes]
+        holders = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        holders = [each for each in holders if each is not None]
+        found = [pair for each in holders for pair in variables_of(each, self, names, model)]
         values = [{name: variable.get_value()} for name, variable in found]
-        arrays = self._layer._split(self._arrays())
-        params, state, moved = self._layer.rebalance(*arrays, placement, values)
+        params, state, moved = self._layer.rebalance(*self._arrays(), placement, values)
         for (name, variable), value in zip(found, moved, strict=True):
             variable.set_value(value[name])
         self._set(params | state)
@@ -118,21 +120,22 @@ class MoE(nnx.Module):
 
     def export(self) -> dict[str, np.ndarray]:
         """As `Layer.export`."""
-        return self._layer.export(self._arrays(), {})
+        return self._layer.export(*self._arrays())
 
     @property
     def _layer(self) -> Layer:
-        return Layer(**{name: getattr(self, name) for name in _OPTIONS})
+        return Layer(**{name: getattr(self, name) for name in _ATTRIBUTES}, **dict(self._options))
 
-    def _arrays(self) -> Arrays:
-        return {name: getattr(self, name).get_value() for name in layout(self._layer)}
+    def _arrays(self) -> tuple[Arrays, Arrays]:
+        layer = self._layer
+        return layer._split({name: getattr(self, name).get_value() for name in layout(layer)})
 
     def _set(self, arrays: Arrays) -> None:
         for name, value in arrays.items():
             getattr(self, name).set_value(value)
 
     def _concrete_placement(self) -> jax.Array | None:
-        is_abstract = isinstance(self._arrays().get(PLACEMENT), jax.ShapeDtypeStruct)
+        is_abstract = isinstance(self._arrays()[1].get(PLACEMENT), jax.ShapeDtypeStruct)
         return None if is_abstract else self.placement
 
 

@@ -1,4 +1,4 @@
-"""Finds one layer's part of an optimiser's state."""
+"""Finds one layer's part of an optimiser's state, which does not know its model."""
 
 from typing import Any
 
@@ -9,50 +9,51 @@ Path = tuple[Any, ...]
 
 
 def variables_of(
-    optimizer: nnx.Optimizer, layer: nnx.Module, names: list[str], model: nnx.Module | None
+    holder: Any, layer: nnx.Module, names: list[str], model: nnx.Module | None
 ) -> list[tuple[str, nnx.Variable]]:
-    """The optimiser's variables that belong to the layer's arrays `names`, each with its name.
+    """The holder's variables that belong to the layer's arrays `names`, each with its name.
 
-    An optimiser does not know its model. But its state holds trees of the model's shape.
+    Those that lie in no tree of the model's shape follow, with the name "".
     """
-    if not isinstance(optimizer, nnx.Optimizer):
+    parts = jax.tree.leaves(holder, is_leaf=lambda x: isinstance(x, nnx.State | nnx.Variable))
+    trees = [part for part in parts if isinstance(part, nnx.State)]
+    if not (trees or isinstance(holder, nnx.Optimizer)):
         raise TypeError(
-            f"`optimizer` is a {type(optimizer).__name__}, but must be an `nnx.Optimizer`. For "
-            "other state, use `jax_ep.moe.Layer.rebalance`."
+            f"`optimizer` holds a {type(holder).__name__} with no `nnx.State` in it. Pass an "
+            "`nnx.Optimizer`, an `nnx.EMA` or a state, or a list of them."
         )
-    trees = jax.tree.leaves(optimizer.opt_state, is_leaf=lambda x: isinstance(x, nnx.State))
     found = [
         (path, variable)
         for tree in trees
-        if isinstance(tree, nnx.State)
         for path, variable in nnx.to_flat_state(tree)
-        if path[-1] in names
+        if path[-1] in names and _sharding(variable) == _sharding(getattr(layer, path[-1]))
     ]
-    owners = {path[:-1] for path, variable in found if _is_sharded_like(variable, layer, path[-1])}
-    if model is not None:
-        if (own := _path_of(layer, model)) not in owners and owners:
-            raise ValueError(
-                f"The layer lies at {own} in `model`, but the optimiser trains experts only at "
-                f"{sorted(owners, key=str)}. It was not made for `model`, or not for this layer: "
-                "pass the right module, or no optimiser."
-            )
-        owners = {own}
-    elif len(owners) > 1:
-        raise ValueError(
-            f"The optimiser trains experts at {sorted(owners, key=str)}, and cannot tell which are "
-            "this layer's. Pass the module that it was made for as `model`."
-        )
-    return [(path[-1], variable) for path, variable in found if path[:-1] in owners]
+    own = _own_path({path[:-1] for path, _ in found}, holder, layer, model)
+    loose = [("", part) for part in parts if isinstance(part, nnx.Variable)]
+    return [(path[-1], variable) for path, variable in found if path[:-1] == own] + loose
 
 
-def _is_sharded_like(variable: nnx.Variable, layer: nnx.Module, name: str) -> bool:
+def _sharding(variable: Any) -> Any:
     """Other modules may use the same names. An optimiser's variables inherit this metadata."""
-    ours = getattr(layer, name).get_metadata("out_sharding")
-    return variable.get_metadata("out_sharding", None) == ours
+    return isinstance(variable, nnx.Variable) and variable.get_metadata("out_sharding", None)
 
 
-def _path_of(layer: nnx.Module, model: nnx.Module) -> Path:
-    for path, node in nnx.iter_graph(model):
-        if node is layer:
-            return tuple(path)
-    raise ValueError("`model` does not hold this layer. Pass what the optimiser was made for.")
+def _own_path(layers: set[Path], holder: Any, layer: nnx.Module, model: nnx.Module | None) -> Path:
+    listed = sorted(layers, key=str)
+    if model is None:
+        leaves_none_out = getattr(holder, "wrt", None) is nnx.Param
+        if layers <= {()} or (len(layers) == 1 and leaves_none_out):
+            return next(iter(layers), ())
+        raise ValueError(
+            f"The optimiser holds experts at {listed}, and cannot tell which are this layer's. "
+            "Pass the module that it was made for as `model`."
+        )
+    modules = {tuple(path): module for path, module in nnx.iter_modules(model)}
+    if not layers <= modules.keys():
+        raise ValueError(
+            f"The optimiser holds experts at {listed}, but `model` has none there. Pass the module "
+            "that it was made for."
+        )
+    if not (own := [path for path, module in modules.items() if module is layer]):
+        raise ValueError("`model` does not hold this layer. Pass what the optimiser was made for.")
+    return own[0]

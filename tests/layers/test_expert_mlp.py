@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from moe_models import assert_close
 
 import jax_ep
 
@@ -74,11 +75,6 @@ def with_gradients(layer, x, ids, weights, experts):
     return run(x, weights, experts)
 
 
-def assert_close(found, wanted, tolerance=2e-5):
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(), equal_nan=False)
-
-
 @pytest.mark.parametrize(
     ("options", "biases", "meaning"),
     [
@@ -105,6 +101,17 @@ def test_a_replicated_batch_is_sent_once(tokens, options):
     """The group has no room for a rank's whole batch."""
     layer = on_ranks(max_tokens=-(-tokens // RANKS), batch=P(), **options)
     assert_close(with_gradients(layer, *inputs(tokens)), with_gradients(dense, *inputs(tokens)))
+
+
+def test_a_batch_may_be_replicated_over_one_of_the_group_s_axes():
+    mesh, axes = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("a", "b")), ("a", "b")
+    group = jax_ep.Group(mesh, axes, num_experts=EXPERTS, top_k=TOP_K, hidden=8, max_tokens=6)
+
+    @jax.shard_map(mesh=mesh, in_specs=(*[P("b")] * 3, P(axes)), out_specs=P("b"))
+    def layer(x, ids, weights, experts):
+        return jax_ep.expert_mlp(x, ids, weights, group=group, **experts)
+
+    assert_close(jax.jit(layer)(*inputs(22)), dense(*inputs(22)))
 
 
 def test_a_token_whose_id_names_no_expert_gives_nan():

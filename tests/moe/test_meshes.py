@@ -100,6 +100,7 @@ def test_one_replicated_token_is_served(axis_type):
         ({"axis_names": {"ep"}}, "must be over all of ('ep', 'tensor')"),
         ({"check_vma": False}, "with the check on"),
         ({"in_specs": P()}, "must take its arrays by their own specs"),
+        ({"tokens": P()}, "each device along ('ep',) must get tokens of its own"),
         ({"tokens": P("tensor")}, "The tokens differ along `tensor_axis`"),
     ],
 )

@@ -115,6 +115,16 @@ def test_updating_the_bias_evens_out_the_loads():
     assert busiest[-1] < 1.4
 
 
+def test_a_subclass_may_have_attributes_named_like_options():
+    class Sized(MoE):
+        def __init__(self, group):
+            super().__init__(group, 4, rngs=nnx.Rngs(0))
+            self.num_experts, self.width = EXPERTS, "narrow"
+
+    y, _ = jax.eval_shape(lambda layer: layer(normal(5, HIDDEN)), Sized(make_group()))
+    assert y.shape == (5, HIDDEN)
+
+
 def test_the_gemm_and_the_dtype_can_be_chosen():
     operands = []
 
@@ -135,6 +145,7 @@ def test_the_gemm_and_the_dtype_can_be_chosen():
         ({"width": 0}, {}, ValueError, "`width` is 0"),
         ({"shared_width": -1}, {}, ValueError, "`shared_width` is -1"),
         ({"capacity_factor": 0}, {}, ValueError, "`capacity_factor` is 0"),
+        ({"param_dtype": jnp.int32}, {}, TypeError, "`param_dtype` is int32"),
         ({"router": SoftmaxRouter}, {}, TypeError, r"such as `SoftmaxRouter\(\)`"),
         ({"router": GroupLimitedRouter(num_groups=5)}, {}, ValueError, "choose 3 of 16"),
         ({}, {"x": normal(4, 7)}, ValueError, r"\(4, 7\), but must be \[..., 8\]"),

@@ -95,10 +95,43 @@ def test_an_optimiser_of_several_layers_needs_its_model():
     with pytest.raises(ValueError, match="Pass the module that it was made for as `model`"):
         layer.rebalance(SECOND, optimizer)
     with pytest.raises(ValueError, match="`model` does not hold this layer"):
-        layer.rebalance(SECOND, optimizer, model=model.layers[1])
-    with pytest.raises(ValueError, match="It was not made for `model`"):
+        layer.rebalance(SECOND, optimizer, model=Model(layer.group, placement=FIRST))
+    with pytest.raises(ValueError, match="`model` has none there"):
         layer.rebalance(SECOND, optimizer, model=layer)
     np.testing.assert_array_equal(layer.placement, FIRST)
+
+
+def test_a_frozen_layer_moves_no_other_s_state_and_an_average_follows():
+    model = Model(make_group(make_mesh(ep=2), num_experts=8), placement=FIRST)
+    frozen, trained = model.layers
+    rule = optax.ema(0.5)._replace(init=lambda params: params)  # Its state is the parameters.
+    optimizer = nnx.Optimizer(model, rule, wrt=nnx.All(nnx.Param, nnx.PathContains(1)))
+    holders = [optimizer, average := nnx.EMA(model, 0.9, only=nnx.Param)]
+    with pytest.raises(ValueError, match="as `model`"):
+        frozen.rebalance(SECOND, optimizer)
+    for layer, placement in ((frozen, SECOND), (trained, FIRST[::-1])):
+        layer.rebalance(placement, holders, model=model)
+    assert_close(optimizer.opt_state["layers"][1], nnx.state(trained, nnx.Param), tolerance=0)
+    assert_close(average.params, nnx.state(model, nnx.Param), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        (optax.flatten(optax.adam(1)), "without `optax.flatten`"),
+        (optax.scale_by_lbfgs(3), r"shape \(3, 14, "),
+        (optax.adafactor(1, min_dim_size_to_factor=2), r"shape \(14, 20\)"),
+    ],
+    ids=["flat", "slots second", "as many slots as the width"],
+)
+def test_state_whose_slots_cannot_be_found_is_refused(rule, words):
+    first = balance.place(np.ones(8), num_ranks=2, slots_per_rank=7)
+    layer = MoE(
+        make_group(make_mesh(ep=2), num_experts=14), WIDTH, placement=first, rngs=nnx.Rngs(0)
+    )
+    with pytest.raises(ValueError, match=words):
+        layer.rebalance(first[::-1], nnx.Optimizer(layer, rule, wrt=nnx.Param))
+    np.testing.assert_array_equal(layer.placement, first)
 
 
 def test_a_checkpoint_holds_its_placement_and_opens_on_other_ranks(tmp_path):
@@ -110,10 +143,10 @@ def test_a_checkpoint_holds_its_placement_and_opens_on_other_ranks(tmp_path):
     layer = make(2, 4, seed=0)
     layer.rebalance(SECOND)
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "layer", nnx.to_pure_dict(nnx.state(layer)))
+        checkpointer.save(tmp_path / "layer", nnx.state(layer))
         checkpointer.wait_until_finished()
         as_many, more = make(4, 2, seed=1), make(5, 2, seed=2)
-        target = nnx.to_pure_dict(nnx.state(as_many))
+        target = nnx.state(as_many)
         nnx.update(as_many, checkpointer.restore(tmp_path / "layer", target))
         more.load(checkpointer.restore(tmp_path / "layer"))
     np.testing.assert_array_equal(as_many.placement, SECOND.reshape(4, 2))
