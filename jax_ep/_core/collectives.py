@@ -1,6 +1,7 @@
-"""JAX's tiled collectives, which refuse a mesh axis that its types leave out."""
+"""JAX's collectives, which refuse a mesh axis that its types leave out."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 from jax import lax
@@ -18,3 +19,13 @@ def all_gather(x: jax.Array, axes: Axes, *, axis: int = 0, to: str = "varying") 
 def all_to_all(x: jax.Array, axes: Axes) -> jax.Array:
     axes = typed_axes(axes)
     return lax.all_to_all(x, axes, 0, 0, tiled=True) if axes else x
+
+
+def psum(tree: Any, axes: Axes) -> Any:
+    axes = typed_axes(axes)
+    return lax.psum(tree, axes) if axes else tree
+
+
+def pmax(x: jax.Array, axes: Axes) -> jax.Array:
+    axes = typed_axes(axes)
+    return lax.pmax(x, axes) if axes else x

@@ -17,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jax_ep._core.checks import as_expert_ids, positive_int
+from jax_ep._core.collectives import pmax
 from jax_ep._core.config import make_sizes
 from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
 from jax_ep._core.vmap import loop_in_step, one_by_one
@@ -184,7 +185,7 @@ def _most_on_any_rank(rounds: jax.Array, group: Group) -> jax.Array:
         rounds = jnp.where(heard > 1, heard, 1).max().astype(jnp.int32)
     else:
         axes += config.axis_name
-    return jnp.maximum(lax.pmax(rounds, tuple(axes)) if axes else rounds, 1)
+    return jnp.maximum(pmax(rounds, tuple(axes)), 1)
 
 
 def _tell_every_rank(value: jax.Array, group: Group) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ep._core.collectives import pmax, psum
 from jax_ep._experts.mlp import GatedMLP
 from jax_ep._experts.weights import BlockScaled, Experts
 from jax_ep._layers.expert_mlp import default_capacity, run_experts
@@ -74,9 +75,9 @@ def forward(
     )
     if layer.shared_width:
         y += mlp.shared(_weights_of(arrays, "shared_"), x)
-    rounds = lax.pmax(rounds, tuple(dict.fromkeys(token_axes + config.axis_name)))
+    rounds = pmax(rounds, tuple(dict.fromkeys(token_axes + config.axis_name)))
     routing = Routing(ids, jnp.where(ids == -1, 0, weights), logits, rounds)
-    return lax.psum(y, layer._tensor), _stats(ids, probabilities, mask, token_axes), routing
+    return psum(y, layer._tensor), _stats(ids, probabilities, mask, token_axes), routing
 
 
 def _for_use(layer: Options, group: Group, shards: Arrays, placement: jax.Array | None) -> Arrays:
@@ -118,6 +119,6 @@ def _stats(ids: jax.Array, probabilities: jax.Array, mask: jax.Array, axes: Axes
     experts = probabilities.shape[1]
     loads = (ids[:, :, None] == jnp.arange(experts)).sum((0, 1), dtype=jnp.int32)
     mass = jnp.where(mask, probabilities, 0).sum(0)
-    loads, mass, tokens = lax.psum((loads, mass, mask.sum()), axes)
+    loads, mass, tokens = psum((loads, mass, mask.sum()), axes)
     shares = loads / jnp.maximum(loads.sum(), 1)
     return Stats(experts * (shares * mass).sum() / jnp.maximum(tokens, 1), loads)

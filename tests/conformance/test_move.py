@@ -41,7 +41,7 @@ def test_random_moves_and_their_derivatives_match_numpy(ranks, transport):
 
 
 @pytest.mark.ranks(2, setups=[Setup()])
-def test_every_dtype_moves_bit_for_bit(ranks, transport):
+def test_nibbles_and_every_other_dtype_move_bit_for_bit(ranks, transport):
     group = ranks.group(num_experts=2, top_k=1, hidden=8, max_tokens=4)
     old, new = np.array([[0, 1], [2, 3]]), np.array([[0, 3, 1], [-1, 2, 0]])
     halves = ranks.random.integers(2**16, size=(2, 2, 4096), dtype=np.uint16)
