@@ -10,7 +10,11 @@ load("//bazel:defs.bzl", "pytest_test")
 ]
 
 # LLVM takes longer to optimise these tests' programs than they run.
-QUICKLY = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "OPENBLAS_NUM_THREADS": "1"}
+QUICKLY = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "XLA_FLAGS": "--xla_cpu_parallel_codegen_split_count=1",
+}
 
 pytest_test(
     name = "conformance_test",
