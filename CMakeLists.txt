@@ -4,7 +4,7 @@ project(jax_ep LANGUAGES NONE)
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/bazel/probe_env.py
                 OUTPUT_VARIABLE found COMMAND_ERROR_IS_FATAL ANY)
-foreach(name nvcc why_no_cuda jaxlib nanobind nvshmem architectures)
+foreach(name nvcc why_no_cuda jaxlib nanobind nvshmem cutlass why_no_hopper architectures)
   string(JSON ${name} GET "${found}" ${name})
 endforeach()
 
@@ -25,6 +25,7 @@ find_package(nanobind CONFIG REQUIRED PATHS ${nanobind}/cmake NO_DEFAULT_PATH)
 
 # As in csrc/BUILD, the folders are the list of sources.
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cu csrc/runtime/*.cc csrc/testing/*.cc)
+list(FILTER engine_sources EXCLUDE REGEX "/csrc/experts/[^/]*$")
 file(GLOB module_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/python/*.cc)
 # With a static runtime and no link to libcuda, the module loads on a machine with no driver.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
@@ -45,6 +46,19 @@ nanobind_add_module(_cuda NOMINSIZE STABLE_ABI ${module_sources})
 target_include_directories(_cuda SYSTEM PRIVATE ${jaxlib}/include)
 target_link_libraries(_cuda PRIVATE engine)
 install(TARGETS _cuda LIBRARY DESTINATION jax_ep)
+
+if(cutlass)
+  file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/experts/*.cu csrc/experts/*.cc)
+  nanobind_add_module(_hopper NOMINSIZE STABLE_ABI ${hopper_sources} csrc/runtime/device.cc)
+  set_target_properties(_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_VISIBILITY_PRESET hidden)
+  target_include_directories(_hopper PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(_hopper SYSTEM PRIVATE
+    ${cutlass}/include ${jaxlib}/include ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(_hopper PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  install(TARGETS _hopper LIBRARY DESTINATION jax_ep)
+else()
+  message(STATUS "jax_ep: building WITHOUT the experts' kernels for Hopper (${why_no_hopper})")
+endif()
 
 if(NOT SKBUILD)
   foreach(test streams_test threads_test)

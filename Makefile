@@ -12,6 +12,7 @@ GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU ')
 CUDA := $(shell $(PYTHON) bazel/probe_env.py --cuda-major)
 NVSHMEM := $(shell $(PYTHON) bazel/probe_env.py --nvshmem)
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+CUTLASS := $(shell $(PYTHON) bazel/probe_env.py --cutlass)
 ARCHS := $(shell $(PYTHON) bazel/probe_env.py --local-architectures)
 # On a GPU, JAX's CUDA plugin. Without one, only what the module needs in order to load.
 RUNTIME := $(if $(filter 0,$(GPUS)),-e '.[test]' $(NVSHMEM),-e '.[test,cuda$(or $(CUDA),$(DRIVER))]')
@@ -36,6 +37,7 @@ test: $(VENV)/installed
 
 test-gpu test-gpu-quick: $(VENV)/installed
 	$(if $(OFFLINE),,$(VENV)/bin/pip install -q nanobind cmake flax optax)
+	$(if $(OFFLINE),,$(VENV)/bin/pip install -q --no-deps $(CUTLASS))
 	PATH="$(abspath $(VENV))/bin:$$PATH" tests/gpu/run.sh build $(if $(filter %-quick,$@),quick,test)
 
 wheel:
@@ -92,5 +94,6 @@ endif
 .tools/bazel/installed: pyproject.toml
 	micromamba create -q -y -p $(CURDIR)/.tools/bazel -c conda-forge bazel=7.7.1 python=3.12 pip
 	JAX_EP_CUDA=off .tools/bazel/bin/pip install -q --no-compile '.[test]' nanobind $(NVSHMEM)
+	.tools/bazel/bin/pip install -q --no-compile --no-deps $(CUTLASS)
 	.tools/bazel/bin/pip uninstall -q -y jax_ep
 	touch $@

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from probe_env import find_toolkit
+from probe_env import CUTLASS_REQUIREMENT, builds_for_hopper, find_toolkit
 from scikit_build_core import build
 from scikit_build_core.build import *  # noqa: F403
 
@@ -16,6 +16,8 @@ def _native_requirements() -> list[str]:
     requirements = ["nanobind>=2.9,<4", "jaxlib==0.10.2"]
     if "NVSHMEM_HOME" not in os.environ:
         requirements.append(toolkit.nvshmem_requirement)
+    if builds_for_hopper() and "CUTLASS_HOME" not in os.environ:
+        requirements.append(CUTLASS_REQUIREMENT)
     return requirements
 
 

@@ -1,25 +1,40 @@
 """Build macros."""
 
-load("@deps//:config.bzl", "ARCHITECTURES", "NVCC", "NVSHMEM", "PYTHON")
+load("@deps//:config.bzl", "ARCHITECTURES", "CUTLASS", "NVCC", "NVSHMEM", "PYTHON")
 
 HAS_CUDA = bool(NVCC)
+HAS_HOPPER = bool(CUTLASS)
 CUDA_ONLY = [] if HAS_CUDA else ["@platforms//:incompatible"]
 
-def cuda_library(name, srcs, hdrs, deps):
-    """Compiles with nvcc, and links the device code with NVSHMEM's. `hdrs` has all of ours."""
-    nvcc = "%s -std=c++20 -O3 -Xcompiler -fPIC,-fvisibility=hidden" % NVCC
-    for arch in ARCHITECTURES.split(","):
-        nvcc += " -gencode arch=compute_%s,code=sm_%s" % (arch, arch)
-    flags = "-rdc=true -maxrregcount=64 --expt-relaxed-constexpr -I. -isystem %s/include" % NVSHMEM
+_NVCC = "%s -std=c++20 -O3 -Xcompiler -fPIC,-fvisibility=hidden" % NVCC
+
+def _for_architectures(architectures):
+    return _NVCC + "".join([" -gencode arch=compute_%s,code=sm_%s" % (a, a) for a in architectures])
+
+def _compile(nvcc, srcs, hdrs, compatible_with):
+    """Returns the objects. `hdrs` has all of ours."""
     objects = [src + ".pic.o" for src in srcs]
     for src, out in zip(srcs, objects):
         native.genrule(
             name = src + "_object",
             srcs = [src] + hdrs,
             outs = [out],
-            cmd = "%s %s -c $(location %s) -o $@" % (nvcc, flags, src),
-            target_compatible_with = CUDA_ONLY,
+            cmd = "%s --expt-relaxed-constexpr -I. -c $(location %s) -o $@" % (nvcc, src),
+            target_compatible_with = compatible_with,
         )
+    return objects
+
+def hopper_library(name, srcs, hdrs, deps):
+    """Compiles with nvcc and CUTLASS, for the instructions that only Hopper has."""
+    nvcc = "%s -DNDEBUG -isystem %s/include" % (_for_architectures(["90a"]), CUTLASS)
+    objects = _compile(nvcc, srcs, hdrs, [] if HAS_HOPPER else ["@platforms//:incompatible"])
+    native.cc_library(name = name, srcs = objects, hdrs = hdrs, deps = deps, linkstatic = True)
+
+def cuda_library(name, srcs, hdrs, deps):
+    """Compiles with nvcc, and links the device code with NVSHMEM's."""
+    nvcc = _for_architectures(ARCHITECTURES.split(","))
+    flags = " -rdc=true -maxrregcount=64 -isystem %s/include" % NVSHMEM
+    objects = _compile(nvcc + flags, srcs, hdrs, CUDA_ONLY)
     native.genrule(
         name = name + "_device_link",
         srcs = objects,

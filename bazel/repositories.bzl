@@ -15,15 +15,17 @@ def _local_deps_impl(ctx):
         for package in ("cuda", "nvshmem"):
             for folder in ("include", "lib"):
                 ctx.symlink("%s/%s" % (found[package], folder), "%s/%s" % (package, folder))
+        if found["why_no_hopper"]:
+            print("jax_ep: building WITHOUT the experts' kernels for Hopper (%s)" % found["why_no_hopper"])  # buildifier: disable=print
     else:
         print("jax_ep: building WITHOUT CUDA (%s)" % found["why_no_cuda"])  # buildifier: disable=print
     ctx.file("BUILD", ctx.read(Label("//bazel:deps.BUILD")))
-    names = ("python", "nvcc", "nvshmem", "architectures")
+    names = ("python", "nvcc", "nvshmem", "cutlass", "architectures")
     ctx.file("config.bzl", "".join(["%s = %r\n" % (name.upper(), found[name]) for name in names]))
 
 _local_deps = repository_rule(
     _local_deps_impl,
-    environ = ["PATH", "JAX_EP_PYTHON", "JAX_EP_CUDA", "JAX_EP_CUDA_ARCHS", "CUDA_HOME", "NVSHMEM_HOME"],
+    environ = ["PATH", "JAX_EP_PYTHON", "JAX_EP_CUDA", "JAX_EP_CUDA_ARCHS", "CUDA_HOME", "NVSHMEM_HOME", "CUTLASS_HOME"],
     local = True,
 )
 

@@ -26,6 +26,10 @@ export LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,libstdc++.a"
 export CMAKE_CUDA_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache
 export CCACHE_DIR="$tools/cache"
 
+python -m pip install -q --upgrade --no-deps --no-compile --target "$tools/cutlass" \
+  "$(python bazel/probe_env.py --cutlass)"
+export CUTLASS_HOME="$tools/cutlass/cutlass_library/source"
+
 for major; do
   case $major in
     12) nvcc=12.9 ;;

@@ -1,8 +1,8 @@
-load("//bazel:defs.bzl", "cuda_library")
+load("//bazel:defs.bzl", "cuda_library", "hopper_library")
 
 package(default_visibility = ["//visibility:public"])
 
-PROTOCOL = glob(["wire/*.h", "protocol/*.h"]) + ["//jax_ep:_core/constants.h"]
+PROTOCOL = glob(["wire/*.h", "protocol/*.h", "experts/tiles.h"]) + ["//jax_ep:_core/constants.h"]
 
 # Plain C++: no CUDA, NVSHMEM or XLA.
 cc_library(
@@ -12,8 +12,8 @@ cc_library(
 
 cuda_library(
     name = "kernels",
-    srcs = glob(["**/*.cu"]),
-    hdrs = PROTOCOL + glob(["transport/*.h", "kernels/*.h", "testing/simulated_network.h", "**/*.cuh"]),
+    srcs = glob(["**/*.cu"], exclude = ["experts/*"]),
+    hdrs = PROTOCOL + glob(["transport/*.h", "kernels/*.h", "testing/simulated_network.h", "**/*.cuh"], exclude = ["experts/*"]),
     deps = ["@deps//:nvshmem_libs"],
 )
 
@@ -42,5 +42,20 @@ cc_library(
     name = "python",
     srcs = glob(["python/*"]),
     deps = [":ffi", ":testing", "@deps//:nanobind_lib"],
+    alwayslink = True,
+)
+
+hopper_library(
+    name = "expert_kernels",
+    srcs = glob(["experts/*.cu"]),
+    hdrs = glob(["experts/*.h", "experts/*.cuh"]) +
+           ["kernels/common/fp8.cuh", "runtime/device.h", "wire/shape.h", "//jax_ep:_core/constants.h"],
+    deps = ["@deps//:cudart"],
+)
+
+cc_library(
+    name = "experts",
+    srcs = glob(["experts/*.cc"]) + ["runtime/device.cc"],
+    deps = [":expert_kernels", "@deps//:nanobind_lib", "@deps//:xla_ffi_headers"],
     alwayslink = True,
 )

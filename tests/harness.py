@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,13 @@ from jax_ep._runtime.rendezvous import Rendezvous
 # The GPU suite runs the conformance tests in jobs of these sizes.
 JOB_SIZES = (1, 2, 3, 8, 6, 16)
 FIELDS = ("counts", "group_sizes", "rows_needed", "num_dropped", "num_invalid")
+
+
+def assert_path(lowered, suits_hopper=True):
+    """On Hopper, a build without the experts' kernels fails here."""
+    is_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    found = set(re.findall(r"jax_ep_gemm_(hopper|loops)", lowered.as_text(debug_info=True)))
+    assert found == {"hopper" if is_hopper and suits_hopper else "loops"}
 
 
 def on_gpu():

@@ -13,6 +13,9 @@ inline constexpr int kMaxSlotBytes = 16384;
 inline constexpr int kMaxParts = 4;      // Of a packed row.
 inline constexpr int kScaleBlock = 128;  // FP8 values that share a scale.
 
+// Each run of this many of an expert's columns adds a term to the gradient of a router's weight.
+inline constexpr int kColumnsPerTerm = 128;
+
 inline constexpr int kRowPipeSlots = 8;
 inline constexpr int kMaxRoundTokens = 32;  // RoundTokens has a bit for each.
 

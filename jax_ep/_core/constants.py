@@ -15,6 +15,7 @@ MIN_SLOT_BYTES = _VALUES["kMinSlotBytes"]
 MAX_SLOT_BYTES = _VALUES["kMaxSlotBytes"]
 MAX_PARTS = _VALUES["kMaxParts"]
 SCALE_BLOCK = _VALUES["kScaleBlock"]
+COLUMNS_PER_TERM = _VALUES["kColumnsPerTerm"]
 
 ROW_PIPE_SLOTS = _VALUES["kRowPipeSlots"]
 MAX_ROUND_TOKENS = _VALUES["kMaxRoundTokens"]

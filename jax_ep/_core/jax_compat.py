@@ -12,7 +12,6 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 # Older versions ignore the collective stream's annotation, or mostly gain nothing from it.
 OVERLAPS_CUSTOM_CALLS = jax.__version_info__ >= (0, 12, 1)
-HAS_PALLAS_TRITON = jax.__version_info__ < (0, 12, 2)
 TAKES_CERTIFICATES = min(jax.__version_info__, jaxlib.version.__version_info__) >= (0, 11, 2)
 
 

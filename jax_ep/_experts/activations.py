@@ -27,13 +27,34 @@ class ClampedSwiGLU:
                 raise ValueError(f"`{name}` is {value!r}, but must be a finite number above 0.")
 
     def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
-        gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        # A value at the limit keeps its whole gradient, as in PyTorch. `jnp.clip` would halve it.
+        gate = jnp.where(gate > self.limit, self.limit, gate)
+        up = jnp.where(abs(up) > self.limit, jnp.sign(up) * self.limit, up)
         return gate * jax.nn.sigmoid(self.alpha * gate) * (up + 1)
 
 
 Activation = Callable[[jax.Array], jax.Array] | ClampedSwiGLU
 
 
-def activate(activation: Activation, gate_up: jax.Array) -> jax.Array:
-    gate, up = jnp.split(gate_up, 2, axis=-1)
-    return activation(gate, up) if isinstance(activation, ClampedSwiGLU) else activation(gate) * up
+@dataclasses.dataclass(frozen=True)
+class Gating:
+    """A router's weight scales a row before or after the activation, where the row is narrow.
+
+    That is the same as scaling the expert's input or its output. But it takes no pass over
+    [rows, H], and the weight's gradient needs no output saved.
+    """
+
+    activation: Activation = jax.nn.silu
+    weigh_inputs: bool = False
+
+    def before(self, weights: jax.Array) -> jax.Array:
+        return weights if self.weigh_inputs else jnp.ones_like(weights)
+
+    def after(self, weights: jax.Array) -> jax.Array:
+        return jnp.ones_like(weights) if self.weigh_inputs else weights
+
+    def activate(self, gate_up: jax.Array) -> jax.Array:
+        gate, up = jnp.split(gate_up, 2, axis=-1)
+        if isinstance(self.activation, ClampedSwiGLU):
+            return self.activation(gate, up)
+        return self.activation(gate) * up

@@ -1,4 +1,4 @@
-"""The gated MLP on rows that lie by expert."""
+"""The gated MLP on rows that lie by expert, for any activation and GEMM. JAX differentiates it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_ep._core import fp8
 from jax_ep._core.checks import flag
+from jax_ep._core.constants import VECTOR_BYTES
 from jax_ep._core.jax_compat import stage_axes
 from jax_ep._experts import gemm
-from jax_ep._experts.activations import Activation, activate
+from jax_ep._experts.activations import Gating
 from jax_ep._experts.weights import BlockScaled, Experts, widened
 
 GroupedGemm = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -20,14 +21,7 @@ GroupedGemm = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class GatedMLP:
-    """A router's weight scales a row between the two products, where the row is narrow.
-
-    That is the same as scaling the input or the output. But it takes no pass over [rows, H], and
-    the weight's gradient needs no output saved.
-    """
-
-    activation: Activation = jax.nn.silu
-    weigh_inputs: bool = False
+    gating: Gating
     grouped_gemm: GroupedGemm = gemm.grouped_gemm
 
     @property
@@ -39,23 +33,16 @@ class GatedMLP:
         self, experts: Experts, rows: jax.Array, sizes: jax.Array, weights: jax.Array
     ) -> jax.Array:
         """For FP8 kernels the rows come quantised, as the wire leaves them."""
-        weights, dtype = weights[:, None], rows.dtype
-
-        def bias_of_each_row(bias: jax.Array, factor: jax.Array) -> jax.Array:
-            # As a product, its gradient is a sum in a fixed order. A gather's would use atomics.
-            return gemm.grouped_gemm(factor.astype(dtype), bias[:, None], sizes)
+        dtype = rows.dtype
 
         def finish(projected: jax.Array) -> jax.Array:
-            ones = jnp.ones_like(weights)
-            before, after = (weights, ones) if self.weigh_inputs else (ones, weights)
-            gate_up = before * projected.astype(jnp.float32)
-            if experts.gate_up_bias is not None:
-                gate_up += bias_of_each_row(experts.gate_up_bias, ones)
-            inner = after * _for_product(activate(self.activation, gate_up), experts.down)
+            activated = self.activated(projected, sizes, weights, experts.gate_up_bias)
+            after = self.gating.after(weights)
+            inner = after[:, None] * _for_product(activated, experts.down)
             y = self.grouped_gemm(inner.astype(dtype), widened(experts.down, dtype), sizes)
-            return (
-                y if experts.down_bias is None else y + bias_of_each_row(experts.down_bias, after)
-            )
+            if experts.down_bias is not None:
+                y += bias_of_each_row(experts.down_bias, after, sizes)
+            return y
 
         projected = self.grouped_gemm(rows, widened(experts.gate_up, dtype), sizes)
         # Only the first product is saved, and the second is not computed again. But under `vmap`
@@ -63,11 +50,27 @@ class GatedMLP:
         rest = finish if stage_axes().spmd else jax.checkpoint(finish)
         return rest(checkpoint_name(projected, "jax_ep.gate_up"))
 
+    def activated(
+        self, projected: jax.Array, sizes: jax.Array, weights: jax.Array, bias: jax.Array | None
+    ) -> jax.Array:
+        """In float32, and before any weight on the output."""
+        gate_up = self.gating.before(weights)[:, None] * projected.astype(jnp.float32)
+        if bias is not None:
+            gate_up += bias_of_each_row(bias, jnp.ones_like(weights), sizes)
+        return self.gating.activate(gate_up)
+
     def shared(self, expert: Experts, x: jax.Array) -> jax.Array:
         """One expert on all tokens, unweighted."""
         gate_up = _for_product(x, expert.gate_up) @ widened(expert.gate_up, x.dtype)
-        inner = _for_product(activate(self.activation, gate_up.astype(jnp.float32)), expert.down)
+        inner = _for_product(self.gating.activate(gate_up.astype(jnp.float32)), expert.down)
         return inner.astype(x.dtype) @ widened(expert.down, x.dtype)
+
+
+def bias_of_each_row(bias: jax.Array, factors: jax.Array, sizes: jax.Array) -> jax.Array:
+    """As a product, its gradient is a sum in a fixed order. A gather's would use atomics."""
+    padding = 0, VECTOR_BYTES // bias.dtype.itemsize - 1  # To a depth that the kernels take.
+    rows = jnp.pad(factors.astype(bias.dtype)[:, None], [(0, 0), padding])
+    return gemm.grouped_gemm(rows, jnp.pad(bias[:, None], [(0, 0), padding, (0, 0)]), sizes)
 
 
 def check_mlp(activation: Any, weigh_inputs: Any, grouped_gemm: Any) -> None:

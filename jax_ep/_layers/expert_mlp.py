@@ -13,10 +13,11 @@ from jax_ep._core.checks import as_expert_ids, as_summable, flag, one_of
 from jax_ep._core.collectives import Axes, all_gather
 from jax_ep._core.config import Config
 from jax_ep._core.jax_compat import checks_varying_axes, typed_axes, vary_together, varying_axes
-from jax_ep._experts import gemm
-from jax_ep._experts.activations import Activation
+from jax_ep._experts import fused, gemm
+from jax_ep._experts.activations import Activation, Gating
 from jax_ep._experts.mlp import GatedMLP, GroupedGemm, check_mlp
 from jax_ep._experts.weights import BlockScaled, Experts, as_experts
+from jax_ep._layers.fused_round import fused_round
 from jax_ep._layers.rounds import in_rounds
 from jax_ep._ops import api
 from jax_ep._ops.group import Group, backend_for_call
@@ -72,7 +73,7 @@ def expert_mlp(
     given = Experts(gate_up, down, gate_up_bias, down_bias)
     experts = as_experts(given, config.num_local_experts, batch[0])
     check_mlp(activation, weigh_inputs, grouped_gemm)
-    mlp = GatedMLP(activation, weigh_inputs, grouped_gemm)
+    mlp = GatedMLP(Gating(activation, weigh_inputs), grouped_gemm)
 
     def run(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
         rows = default_capacity(ids.size, config) if capacity is None else capacity
@@ -108,6 +109,8 @@ def run_experts(
     x, weights = vary_together([x, weights.astype(jnp.float32)], varying_axes(experts))
 
     def one_round(experts: Experts, plan: Plan) -> jax.Array:
+        if fused.fits(mlp, experts):
+            return fused_round(mlp.gating, wire, x, weights, experts, plan)
         rows = api.dispatch(x, plan, wire=wire, zero_tail=not mlp.ignores_tail)
         by_row = checkpoint_name(api.dispatch_weights(weights, plan), "jax_ep.weights")
         rows = checkpoint_name(rows, "jax_ep.rows")

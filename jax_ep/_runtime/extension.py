@@ -1,4 +1,4 @@
-"""Loads the CUDA module and registers its handlers."""
+"""Loads the CUDA modules and registers their handlers."""
 
 import contextlib
 import ctypes
@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 _MODULE = "jax_ep._cuda"
+_HOPPER_MODULE = "jax_ep._hopper"
 _NVSHMEM = "libnvshmem_host.so.3"
 
 
@@ -35,7 +36,21 @@ def load() -> Any:
             f"jax_ep's CUDA module did not load: {error}. Install the extra for your CUDA version, "
             "`jax_ep[cuda12]` or `jax_ep[cuda13]`."
         ) from error
+    _register_handlers(module)
+    return module
 
+
+def has_hopper_kernels() -> bool:
+    """Whether the experts' kernels were built."""
+    return importlib.util.find_spec(_HOPPER_MODULE) is not None
+
+
+@functools.cache
+def load_hopper_kernels() -> None:
+    _register_handlers(importlib.import_module(_HOPPER_MODULE))
+
+
+def _register_handlers(module: Any) -> None:
     # Registering handlers that are newer than jaxlib would stop its GPU back end from starting.
     if module.ffi_version > (running := _jaxlib_ffi_version()):
         raise RuntimeError(
@@ -44,7 +59,6 @@ def load() -> Any:
         )
     for name, handler in module.ffi_handlers().items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
-    return module
 
 
 def _load_nvshmem() -> None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ep._core.collectives import pmax, psum
+from jax_ep._experts.activations import Gating
 from jax_ep._experts.mlp import GatedMLP
 from jax_ep._experts.weights import BlockScaled, Experts
 from jax_ep._layers.expert_mlp import default_capacity, run_experts
@@ -67,7 +68,7 @@ def forward(
     ids, weights, probabilities = _choose(layer, logits, arrays["router_bias"], tokens)
     ids = jnp.where(mask, ids, -1)
 
-    mlp = GatedMLP(layer.activation, layer.weigh_inputs, layer.grouped_gemm)
+    mlp = GatedMLP(Gating(layer.activation, layer.weigh_inputs), layer.grouped_gemm)
     slots = ids if placement is None else route(ids, placement, group)
     capacity = default_capacity(ids.size, config, layer.capacity_factor)
     y, rounds = run_experts(

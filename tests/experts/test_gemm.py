@@ -1,64 +1,48 @@
-"""The grouped GEMM against NumPy. Without a GPU, Pallas interprets the kernels."""
+"""The grouped GEMM against NumPy."""
 
-import functools
 import re
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from commands import run
-from harness import on_gpu
+from harness import assert_path
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 from jax_ep import grouped_gemm
-from jax_ep._core.jax_compat import HAS_PALLAS_TRITON
-from jax_ep._experts.gemm import loops
 
-ROWS, DEPTH, WIDTH = 300, 72, 136  # No tile divides any of them.
+WIDTH = 136
 SIZES = [[130, 0, 1, 140], [0, 0, 0, 300], [0, 0, 0, 0], [128, 128, 0, 0], [3, 0, 2, 290]]
 
 
-def through_autodiff(rows, kernels, sizes, cotangent):
-    y, pull_back = jax.vjp(lambda *xs: grouped_gemm(*xs, sizes), rows, kernels)
-    return y, *pull_back(cotangent)
+@jax.jit
+def products(*operands):
+    def with_gradients(rows, kernels, sizes, cotangent):
+        y, pull_back = jax.vjp(lambda *xs: grouped_gemm(*xs, sizes), rows, kernels)
+        return y, *pull_back(cotangent)
 
-
-def three_products(module, rows, kernels, sizes, cotangent, **options):
-    return (
-        module.multiply(rows, kernels, sizes, **options),
-        module.multiply(cotangent, kernels, sizes, transposed=True, **options),
-        module.sum_outer_products(rows, cotangent, sizes, **options),
-    )
-
-
-def kernels_alone(*operands):
-    if not HAS_PALLAS_TRITON:
-        pytest.skip("this jax has no Triton back end")
-    from jax_ep._experts.gemm import pallas
-
-    return three_products(pallas, *operands, interpret=not on_gpu())
-
-
-def loops_alone(*operands):
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("ep",))
-    products = functools.partial(three_products, loops)
-    return jax.shard_map(products, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))(*operands)
+    return jax.shard_map(with_gradients, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))(*operands)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "depth"), [(jnp.bfloat16, DEPTH), (jnp.float32, DEPTH), (jnp.float16, 1)]
+    ("dtype", "depth", "scale", "suits_hopper"),
+    [
+        (jnp.bfloat16, 72, 1, True),
+        (jnp.float32, 72, 1, False),
+        (jnp.float16, 1, 1, False),
+        pytest.param(jnp.float16, 8, 1, True, marks=pytest.mark.kernels),
+        pytest.param(jnp.bfloat16, 776, 17, True, marks=pytest.mark.kernels),
+    ],
 )
-@pytest.mark.parametrize("products", [through_autodiff, kernels_alone, loops_alone])
-def test_products_are_exact_whatever_the_tail_holds(products, dtype, depth):
-    """A bias is a product of depth 1."""
-    random, program = np.random.default_rng(0), jax.jit(products)
-    for sizes in SIZES:
+def test_products_are_exact_whatever_the_tail_holds(dtype, depth, scale, suits_hopper):
+    """No tile divides any axis."""
+    random, length, width = np.random.default_rng(0), 300 * scale, WIDTH * min(scale, 9)
+    for sizes in scale * np.array(SIZES):
         rows, kernels, cotangent = (
             random.choice([-1.0, 1.0, 2.0], shape)
-            for shape in ((ROWS, depth), (len(sizes), depth, WIDTH), (ROWS, WIDTH))
+            for shape in ((length, depth), (len(sizes), depth, width), (length, width))
         )
         expected = np.zeros_like(cotangent), np.zeros_like(rows), np.zeros_like(kernels)
         for group, end in enumerate(np.cumsum(sizes)):
@@ -69,10 +53,17 @@ def test_products_are_exact_whatever_the_tail_holds(products, dtype, depth):
         rows[sum(sizes) :] = cotangent[sum(sizes) :] = np.nan
 
         rows, kernels, cotangent = (x.astype(dtype) for x in (rows, kernels, cotangent))
-        results = program(rows, kernels, np.int32(sizes), cotangent)
-        for found, wanted in zip(results, expected, strict=True):
+        operands = rows, kernels, np.int32(sizes), cotangent
+        for found, wanted in zip(products(*operands), expected, strict=True):
             assert found.dtype == dtype
-            np.testing.assert_array_equal(found, wanted.astype(dtype))
+            np.testing.assert_array_equal(np.float32(found), np.float32(wanted.astype(dtype)))
+    assert_path(products.lower(*operands), suits_hopper)
+
+
+def test_a_negative_size_counts_as_none_and_groups_end_with_the_rows():
+    kernels = np.arange(1, 5, dtype=np.float16)[:, None, None] * np.eye(8, dtype=np.float16)
+    y = grouped_gemm(np.ones((5, 8), np.float16), kernels, np.int32([2, -7, 2**31 - 1, 2**31 - 1]))
+    np.testing.assert_array_equal(y[:, 0], [1, 1, 3, 3, 3])
 
 
 def small(*leading):
@@ -153,11 +144,3 @@ def test_the_program_keeps_the_precision_and_names_the_path():
 def test_wrong_operands_are_refused(change, error, words):
     with pytest.raises(error, match=re.escape(words)):
         grouped_gemm(*(dict(enumerate(small())) | change).values())
-
-
-@pytest.mark.gpu
-@pytest.mark.quick
-def test_on_the_gpu():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    output = run([*command, "-k", "not kernels_alone"], JAX_PLATFORMS="cuda")
-    assert re.search(r"^\d+ passed, \d+ deselected", output, re.MULTILINE)

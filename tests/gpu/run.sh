@@ -1,6 +1,6 @@
 #!/bin/sh
 # Builds, tests and times on this machine's GPU. It needs no network: the Python on PATH must have
-# jax with CUDA, NVSHMEM, nanobind, cmake, flax, optax and the `test` extra.
+# jax with CUDA, NVSHMEM, CUTLASS, nanobind, cmake, flax, optax and the `test` extra.
 # Usage: tests/gpu/run.sh [build] [quick] [test] [bench]   (by default, all but quick)
 # `pytest -m gpu -s -k throughput-8` runs one job and shows its progress.
 set -eu
@@ -14,7 +14,7 @@ build() {
   JAX_EP_CUDA=on JAX_EP_CUDA_ARCHS="$(python3 bazel/probe_env.py --local-architectures)" \
     cmake -S . -B build/gpu -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(command -v python3)"
   cmake --build build/gpu --parallel "$(nproc)"
-  cp build/gpu/_cuda.*.so jax_ep/
+  cp build/gpu/_*.so jax_ep/
 }
 
 # The jobs mostly compile, so several share the GPU. Each has an MPS daemon of its own.

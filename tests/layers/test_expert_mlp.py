@@ -174,9 +174,8 @@ def test_what_the_backward_pass_keeps(names, rows, products):
         return y, pull_back(x)
 
     def count(jaxpr):
-        own = sum(
-            e.primitive.name in ("jax_ep_multiply", "jax_ep_sum_outer_products") for e in jaxpr.eqns
-        )
+        names = "activate", "project", "pull_back", "sum_outer_products"
+        own = sum(e.primitive.name.removeprefix("jax_ep_") in names for e in jaxpr.eqns)
         calls = [e.params["jaxpr"] for e in jaxpr.eqns if "jaxpr" in e.params]
         return own + sum(count(getattr(each, "jaxpr", each)) for each in calls)
 

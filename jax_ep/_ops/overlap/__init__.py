@@ -11,9 +11,8 @@ from jax_ep._core.constants import CONTROL_SETS, ROW_SETS
 from jax_ep._ops.overlap.hlo import Instruction, Module
 from jax_ep._ops.overlap.report import OverlapReport, Transfer
 
-_TARGET = re.compile(r"jax_ep_(\w+?)(_send|_receive|)(?:_gated)?")
-_GEMM_TARGET = re.compile(r"__cublas\$.*(gemm|matmul).*", re.IGNORECASE)
-_GROUPED_GEMM = "jax_ep_gemm_"
+_TARGET = re.compile(r"jax_ep_(?!gemm_)(\w+?)(_send|_receive|)(?:_gated)?")
+_GEMM_TARGET = re.compile(r"__cublas\$.*(gemm|matmul).*|jax_ep_gemm_.*", re.IGNORECASE)
 _GEMMS = ("dot", "ragged-dot", "scaled-dot")
 _CONTROL_FLOW = ("while", "conditional", "call")
 _VIEWS = ("get-tuple-element", "bitcast", "copy")
@@ -136,7 +135,5 @@ def _gemms(module: Module, instruction: Instruction) -> list[str]:
     return [
         each.scope or instruction.scope or each.name
         for each in module.within(instruction)
-        if each.opcode in _GEMMS
-        or _GEMM_TARGET.fullmatch(each.target)
-        or (each.opcode == "custom-call" and _GROUPED_GEMM in each.scope)
+        if each.opcode in _GEMMS or _GEMM_TARGET.fullmatch(each.target)
     ]

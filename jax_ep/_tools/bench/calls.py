@@ -10,6 +10,7 @@ from jax import lax
 
 from jax_ep._core.fp8 import quantize
 from jax_ep._experts.gemm import grouped_gemm
+from jax_ep._experts.weights import BlockScaled
 from jax_ep._ops import api
 from jax_ep._tools.bench import baseline
 from jax_ep._tools.bench.ways import Way
@@ -128,6 +129,13 @@ def mlp(work: Workload, way: Way) -> Timed:
     return Timed("mlp", experts * size * DTYPE.itemsize, run, chains, 2 * size * work.assignments)
 
 
+def mlp_fp8(work: Workload, way: Way) -> Timed:
+    """With block-scaled kernels. Its floor takes FP8's dense rate for twice bfloat16's."""
+    _, floor_bytes, run, (kernels, *chains), flops = mlp(work, way)
+    quantized = list(map(work.on_ranks(BlockScaled.quantize), kernels[0]))
+    return Timed("mlp, FP8", floor_bytes // 2, run, [[quantized] * work.chain, *chains], flops // 2)
+
+
 def mlp_step(work: Workload, way: Way) -> Timed:
     """Forward and backward. Each call's gradients are as large as the kernels, so it has one."""
     _, floor_bytes, forward, chains, flops = mlp(work, way)
@@ -172,6 +180,7 @@ BY_NAME = {
         experts,
         layer,
         mlp,
+        mlp_fp8,
         mlp_step,
         decode,
     )

@@ -1,4 +1,4 @@
-"""The products of pallas.py as loops of XLA's own GEMMs, one for each tile of rows.
+"""The portable grouped products: loops of XLA's own GEMMs, one for each tile of rows.
 
 The number of tiles is fixed, or the host would read the loop's predicate after every GEMM. A tile
 is half a mean group high, so with large groups the loops do 1.5 times the work of one GEMM.
@@ -12,7 +12,6 @@ from jax import lax
 
 from jax_ep._core.checks import round_up
 from jax_ep._core.jax_compat import vary_together
-from jax_ep._experts.gemm.tiles import dot, row_tiles
 
 _LEAST_HEIGHT = 128
 
@@ -27,39 +26,60 @@ class _Tile(NamedTuple):
 
 
 def multiply(
-    rows: jax.Array, kernels: jax.Array, sizes: jax.Array, *, transposed: bool = False
-) -> jax.Array:
+    sizes: jax.Array, rows: jax.Array, kernels: jax.Array, *, transposed: bool
+) -> list[jax.Array]:
     def step(result: jax.Array, tile: _Tile) -> Any:
         kernel = lax.dynamic_index_in_dim(kernels, tile.group, keepdims=False)
-        product = dot(tile.read(rows), kernel.T if transposed else kernel).astype(rows.dtype)
+        product = _dot(tile.read(rows), kernel.T if transposed else kernel).astype(rows.dtype)
         merged = jnp.where(tile.is_own, product, tile.read(result))
         return lax.dynamic_update_slice_in_dim(result, merged, tile.start, 0), None
 
     shape = len(rows), kernels.shape[1 if transposed else 2]
-    return lax.scan(step, _zeros(shape, rows.dtype, rows), _tiles(sizes, len(rows)))[0]
+    return [_loop(step, _zeros(shape, rows.dtype, rows), _tiles(sizes, len(rows)))]
 
 
-def sum_outer_products(left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
+def sum_outer_products(sizes: jax.Array, left: jax.Array, right: jax.Array) -> list[jax.Array]:
     def step(state: Any, tile: _Tile) -> Any:
         result, total, group = state
         ours, theirs = (jnp.where(tile.is_own, tile.read(x), 0) for x in (left, right))
-        total = jnp.where(tile.group == group, total, 0) + dot(ours.T, theirs)
+        total = jnp.where(tile.group == group, total, 0) + _dot(ours.T, theirs)
         result = result.at[tile.group].set(total.astype(result.dtype), mode="drop")
         return (result, total, tile.group), None
 
     shape, tiles = (left.shape[1], right.shape[1]), _tiles(sizes, len(left))
     result, total = _zeros((len(sizes), *shape), left.dtype, left), _zeros(shape, jnp.float32, left)
-    return lax.scan(step, (result, total, tiles.group[0]), tiles)[0][0]
+    return [_loop(step, (result, total, tiles.group[0]), tiles)[0]]
+
+
+def _loop(step: Any, state: Any, tiles: _Tile) -> Any:
+    with jax.named_scope("jax_ep_gemm_loops"):
+        return lax.scan(step, state, tiles)[0]
 
 
 def _tiles(sizes: jax.Array, length: int) -> _Tile:
     """All tiles, along a first axis. One that would pass the last row starts earlier."""
     height = min(round_up(-(-length // (2 * len(sizes))), _LEAST_HEIGHT), length)
-    group, first, end = row_tiles(sizes, length, height)[..., None]
+    group, first, end = _row_tiles(sizes, length, height)[..., None]
     start = jnp.minimum(first, length - height)
     row = start + jnp.arange(height)
     is_own = (group < len(sizes)) & (first <= row) & (row < end)
     return _Tile(group[:, 0], start[:, 0], is_own[..., None])
+
+
+def _row_tiles(sizes: jax.Array, length: int, height: int) -> jax.Array:
+    """[3, tiles]: each tile's group, first row and group's end. The tail is one more group."""
+    ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, length), sizes.clip(0, length))
+    bounds = jnp.pad(ends, 1, constant_values=(0, length))
+    counts = (jnp.diff(bounds) + height - 1) // height
+    after = jnp.cumsum(counts, dtype=jnp.int32)
+    tile = jnp.arange(-(-length // height) + len(sizes), dtype=jnp.int32)
+    group = (tile[:, None] >= after[:-1]).sum(1, dtype=jnp.int32)
+    first = bounds[group] + (tile - (after - counts)[group]) * height
+    return jnp.stack([group, first, bounds[group + 1]])
+
+
+def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.dot(left, right, preferred_element_type=jnp.float32)
 
 
 def _zeros(shape: tuple[int, ...], dtype: Any, varying_as: jax.Array) -> jax.Array:

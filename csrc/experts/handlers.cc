@@ -1,0 +1,187 @@
+// Every call takes the group sizes and then its rows, and returns a scratch word and then a result.
+#include "csrc/experts/handlers.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <limits>
+#include <optional>
+#include <stdexcept>
+
+#include "csrc/experts/products.h"
+#include "xla/ffi/api/ffi.h"
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_ep::experts::Gate, StructMember<float>("alpha"),
+                                      StructMember<float>("limit"), StructMember<float>("shift"));
+
+namespace jax_ep::experts {
+namespace {
+
+namespace ffi = xla::ffi;
+
+using Array = ffi::AnyBuffer;
+using Result = ffi::Result<Array>;
+using Int32s = ffi::BufferR1<ffi::S32>;
+
+// A buffer's address, as whatever pointer an operation has for it. Null if the buffer is absent.
+struct Address {
+  void* data;
+
+  template <typename T>
+  operator T*() const {
+    return static_cast<T*>(data);
+  }
+};
+
+Address at(const Array& array) { return {array.untyped_data()}; }
+Address at(Result result) { return at(*result); }
+template <typename Buffer>
+Address at(const std::optional<Buffer>& buffer) {
+  return buffer ? at(*buffer) : Address{};
+}
+
+int size(const Array& array, int axis) {
+  const int64_t size = array.dimensions()[axis];
+  if (size > std::numeric_limits<int>::max() / 2)
+    throw std::invalid_argument("an axis has " + std::to_string(size) + " entries, over 2^30");
+  return size;
+}
+
+auto bind_activation(auto&& binding) {
+  return std::move(binding)
+      .template Attr<Gate>("gate")
+      .template Attr<bool>("weighs_inputs")
+      .template Arg<Array>()
+      .template OptionalArg<Array>();
+}
+
+struct MultiplyCall {
+  static auto bind(auto&& binding) {
+    return std::move(binding)
+        .template Attr<bool>("transposed")
+        .template Attr<bool>("zero_tail")
+        .template Arg<Array>()
+        .template OptionalArg<Array>()
+        .template OptionalArg<Array>();
+  }
+
+  template <typename T>
+  static Multiply<T> op(Array rows, Array result, bool transposed, bool zero_tail, Array kernels,
+                        std::optional<Array> bias, std::optional<Array> factors) {
+    return {at(rows),  at(kernels), size(rows, 1), size(result, 1), transposed,
+            zero_tail, at(bias),    at(factors),   at(result)};
+  }
+};
+
+struct SumOuterProductsCall {
+  static auto bind(auto&& binding) { return std::move(binding).template Arg<Array>(); }
+
+  template <typename T>
+  static SumOuterProducts<T> op(Array left, Array result, Array right) {
+    return {at(left), at(right), size(left, 1), size(right, 1), at(result)};
+  }
+};
+
+struct ActivateCall {
+  static auto bind(auto&& binding) {
+    return bind_activation(std::move(binding).template Arg<Array>()).template OptionalRet<Array>();
+  }
+
+  template <typename T>
+  static Activate<T> op(Array rows, Array inner, Array gate_up, Gate gate, bool weighs_inputs,
+                        Array weights, std::optional<Array> bias, std::optional<Result> projected) {
+    const Activation<T> activation{gate, size(inner, 1), at(weights), weighs_inputs, at(bias)};
+    return {at(rows), at(gate_up), size(rows, 1), activation, at(projected), at(inner)};
+  }
+};
+
+struct PullBackCall {
+  static auto bind(auto&& binding) {
+    return bind_activation(std::move(binding).template Arg<Array>().template Arg<Array>())
+        .template Ret<Array>()
+        .template Ret<Array>();
+  }
+
+  template <typename T>
+  static PullBack<T> op(Array cotangent, Array inner, Array down, Array projected, Gate gate,
+                        bool weighs_inputs, Array weights, std::optional<Array> bias,
+                        Result by_projected, Result terms) {
+    const Activation<T> activation{gate, size(inner, 1), at(weights), weighs_inputs, at(bias)};
+    return {at(cotangent), at(down),         size(cotangent, 1), activation,
+            at(projected), at(by_projected), at(inner),          at(terms)};
+  }
+};
+
+struct MultiplyFp8Call {
+  static auto bind(auto&& binding) {
+    return std::move(binding).template Arg<Array>().template Arg<Array>().template Arg<Array>();
+  }
+
+  template <typename T>
+  static MultiplyFp8<T> op(Array rows, Array result, Array row_scales, Array kernels,
+                           Array kernel_scales) {
+    return {{at(rows), at(row_scales)},
+            {at(kernels), at(kernel_scales)},
+            size(rows, 1),
+            size(result, 1),
+            at(result)};
+  }
+};
+
+struct ActivateFp8Call {
+  static auto bind(auto&& binding) { return bind_activation(binding).template Ret<Array>(); }
+
+  template <typename T>
+  static ActivateFp8<T> op(Array projected, Array inner, Gate gate, bool weighs_inputs,
+                           Array weights, std::optional<Array> bias, Result scales) {
+    const Activation<T> activation{gate, size(inner, 1), at(weights), weighs_inputs, at(bias)};
+    return {at(projected), activation, {at(inner), at(scales)}};
+  }
+};
+
+template <typename Call>
+struct Handler {
+  ffi::Error operator()(cudaStream_t stream, Int32s sizes, Array rows, ffi::Result<Int32s> scratch,
+                        Result result, auto... own) const try {
+    const Groups groups{stream, sizes.typed_data(), static_cast<int>(sizes.element_count()),
+                        size(rows, 0), scratch->typed_data()};
+    if (rows.element_type() == ffi::F16 || result->element_type() == ffi::F16) {
+      enqueue(groups, Call::template op<half>(rows, *result, own...));
+    } else {
+      enqueue(groups, Call::template op<nv_bfloat16>(rows, *result, own...));
+    }
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_ep: ") + error.what());
+  }
+};
+
+auto bind_common() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .Arg<Int32s>()
+      .Arg<Array>()
+      .Ret<Int32s>()
+      .Ret<Array>();
+}
+
+template <typename Call>
+void* handler() {
+  // The sizes stay on the device, so XLA may record a call in a CUDA graph.
+  XLA_FFI_DEFINE_HANDLER(kHandler, Handler<Call>{}, Call::bind(bind_common()),
+                         {ffi::Traits::kCmdBufferCompatible});
+  return reinterpret_cast<void*>(kHandler);
+}
+
+}  // namespace
+
+std::map<std::string, void*> ffi_handlers() {
+  return {{"jax_ep_gemm_multiply", handler<MultiplyCall>()},
+          {"jax_ep_gemm_sum_outer_products", handler<SumOuterProductsCall>()},
+          {"jax_ep_gemm_activate", handler<ActivateCall>()},
+          {"jax_ep_gemm_pull_back", handler<PullBackCall>()},
+          {"jax_ep_gemm_multiply_fp8", handler<MultiplyFp8Call>()},
+          {"jax_ep_gemm_activate_fp8", handler<ActivateFp8Call>()}};
+}
+
+}  // namespace jax_ep::experts

@@ -1,0 +1,126 @@
+// The experts' kernels for Hopper, as the host sees them. Each call only enqueues work, and throws
+// if it cannot. Arrays are dense, and their rows are multiples of 16 bytes. M counts rows and L
+// groups. Rows after the last group are neither read nor written, unless an option says so.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "jax_ep/_core/constants.h"
+
+namespace jax_ep::experts {
+
+// What every call has.
+struct Groups {
+  cudaStream_t stream;
+  const int32_t* sizes;
+  int count;
+  int num_rows;
+  int32_t* next_ticket;  // Scratch.
+};
+
+// `gate * sigmoid(alpha * gate) * (up + shift)`, of operands that are clamped to `limit`.
+struct Gate {
+  float alpha;
+  float limit;
+  float shift;
+};
+
+// From a row of [M, 2 * W], with the gate first, to one of [M, W].
+template <typename T>
+struct Activation {
+  Gate gate;
+  int width;
+  const float* weights;  // [M]
+  bool weighs_inputs;    // Or else the output.
+  const T* bias;         // [L, 2 * W], or null.
+};
+
+// Each row times its group's kernel.
+template <typename T>
+struct Multiply {
+  const T* rows;     // [M, depth]
+  const T* kernels;  // [L, depth, width], or [L, width, depth] if `transposed`.
+  int depth;
+  int width;
+  bool transposed;
+  bool zero_tail;
+  const T* bias;         // [L, width], or null.
+  const float* factors;  // [M]: how much of the bias each row gets.
+  T* result;             // [M, width]
+};
+
+// `left.T @ right` over the rows of each group.
+template <typename T>
+struct SumOuterProducts {
+  const T* left;   // [M, height]
+  const T* right;  // [M, width]
+  int height;
+  int width;
+  T* result;  // [L, height, width]
+};
+
+// An MLP's first product, with its activation.
+template <typename T>
+struct Activate {
+  const T* rows;     // [M, hidden]
+  const T* gate_up;  // [L, hidden, 2 * W]
+  int hidden;
+  Activation<T> activation;
+  T* projected;  // [M, 2 * W], or null.
+  T* inner;      // [M, W]
+};
+
+// From the cotangent of an MLP's result back through its second product and its activation.
+template <typename T>
+struct PullBack {
+  const T* cotangent;  // [M, hidden]
+  const T* down;       // [L, W, hidden]
+  int hidden;
+  Activation<T> activation;
+  const T* projected;   // [M, 2 * W]
+  T* by_projected;      // [M, 2 * W]
+  T* inner;             // [M, W]
+  float* weight_terms;  // [M, ceil(W / kColumnsPerTerm)]
+};
+
+template <typename Byte, typename Float>
+struct Fp8 {
+  Byte* values;
+  Float* scales;
+};
+
+// Rows have a scale for each kScaleBlock values, and kernels one for each square of that side.
+template <typename T>
+struct MultiplyFp8 {
+  Fp8<const uint8_t, const float> rows;     // [M, depth]
+  Fp8<const uint8_t, const float> kernels;  // [L, depth, width]
+  int depth;
+  int width;
+  T* result;  // [M, width]
+};
+
+// A weight that applies to the output goes into the scales.
+template <typename T>
+struct ActivateFp8 {
+  const T* projected;  // [M, 2 * W]
+  Activation<T> activation;
+  Fp8<uint8_t, float> inner;  // [M, W]
+};
+
+// For T of nv_bfloat16 and half.
+template <typename T>
+void enqueue(const Groups& groups, const Multiply<T>& op);
+template <typename T>
+void enqueue(const Groups& groups, const SumOuterProducts<T>& op);
+template <typename T>
+void enqueue(const Groups& groups, const Activate<T>& op);
+template <typename T>
+void enqueue(const Groups& groups, const PullBack<T>& op);
+template <typename T>
+void enqueue(const Groups& groups, const MultiplyFp8<T>& op);
+template <typename T>
+void enqueue(const Groups& groups, const ActivateFp8<T>& op);
+
+}  // namespace jax_ep::experts

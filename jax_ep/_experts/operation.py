@@ -1,0 +1,101 @@
+"""An operation on grouped rows, as a primitive whose path is chosen when it is lowered."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jax_ep._core.jax_compat import (
+    aval_like,
+    lowering_mesh,
+    matmul_precision,
+    run_eagerly,
+    vary_together,
+)
+from jax_ep._core.vmap import batch_by_looping, map_own_stages
+from jax_ep._experts import hopper
+
+Type = jax.ShapeDtypeStruct
+
+
+class Operation:
+    """Its functions take the same pytrees of arrays and hashable options, and return a sequence.
+
+    Args:
+        portable: Its definition in JAX.
+        results: The types of its results, from those of its operands.
+        on_hopper: Its kernel, which gets the results' types first.
+    """
+
+    def __init__(
+        self,
+        portable: Callable[..., Sequence[jax.Array]],
+        results: Callable[..., Sequence[Type]],
+        on_hopper: Callable[..., Sequence[jax.Array]],
+    ) -> None:
+        self._portable, self._results, self._on_hopper = portable, results, on_hopper
+        self.primitive = primitive = Primitive(f"jax_ep_{on_hopper.__name__}")
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(run_eagerly, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.primitive_batchers[primitive] = self._batch
+        mlir.register_lowering(primitive, functools.partial(self._lower, False))
+        mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
+
+    def __call__(self, *operands: Any, **options: Any) -> list[jax.Array]:
+        leaves, structure = jax.tree.flatten(operands)
+        precision = matmul_precision()  # By the time of lowering, the caller's `with` is over.
+        return self.bind(*leaves, structure=structure, precision=precision, stage_dims=0, **options)
+
+    def bind(self, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
+        """`stage_dims` counts leading axes of every leaf, from `vmap` on explicit mesh axes."""
+        return self.primitive.bind(*vary_together(leaves, ()), **params)
+
+    def _abstract_eval(
+        self, *avals: Any, structure: Any, precision: Any, stage_dims: int, **options: Any
+    ) -> list[Any]:
+        operands = structure.unflatten(Type(x.shape[stage_dims:], x.dtype) for x in avals)
+        results = self._results(*operands, **options)
+        return [aval_like(avals[0], each.shape, each.dtype, stage_dims) for each in results]
+
+    def _batch(self, leaves: Any, axes: Any, *, stage_dims: int, **params: Any) -> Any:
+        one, stacked = (
+            functools.partial(self.bind, stage_dims=dims, **params)
+            for dims in (stage_dims, stage_dims + 1)
+        )
+        results = batch_by_looping(one, stacked, leaves, axes)
+        return results, [0] * len(results)
+
+    def _lower(self, for_cuda: bool, context: Any, *values: Any, **params: Any) -> Any:
+        mesh = lowering_mesh(context)
+        has_hopper = for_cuda and hopper.serves(mesh.devices.flat if mesh else jax.local_devices())
+        run = functools.partial(self._run, has_hopper)
+        return mlir.lower_fun(run)(context, *values, **params)
+
+    def _run(
+        self,
+        has_hopper: bool,
+        *leaves: Any,
+        structure: Any,
+        precision: Any,
+        stage_dims: int,
+        **options: Any,
+    ) -> Any:
+        if stage_dims:
+            one = functools.partial(
+                self.bind,
+                structure=structure,
+                precision=precision,
+                stage_dims=stage_dims - 1,
+                **options,
+            )
+            return map_own_stages(one, leaves, [True] * len(leaves))
+        operands = structure.unflatten(leaves)
+        results = self._results(*operands, **options)
+        if has_hopper and hopper.takes(leaves, results):
+            return self._on_hopper(results, *operands, **options)
+        with jax.default_matmul_precision(precision):
+            return self._portable(*operands, **options)

@@ -1,0 +1,79 @@
+"""One round of `expert_mlp` with one gradient rule, so that nothing but kernels passes over rows."""
+
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_ep._core import fp8
+from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
+from jax_ep._experts import fused
+from jax_ep._experts.activations import Gating
+from jax_ep._experts.weights import BlockScaled, Experts, widened
+from jax_ep._ops import api
+from jax_ep._ops.plan import Plan
+
+
+class _Options(NamedTuple):
+    gating: Gating
+    wire: Literal["fp8"] | None
+    stages: StageAxes
+
+
+def fused_round(
+    gating: Gating,
+    wire: Literal["fp8"] | None,
+    x: jax.Array,
+    weights: jax.Array,
+    experts: Experts,
+    plan: Plan,
+) -> jax.Array:
+    leaves, structure = jax.tree.flatten((x, weights, experts))
+    moving = structure.unflatten(vary_together(leaves, varying_axes(plan)))
+    return _round(_Options(gating, wire, stage_axes()), plan, *moving)
+
+
+def _run(
+    options: _Options, plan: Plan, x: jax.Array, weights: jax.Array, experts: Experts, *, keep: bool
+) -> Any:
+    gating, sizes = options.gating, plan.group_sizes
+    with options.stages.restored():
+        weights = checkpoint_name(api.dispatch_weights(weights, plan), "jax_ep.weights")
+        if isinstance(experts.gate_up, BlockScaled):
+            rows: Any = api.dispatch_fp8(x, plan, zero_tail=False)
+            y, projected = fused.forward_fp8(gating, experts, sizes, rows, weights, x.dtype)
+        else:
+            rows = api.dispatch(x, plan, wire=options.wire, zero_tail=False)
+            y, projected = fused.forward(gating, experts, sizes, rows, weights, keep)
+        names = {"jax_ep.rows": rows, "jax_ep.gate_up": projected}
+        saved = [jax.tree.map(lambda x, n=n: checkpoint_name(x, n), v) for n, v in names.items()]
+        return api.combine(y, plan), (plan, experts, weights, *saved)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _round(options: _Options, *operands: Any) -> jax.Array:
+    return _run(options, *operands, keep=False)[0]
+
+
+def _backward(options: _Options, saved: Any, cotangent: jax.Array) -> Any:
+    """Gradients pass straight through every rounding to FP8."""
+    plan, experts, weights, rows, projected = saved
+    dtype = cotangent.dtype
+
+    def widen(experts: Experts) -> Experts:
+        gate_up, down = (widened(kernels, dtype) for kernels in experts[:2])
+        return experts._replace(gate_up=gate_up, down=down)
+
+    with options.stages.restored():
+        rows = fp8.dequantize(*rows, dtype) if isinstance(experts.gate_up, BlockScaled) else rows
+        experts, narrow = jax.vjp(widen, experts)
+        by_row = api.dispatch(cotangent, plan, zero_tail=False)
+        by_rows, by_weights, by_experts = fused.backward(
+            options.gating, experts, plan.group_sizes, (rows, weights, projected), by_row
+        )
+        by_tokens = api.combine(by_rows, plan), api.collect_weights(by_weights, plan)
+        return None, *by_tokens, *narrow(by_experts)
+
+
+_round.defvjp(functools.partial(_run, keep=True), _backward)

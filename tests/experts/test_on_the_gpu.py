@@ -1,0 +1,35 @@
+"""Runs this folder's tests again, on the kernels."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from commands import run
+
+pytestmark = pytest.mark.gpu
+
+
+def run_tests(selection, *prefix):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).parent,
+    ]
+    flags = {"JAX_PLATFORMS": "cuda", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+    output = run([*prefix, *command, "-k", selection], **flags)
+    assert re.search(r"^\d+ passed, \d+ deselected", output, re.MULTILINE)
+    return output
+
+
+@pytest.mark.quick
+def test_the_experts():
+    run_tests("not (beyond_4_gib or handlers)")
+
+
+def test_large_offsets():
+    run_tests("beyond_4_gib")
