@@ -45,7 +45,8 @@ class Group:
         ranks_per_node: A divisor of the number of ranks. By default it is discovered. A smaller
             value sends local peers over the network path.
         dtype: See `hidden`.
-        num_sms: The most SMs that a call may occupy.
+        num_sms: The most SMs that a call may occupy. By default a call that nothing can overlap
+            takes all but those that XLA's collectives need.
         timeout: Seconds that a wait for a peer may last.
         counters: Whether the kernels time their waits and count loads, for `counters()`.
     """

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from jax_ep._core.config import Config
 from jax_ep._core.jax_compat import cuda_ordinal
-from jax_ep._runtime import extension, topology, tuning, watchdog, windows
+from jax_ep._runtime import extension, grids, topology, tuning, watchdog, windows
 from jax_ep._runtime.process import THIS_PROCESS
 from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.rig import make_rig
@@ -16,25 +16,23 @@ from jax_ep._runtime.rig import make_rig
 _OLDEST_GPU = 8  # Compute capability.
 
 
-def make_shape(config: Config, ranks_per_node: int, num_sms: int, shared_bytes: int) -> Any:
-    """For GPUs with at least `num_sms` SMs and `shared_bytes` for a block."""
-    # A block fills an SM, so any beyond the GPU's number would only wait their turn. By default
-    # half of a small GPU, or of a share under MPS, stays free for XLA's collectives.
-    channels = min(config.num_sms or min(tuning.DEFAULT_NUM_SMS, max(num_sms // 2, 1)), num_sms)
+def make_shape(config: Config, ranks_per_node: int, gpus: grids.Gpus) -> Any:
+    nodes = config.num_ranks // ranks_per_node
+    channels = grids.choose(config.num_sms, gpus, ranks=config.num_ranks, nodes=nodes).throughput
     shape = extension.load().Shape(
         num_ranks=config.num_ranks,
         ranks_per_node=ranks_per_node,
         num_experts=config.num_experts,
         top_k=config.top_k,
         num_channels=channels,
-        shared_bytes=shared_bytes,
+        shared_bytes=gpus.shared_bytes,
         **tuning.current()
         .buffers(
             row_bytes=config.hidden * config.dtype.itemsize,
             max_tokens=config.max_tokens,
             mode=config.mode,
             ranks=config.num_ranks,
-            nodes=config.num_ranks // ranks_per_node,
+            nodes=nodes,
             channels=channels,
         )
         ._asdict(),
@@ -53,7 +51,8 @@ def compile_only_shape(config: Config) -> Any:
             f'that of the compile-only devices is {capability}. Use backend="xla".'
         )
     ranks_per_node = config.ranks_per_node or topology.host_size(config.mesh, config.axis_name)
-    return make_shape(config, ranks_per_node, gpu.core_count, gpu.shared_memory_per_block_optin)
+    gpus = grids.Gpus(gpu.core_count, gpu.shared_memory_per_block_optin)
+    return make_shape(config, ranks_per_node, gpus)
 
 
 class Counters(NamedTuple):
@@ -84,14 +83,15 @@ class Connection:
 
         offers = rendezvous.attempt("look at their GPUs", self._offer).values()
         self.id = THIS_PROCESS.last_group_id = 1 + max(offer["last_id"] for offer in offers)
-        gpus = [gpu for offer in offers for gpu in offer["gpus"]]
+        uuids, sms, shared = zip(*(gpu for offer in offers for gpu in offer["gpus"]), strict=True)
+        gpus = grids.Gpus(min(sms), min(shared), are_shared=len(set(uuids)) < len(uuids))
 
         simulates_network = self._tuning.simulation is not None
         self._windows = windows.choose(config, rendezvous, simulates_network=simulates_network)
         self.gated = topology.ranks_share_a_process(config.mesh, config.axis_name)
         self.ranks_per_node = self._choose_node_size()
         self.transport = self._describe_transport()
-        self.shape = make_shape(config, self.ranks_per_node, *map(min, zip(*gpus, strict=True)))
+        self.shape = make_shape(config, self.ranks_per_node, gpus)
         try:
             self._windows.allocate(self._members, self.shape.window_bytes)
             rendezvous.attempt("open their windows", self._open)
@@ -146,7 +146,7 @@ class Connection:
                 )
         return {
             "last_id": THIS_PROCESS.last_group_id,
-            "gpus": [(gpu.num_sms, gpu.shared_bytes) for gpu in gpus],
+            "gpus": [(gpu.uuid, gpu.num_sms, gpu.shared_bytes) for gpu in gpus],
         }
 
     def _choose_node_size(self) -> int:

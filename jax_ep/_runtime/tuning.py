@@ -15,8 +15,6 @@ from jax_ep._core.constants import (
     ROW_PIPE_SLOTS,
 )
 
-DEFAULT_NUM_SMS = 16
-
 
 @dataclasses.dataclass(frozen=True)
 class Simulation:

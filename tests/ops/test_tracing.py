@@ -15,6 +15,7 @@ from jax_ep._backends.cuda import CudaBackend
 from jax_ep._core.config import make_sizes
 from jax_ep._runtime import extension
 from jax_ep._runtime.connection import make_shape
+from jax_ep._runtime.grids import Gpus
 
 T, K, H, CAPACITY = 5, 4, 64, 23
 
@@ -83,7 +84,7 @@ def cuda_group(ranks, mode, gated=False):
     if not extension.is_built():
         pytest.skip("jax_ep was built without CUDA")
     group = ranks.group(num_experts=2 * ranks.size, top_k=K, hidden=H, max_tokens=T, mode=mode)
-    shape = make_shape(group._config, ranks_per_node=1, num_sms=132, shared_bytes=227 * 1024)
+    shape = make_shape(group._config, ranks_per_node=1, gpus=Gpus(132, 227 * 1024))
     group._backend = CudaBackend(group._config, 1, shape, gated)  # The module needs no driver.
     return group
 

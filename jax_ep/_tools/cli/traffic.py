@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 
 from jax_ep._core.checks import round_up
-from jax_ep._runtime import tuning
+from jax_ep._runtime import grids
 from jax_ep._tools import traffic
 from jax_ep._tools.bench import routing
 from jax_ep._tools.bench.routing import Routing
@@ -41,9 +41,7 @@ def command(
     nvlink_rate: Annotated[
         float, typer.Option(help="GB/s of each rank's NVLink, in each direction.")
     ] = 450,
-    num_sms: Annotated[
-        int, typer.Option(min=1, max=1024, help="As in Group.")
-    ] = tuning.DEFAULT_NUM_SMS,
+    num_sms: Annotated[int, typer.Option(min=1, max=1024, help="As in Group.")] = grids.NARROW_SMS,
     json_path: JsonOption = None,
 ) -> None:
     """Count what a model puts on a cluster's links, and bound its time. It needs no GPU."""

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from jax_ep._core.config import DEFAULT_TIMEOUT, Config, make_config
-from jax_ep._runtime import extension, tuning
+from jax_ep._runtime import extension, grids, tuning
 from jax_ep._runtime.connection import make_shape
 
 DTYPE = jnp.dtype(jnp.bfloat16)
@@ -24,7 +24,7 @@ class Case:
     experts: int
     top_k: int
     fp8: bool = False  # Dispatch with `dispatch_fp8`.
-    num_sms: int = tuning.DEFAULT_NUM_SMS
+    num_sms: int = grids.NARROW_SMS
 
     @property
     def nodes(self) -> int:
@@ -61,5 +61,5 @@ class Case:
         """As `Group.buffer_bytes`. Only the CUDA module knows the layout."""
         if not extension.is_built():
             raise RuntimeError("This one figure needs the CUDA build of jax_ep, though no GPU.")
-        shape = make_shape(self.config(mode), self.ranks_per_node, self.num_sms, _SHARED_BYTES)
-        return shape.window_bytes
+        gpus = grids.Gpus(self.num_sms, _SHARED_BYTES)
+        return make_shape(self.config(mode), self.ranks_per_node, gpus).window_bytes
