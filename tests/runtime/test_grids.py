@@ -9,14 +9,14 @@ H200 = Gpus(132, 0)
 
 
 @pytest.mark.parametrize(
-    ("overlaps", "ranks", "nodes", "throughput"),
+    ("overlaps", "count", "nodes", "throughput"),
     [(False, 8, 1, 100), (True, 1, 1, 100), (True, 4, 1, 32), (True, 8, 1, 16), (False, 16, 2, 16)],
 )
 def test_a_call_is_narrow_only_where_a_link_or_other_work_has_use_for_the_time(
-    overlaps, ranks, nodes, throughput, monkeypatch
+    overlaps, count, nodes, throughput, monkeypatch
 ):
     monkeypatch.setattr(grids, "OVERLAPS_CUSTOM_CALLS", overlaps)
-    assert grids.choose(None, H200, ranks=ranks, nodes=nodes) == (throughput, 100)
+    assert grids.choose(None, H200, ranks=count, nodes=nodes) == (throughput, 100)
 
 
 def test_the_default_leaves_room_for_collectives():
