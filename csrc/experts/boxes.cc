@@ -18,7 +18,7 @@ auto* encoder() {
   return reinterpret_cast<decltype(cuTensorMapEncodeTiled)*>(found);
 }
 
-CUtensorMap encode(uintptr_t address, int element_bytes, std::array<int64_t, 3> sizes,
+CUtensorMap encode(const void* data, int element_bytes, std::array<int64_t, 3> sizes,
                    std::array<int64_t, 2> strides) {
   static auto* const kEncode = encoder();
   const auto type =
@@ -27,7 +27,7 @@ CUtensorMap encode(uintptr_t address, int element_bytes, std::array<int64_t, 3> 
   const cuuint32_t dense[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status = kEncode(
-      &map, type, sizes.size(), reinterpret_cast<void*>(address),
+      &map, type, sizes.size(), const_cast<void*>(data),
       reinterpret_cast<cuuint64_t*>(sizes.data()), reinterpret_cast<cuuint64_t*>(strides.data()),
       box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -42,14 +42,12 @@ CUtensorMap encode(uintptr_t address, int element_bytes, std::array<int64_t, 3> 
 
 Stack::Stack(const void* data, int element_bytes, int groups, int rows, int columns) {
   const int64_t stride = int64_t{columns} * element_bytes;
-  map_ = encode(reinterpret_cast<uintptr_t>(data), element_bytes, {columns, rows, groups},
-                {stride, stride * rows});
+  map_ = encode(data, element_bytes, {columns, rows, groups}, {stride, stride * rows});
 }
 
 Rows::Rows(const void* data, int element_bytes, int rows, int columns) {
   const int64_t stride = int64_t{columns} * element_bytes;
-  map_ = encode(reinterpret_cast<uintptr_t>(data) - kBoxLines * stride, element_bytes,
-                {columns, kBoxLines, rows + int64_t{1}}, {stride, stride});
+  map_ = encode(data, element_bytes, {columns, kBoxLines, rows}, {stride, stride});
 }
 
 }  // namespace jax_ep::experts

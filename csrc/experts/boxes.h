@@ -29,16 +29,17 @@ class Stack {
   CUtensorMap map_;
 };
 
-// [rows, columns], where a box may end at any row. One map serves all groups: z picks a window of
-// the 64 rows before row z, and the box starts so late in it that its surplus lines fall outside.
-// Triton's ragged descriptors use the same idea.
+// [rows, columns], where a box may leave out its first rows. One map serves all groups: z picks the
+// window of 64 rows from row z on, and those lines of the box lie before the window. Triton's
+// ragged descriptors use the same idea.
 class Rows {
  public:
   Rows(const void* data, int element_bytes, int rows, int columns);
 
-  constexpr Box box(int row, int end, int column) const {
-    const int lines = std::min(std::max(end - row, 0), int{kBoxLines});
-    return {&map_, column, kBoxLines - lines, row + lines};
+  // Rows before `begin` arrive as zeros.
+  constexpr Box box(int row, int begin, int column) const {
+    const int window = std::max(row, begin);
+    return {&map_, column, row - window, window};
   }
 
  private:

@@ -22,8 +22,8 @@ struct Place {
   bool has_row;
 };
 
-// An Epilogue's `finish` takes kVectors at a time, which lie evenly over the half. It also gets
-// what `fetch` gave a step earlier.
+// An Epilogue's `finish` takes kVectors at a time, which lie evenly over the half. Its `prefetch`
+// sees each place a pass earlier. A load would not do: the compiler waits for it before any step.
 template <typename Epilogue>
 class Drain {
   using T = typename Epilogue::Value;
@@ -36,6 +36,7 @@ class Drain {
 
  public:
   static constexpr int kColumns = kTileColumns / kVectors;
+  static constexpr int kAdvances = kPasses / Epilogue::kPassesPerStep;
 
   __device__ Drain(const Epilogue& epilogue, HalfTile& staged)
       : epilogue_(epilogue), staged_(staged) {}
@@ -44,14 +45,13 @@ class Drain {
 
   __device__ void take(const float (&sums)[kSumsPerThread], const Tile& tile) {
     const int above = this_warp() * kWarpRows;
-    if (above >= tile.rows) return;
+    if (above + kWarpRows <= tile.skip) return;
     group_ = tile.group;
     row_ = tile.row + above;
-    rows_ = tile.rows - above;
+    skip_ = tile.skip - above;
     column_ = tile.column_tile * kColumns;
     pass_ = 0;
-    fetched_ = epilogue_.fetch(place(0));
-    epilogue_.prefetch(row_, rows_, column_);
+    epilogue_.prefetch(place(0));
     round_half(sums);
     stage();
     round_half(sums + kSumsPerThread / 2);
@@ -68,8 +68,8 @@ class Drain {
         const uint4 vector = at(row_in_warp(pass_), this_lane() % kRowLanes + v * kRowLanes);
         sums[v] = __builtin_bit_cast(Vector<T>, vector);
       }
-      epilogue_.finish(place(pass_), fetched_, sums);
-      if (++pass_ < kPasses) fetched_ = epilogue_.fetch(place(pass_));
+      if (pass_ + 1 < kPasses) epilogue_.prefetch(place(pass_ + 1));
+      epilogue_.finish(place(pass_++), sums);
     }
   }
 
@@ -100,15 +100,14 @@ class Drain {
   __device__ Place place(unsigned pass) const {
     const int vector = pass / kHalfPasses * kRowLanes + this_lane() % kRowLanes;
     const int row = row_in_warp(pass);
-    return {group_, row_ + row, column_ + vector * kVectorSize, row < rows_};
+    return {group_, row_ + row, column_ + vector * kVectorSize, row >= skip_};
   }
 
   const Epilogue& epilogue_;
   HalfTile& staged_;
   uint32_t held_[kHalfPairs];
-  typename Epilogue::Fetched fetched_;
   int pass_ = kPasses;
-  int group_, row_, rows_, column_;
+  int group_, row_, skip_, column_;
 };
 
 }  // namespace jax_ep::experts

@@ -5,12 +5,15 @@
 
 namespace jax_ep::experts {
 
+__device__ inline void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 template <typename T>
 struct StoreEpilogue {
   using Value = T;
   static constexpr int kVectors = 1;
   static constexpr int kPassesPerStep = 2;
-  struct Fetched {};
 
   T* result;
   int width;
@@ -21,10 +24,9 @@ struct StoreEpilogue {
   __device__ int box_column(int column_tile, int box) const {
     return column_tile * kTileColumns + box * kBoxLines;
   }
-  __device__ void prefetch(int, int, int) const {}
-  __device__ Fetched fetch(const Place&) const { return {}; }
+  __device__ void prefetch(const Place&) const {}
 
-  __device__ void finish(const Place& at, Fetched, Vector<T> (&sums)[kVectors]) const {
+  __device__ void finish(const Place& at, Vector<T> (&sums)[kVectors]) const {
     if (!at.has_row || at.column >= width) return;
     if (bias) {
       const auto addend = Vector<T>::load(bias + int64_t{at.group} * width + at.column);
@@ -44,21 +46,20 @@ struct ActivateEpilogue {
   using Value = T;
   static constexpr int kVectors = 2;
   static constexpr int kPassesPerStep = 1;
-  using Fetched = float;
 
   Activate<T> op;
 
   __device__ int box_column(int column_tile, int box) const {
     return column_tile * kTileColumns / 2 + box / 2 * kBoxLines + box % 2 * op.activation.width;
   }
-  __device__ void prefetch(int, int, int) const {}
-  __device__ float fetch(const Place& at) const {
-    return at.has_row ? __ldg(op.activation.weights + at.row) : 0;
+  __device__ void prefetch(const Place& at) const {
+    if (at.has_row) prefetch_to_l1(op.activation.weights + at.row);
   }
 
-  __device__ void finish(const Place& at, float weight, Vector<T> (&sums)[kVectors]) const {
+  __device__ void finish(const Place& at, Vector<T> (&sums)[kVectors]) const {
     const int width = op.activation.width;
     if (!at.has_row || at.column >= width) return;
+    const float weight = __ldg(op.activation.weights + at.row);
     const GateUp<T> projected{sums[0], sums[1]};
     if (op.projected) projected.store(op.projected, at.row, at.column, width);
     const ActivatedVector<T> activated(op.activation, projected, weight, at.group, at.column);
@@ -75,10 +76,6 @@ struct PullBackEpilogue {
   using Value = T;
   static constexpr int kVectors = 1;
   static constexpr int kPassesPerStep = 1;
-  struct Fetched {
-    GateUp<T> projected;
-    float weight;
-  };
 
   PullBack<T> op;
 
@@ -86,25 +83,19 @@ struct PullBackEpilogue {
     return column_tile * kTileColumns + box * kBoxLines;
   }
 
-  // One step is too short for a load from memory, but not for one from L2.
-  __device__ void prefetch(int row, int rows, int column) const {
-    const int width = op.activation.width, below = this_lane() / 2;
-    if (below >= rows || column >= width) return;
-    const T* from = op.projected + (2 * int64_t{row + below} + this_lane() % 2) * width + column;
-    cute::SM90_BULK_COPY_G2S::PREFETCH::copy(from, min(width - column, kTileColumns) * sizeof(T));
+  __device__ void prefetch(const Place& at) const {
+    const int width = op.activation.width;
+    if (!at.has_row || at.column >= width) return;
+    const T* gate = op.projected + 2 * int64_t{at.row} * width + at.column;
+    prefetch_to_l1(gate);
+    prefetch_to_l1(gate + width);
+    prefetch_to_l1(op.activation.weights + at.row);
   }
 
-  __device__ Fetched fetch(const Place& at) const {
-    if (!at.has_row || at.column >= op.activation.width) return {};
-    return {GateUp<T>::load(op.projected, at.row, at.column, op.activation.width),
-            __ldg(op.activation.weights + at.row)};
-  }
-
-  __device__ void finish(const Place& at, const Fetched& fetched,
-                         Vector<T> (&sums)[kVectors]) const {
+  __device__ void finish(const Place& at, Vector<T> (&sums)[kVectors]) const {
     const int width = op.activation.width;
     const bool is_inside = at.has_row && at.column < width;
-    float term = is_inside ? pull_back(at, fetched, sums[0]) : 0;
+    float term = is_inside ? pull_back(at, sums[0]) : 0;
 #pragma unroll
     for (int reach = 1; reach < kHalfVectors; reach *= 2) term += __shfl_xor_sync(~0u, term, reach);
     static_assert(kColumnsPerTerm == kHalfVectors * kVectorSize);
@@ -115,8 +106,10 @@ struct PullBackEpilogue {
   }
 
   // Returns these columns' part of the weight's gradient.
-  __device__ float pull_back(const Place& at, const Fetched& fetched, const Vector<T>& sums) const {
-    const auto& [projected, weight] = fetched;
+  __device__ float pull_back(const Place& at, const Vector<T>& sums) const {
+    const int width = op.activation.width;
+    const auto projected = GateUp<T>::load(op.projected, at.row, at.column, width);
+    const float weight = __ldg(op.activation.weights + at.row);
     const ActivatedVector<T> activated(op.activation, projected, weight, at.group, at.column);
     float inner[kVectorSize], by_gate[kVectorSize], by_up[kVectorSize], term = 0;
 #pragma unroll
@@ -128,7 +121,6 @@ struct PullBackEpilogue {
       const float by_input = gated.by_gate * projected.gate[i] + gated.by_up * projected.up[i];
       term = fmaf(sums[i], op.activation.weighs_inputs ? by_input : gated.value, term);
     }
-    const int width = op.activation.width;
     Vector<T>::round(inner).store(op.inner + int64_t{at.row} * width + at.column);
     const GateUp<T> gradient{Vector<T>::round(by_gate), Vector<T>::round(by_up)};
     gradient.store(op.by_projected, at.row, at.column, width);

@@ -82,7 +82,7 @@ struct Fp8Product {
     Scales scales;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int64_t row = tile.row + min(row_of(this_lane(), i), tile.rows - 1);
+      const int64_t row = tile.row + max(row_of(this_lane(), i), tile.skip);
       scales.rows[i] = __ldg(op.rows.scales + row * down + step);
     }
 #pragma unroll
@@ -94,7 +94,7 @@ struct Fp8Product {
   }
 
   __device__ Box left_box(const Tile& tile, int first, int box) const {
-    return rows.box(tile.row + box * kBoxLines, tile.row + tile.rows, first);
+    return rows.box(tile.row + box * kBoxLines, tile.row + tile.skip, first);
   }
   __device__ Box right_box(const Tile& tile, int first, int box) const {
     return kernels.box(tile.group, first + box % 2 * kBoxLines,
@@ -104,7 +104,7 @@ struct Fp8Product {
   __device__ void consume(Shared<Scratch>& shared) const {
     Steps steps(shared);
     for (Tile tile; (tile = steps.next_tile()).exists();) {
-      if (uniform(tile.rows) <= 64) {
+      if (uniform(tile.skip) >= kBoxLines) {
         multiply<gmma::MMA_64x64x32_F32E4M3E4M3_RS_TN<>>(shared, steps, tile);
       } else {
         multiply<gmma::MMA_64x128x32_F32E4M3E4M3_RS_TN<>>(shared, steps, tile);
@@ -115,12 +115,13 @@ struct Fp8Product {
   template <typename Instruction>
   __device__ void multiply(Shared<Scratch>& shared, Steps<Scratch>& steps, const Tile& tile) const {
     constexpr int kSums = std::extent_v<typename Instruction::CRegisters>;
+    constexpr int kAbove = kTileRows - 2 * kSums;  // The rows that the instruction leaves out.
     const int block = this_warp() / kGroupWarps, vector = this_warp() % kGroupWarps * kParts;
     float sums[kParts][kSums] = {}, product[kSums];
     for (int step = uniform(tile.steps(kStepDepth)); step > 0; --step) {
       const int slot = steps.acquire();
       const Stage& stage = shared.stages[slot];
-      const Operand<Major::K> right(stage.left);
+      const Operand<Major::K> right(stage.left[kAbove / kBoxLines]);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         const Fragments left(stage.right[2 * block], vector + part);
@@ -134,7 +135,7 @@ struct Fp8Product {
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<0>();
         pin(product);
-        add_scaled(sums[part], product, shared.scratch[slot][block]);
+        add_scaled(sums[part], product, shared.scratch[slot][block] + kAbove / 4);
       }
       steps.release(0);
     }
@@ -160,12 +161,12 @@ struct Fp8Product {
   template <int kSums>
   __device__ void store(const float (&sums)[kSums], const Tile& tile, int column) const {
     if (column >= op.width) return;
-    const int first = this_lane() % 4 * 2;
+    const int first = kTileRows - 2 * kSums + this_lane() % 4 * 2;
     T* const to = op.result + int64_t{tile.row + first} * op.width + column;
 #pragma unroll
     for (int i = 0; i < kSums / 2; ++i) {
       const int below = i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
-      if (first + below >= tile.rows) continue;
+      if (first + below < tile.skip) continue;
       *reinterpret_cast<uint32_t*>(to + int64_t{below} * op.width) =
           round_pair<T>(sums[sum], sums[sum + 2]);
     }

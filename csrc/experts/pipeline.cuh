@@ -1,5 +1,5 @@
-// What all products share: persistent pairs of blocks that draw tickets, in which one warp fills a
-// ring of stages and two warp groups empty it. No wait reaches outside a pair, whose blocks run
+// What all products share: persistent pairs of blocks that draw tickets, in which one warp group
+// fills a ring of stages and two empty it. No wait reaches outside a pair, whose blocks run
 // together. A Product supplies the boxes of each step, and `consume`.
 #pragma once
 
@@ -24,8 +24,8 @@ inline constexpr int kRightBoxes = 4;
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kConsumerWarps = 2 * kGroupWarps;
 inline constexpr int kThreads = (kConsumerWarps + kGroupWarps) * kWarpSize;
-// A block gets at most kStages + 1 tiles ahead of the other, so no ticket overwrites an unread one.
-inline constexpr int kTicketSlots = 2 * kStages;
+// Even with tiles of one step, the warp that draws gets under three rings ahead of any reader.
+inline constexpr int kTicketSlots = 4 * kStages;
 
 __device__ inline int this_lane() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that all lanes agree.
@@ -87,19 +87,31 @@ class Steps {
   Cursor<kStages> next_;
 };
 
+// Each stage has a warp of its own, which so has a whole turn of the ring to wait for scales.
 template <typename Product>
 class Producer {
+  static_assert(kStages == kGroupWarps);
+
  public:
   __device__ Producer(const Product& product, Shared<typename Product::Scratch>& shared)
       : product_(product), shared_(shared) {}
 
   __device__ void run(const Tiling& tiling, int32_t* next_ticket) {
     TileFinder finder(tiling);
-    for (Tile tile; (tile = finder.find(draw(next_ticket), member_)).exists();) load(tile);
-    const int slot = await_empty();
+    int step = slot_;
+    for (Tile tile; (tile = finder.find(draw(next_ticket), member_)).exists();) {
+      const int count = tile.steps(Product::kStepDepth);
+      for (; step < count; step += kStages) {
+        load(tile, step);
+        __syncwarp();
+      }
+      step -= count;
+    }
+    if (step > 0) return;
+    await_empty();
     if (!cute::elect_one_sync()) return;
-    shared_.tiles[slot] = {};
-    shared_.full[slot].arrive();
+    shared_.tiles[slot_] = {};
+    shared_.full[slot_].arrive();
   }
 
  private:
@@ -107,7 +119,7 @@ class Producer {
   __device__ int draw(int32_t* next_ticket) {
     auto& arrived = shared_.has_ticket[drawn_.slot()];
     int& ticket = shared_.tickets[drawn_.slot()];
-    if (this_lane() == 0) {
+    if (slot_ == 0 && this_lane() == 0) {
       arrived.arrive_and_expect_tx(sizeof(ticket));
       if (member_ == 0) {
         const int drawn = atomicAdd(next_ticket, 1);
@@ -122,36 +134,30 @@ class Producer {
     return uniform(*static_cast<volatile int*>(&ticket));
   }
 
-  __device__ int await_empty() {
-    const int slot = next_.slot();
-    shared_.empty[slot].wait(next_.phase() ^ 1);
-    ++next_.count;
-    return slot;
-  }
+  __device__ void await_empty() { shared_.empty[slot_].wait(phase_ ^= 1); }
 
-  __device__ void load(const Tile& tile) {
-    for (int step = 0; step < tile.steps(Product::kStepDepth); ++step) {
-      const int first = tile.first + step * Product::kStepDepth;
-      const auto scales = product_.load_scales(tile, first);
-      const int slot = await_empty();
-      scales.store(shared_.scratch, slot);
-      if (cute::elect_one_sync()) {
-        if (step == 0) shared_.tiles[slot] = tile;
-        shared_.full[slot].arrive_and_expect_tx(sizeof(Stage));
-        Stage& stage = shared_.stages[slot];
+  __device__ void load(const Tile& tile, int step) {
+    const int first = tile.first + step * Product::kStepDepth;
+    const auto scales = product_.load_scales(tile, first);
+    await_empty();
+    scales.store(shared_.scratch, slot_);
+    if (!cute::elect_one_sync()) return;
+    if (step == 0) shared_.tiles[slot_] = tile;
+    const int unread = tile.skip / kBoxLines;
+    shared_.full[slot_].arrive_and_expect_tx(sizeof(Stage) - unread * kBoxBytes);
+    Stage& stage = shared_.stages[slot_];
 #pragma unroll
-        for (int i = 0; i < kLeftBoxes; ++i)
-          copy(product_.left_box(tile, first, i), stage.left[i], slot, tile.shares_rows, i);
-#pragma unroll
-        for (int i = 0; i < kRightBoxes; ++i)
-          copy(product_.right_box(tile, first, i), stage.right[i], slot, !tile.shares_rows, i);
-      }
+    for (int i = 0; i < kLeftBoxes; ++i) {
+      if (i >= unread) copy(product_.left_box(tile, first, i), stage.left[i], tile.shares_rows, i);
     }
+#pragma unroll
+    for (int i = 0; i < kRightBoxes; ++i)
+      copy(product_.right_box(tile, first, i), stage.right[i], !tile.shares_rows, i);
   }
 
   // The blocks take turns to load the boxes that both need.
-  __device__ void copy(const Box& box, void* to, int slot, bool is_common, int index) {
-    auto* full = reinterpret_cast<uint64_t*>(&shared_.full[slot]);
+  __device__ void copy(const Box& box, void* to, bool is_common, int index) {
+    auto* full = reinterpret_cast<uint64_t*>(&shared_.full[slot_]);
     const auto hint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     if (!is_common) {
       cute::SM90_TMA_LOAD_3D::copy(box.map, full, hint, to, box.x, box.y, box.z);
@@ -163,7 +169,8 @@ class Producer {
   const Product& product_;
   Shared<typename Product::Scratch>& shared_;
   const int member_ = cute::block_rank_in_cluster();
-  Cursor<kStages> next_;
+  const int slot_ = this_warp() - kConsumerWarps;
+  unsigned phase_ = 0;
   Cursor<kTicketSlots> drawn_;
 };
 
@@ -184,7 +191,7 @@ __global__ __cluster_dims__(kPair)
 
   if (this_warp() >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Product::kProducerRegisters>();
-    if (this_warp() == kConsumerWarps) Producer(product, shared).run(tiling, next_ticket);
+    Producer(product, shared).run(tiling, next_ticket);
     __syncwarp();
     cute::cluster_sync();  // The other block still arrives at this one's barriers.
   } else {

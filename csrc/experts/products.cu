@@ -13,7 +13,7 @@ struct RowsByKernels {
   Stack kernels;
 
   __device__ Box left_box(const Tile& tile, int first, int box) const {
-    return rows.box(tile.row + box * kBoxLines, tile.row + tile.rows, first);
+    return rows.box(tile.row + box * kBoxLines, tile.row + tile.skip, first);
   }
   __device__ Box right_box(const Tile& tile, int first, int column) const {
     return kMajor == Major::K ? kernels.box(tile.group, column, first)
@@ -27,10 +27,15 @@ struct RowsByRows {
   Rows right;
 
   __device__ Box left_box(const Tile& tile, int first, int box) const {
-    return left.box(first, tile.end, tile.row + box * kBoxLines);
+    return left.box(from_end(tile, first), tile.first, tile.row + box * kBoxLines);
   }
   __device__ Box right_box(const Tile& tile, int first, int column) const {
-    return right.box(first, tile.end, column);
+    return right.box(from_end(tile, first), tile.first, column);
+  }
+
+  // The first step is the short one.
+  __device__ static int from_end(const Tile& tile, int first) {
+    return tile.end - tile.steps(kBoxLines) * kBoxLines + first - tile.first;
   }
 };
 
@@ -65,18 +70,22 @@ struct Product {
     float sums[kSumsPerThread];
     for (Tile tile; (tile = steps.next_tile()).exists();) {
       const int count = uniform(tile.steps(kStepDepth));
-      if (uniform(tile.rows) <= box * kBoxLines) {
+      if (uniform(tile.skip) >= (box + 1) * kBoxLines) {
         for (int step = 0; step < count; ++step) {
           steps.acquire();
           steps.release(0);
         }
         continue;
       }
-      for (int step = 0; step < count; ++step) {
+      // Evenly and by turns, so that loads have time and one warp group is always multiplying.
+      const int period = max(count / drain.kAdvances, 1);
+      for (int step = 0, due = box * period / 2 + (period - 1) / 2; step < count; ++step) {
         start_step(sums, shared.stages[steps.acquire()], box, step > 0);
         cute::warpgroup_wait<1>();
         if (step > 0) steps.release(1);
+        if (step < due) continue;
         drain.advance();
+        due += period;
       }
       cute::warpgroup_wait<0>();
       pin(sums);

@@ -15,16 +15,17 @@ inline constexpr int kPair = 2;
 // Tickets cross a band of this many tiles' rows before they go down, so the band stays in L2.
 inline constexpr int kBandTiles = 16;
 
+// Tiles are laid from the end of a group, since a copy can leave out only its first rows.
 struct Tile {
   int group;
-  int row;  // Of the result.
-  int rows;
+  int row;  // The tile has the result's rows [row + skip, row + kTileRows).
+  int skip = kTileRows;
   int column_tile;  // The second of a pair may lie past the last column.
   int first;        // The sum runs over [first, end). If that is empty, the tile is zeros.
   int end;
   bool shares_rows;
 
-  constexpr bool exists() const { return rows > 0; }
+  constexpr bool exists() const { return skip < kTileRows; }
   constexpr int steps(int depth) const { return std::max(ceil_div(end - first, depth), 1); }
 };
 
@@ -44,7 +45,8 @@ struct Tiling {
   }
 };
 
-// Walks over the groups once, so tickets must rise.
+// Walks over the groups once, so tickets must rise. A reference to a host constant, as `std::min`
+// would take, compiles to a trap in a kernel.
 class TileFinder {
  public:
   constexpr explicit TileFinder(const Tiling& tiling) : tiling_(tiling) {}
@@ -56,18 +58,18 @@ class TileFinder {
       next_group();
     }
     const int index = ticket - first_ticket_, in_band = index % tickets(kBandTiles);
-    const int above = index / tickets(kBandTiles) * kBandTiles;
-    const int height = std::min(row_tiles_ - above, kBandTiles);
+    const int before = index / tickets(kBandTiles) * kBandTiles;
+    const int height = std::min(row_tiles_ - before, int{kBandTiles});
     // Two columns take a ticket for each of the band's rows, and a last column alone half as many.
     const int left = in_band / height * kPair;
     const int down = in_band % height * (left + 1 == tiling_.column_tiles ? kPair : 1);
 
     const bool shares_rows = down == height - 1 && height % kPair;
-    const int row = (above + (shares_rows ? down : down - down % kPair + member)) * kTileRows;
-    const int column = left + (shares_rows ? member : down % kPair);
-    const int depth = tiling_.left_columns, rows = std::min(result_rows() - row, kTileRows);
-    if (tiling_.sums_rows) return {group_, row, rows, column, start_, end_, shares_rows};
-    return {group_, start_ + row, rows, column, is_tail() ? depth : 0, depth, shares_rows};
+    const int place = before + (shares_rows ? down : down - down % kPair + member);
+    const int row = result_rows() - (place + 1) * kTileRows, skip = std::max(-row, 0);
+    const int column = left + (shares_rows ? member : down % kPair), depth = tiling_.left_columns;
+    if (tiling_.sums_rows) return {group_, row, skip, column, start_, end_, shares_rows};
+    return {group_, start_ + row, skip, column, is_tail() ? depth : 0, depth, shares_rows};
   }
 
  private:

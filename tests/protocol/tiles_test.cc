@@ -23,9 +23,9 @@ std::set<Key> every_tile(const Tiling& tiling) {
     const auto [top, bottom] = tiling.sums_rows ? std::pair(0, depth) : std::pair(start, end);
     const auto [first, last] =
         tiling.sums_rows ? std::pair(start, end) : std::pair(is_tail ? depth : 0, depth);
-    for (int row = top; row < bottom; row += kTileRows) {
+    for (int row = bottom - kTileRows; row + kTileRows > top; row -= kTileRows) {
       for (int column = 0; column < tiling.column_tiles; ++column)
-        tiles.emplace(group, row, std::min(bottom - row, kTileRows), column, first, last);
+        tiles.emplace(group, row, std::max(top - row, 0), column, first, last);
     }
     start = end;
   }
@@ -43,10 +43,10 @@ void check(const Tiling& tiling) {
     // Or one block would get the other's copy, or wait for a step that it never takes.
     EXPECT(a.shares_rows == b.shares_rows && a.group == b.group);
     EXPECT(a.first == b.first && a.end == b.end);
-    EXPECT(a.shares_rows ? a.row == b.row && a.rows == b.rows : a.column_tile == b.column_tile);
+    EXPECT(a.shares_rows ? a.row == b.row && a.skip == b.skip : a.column_tile == b.column_tile);
     for (const Tile& t : {a, b}) {
       const bool is_spare = t.shares_rows && t.column_tile == tiling.column_tiles;
-      EXPECT(is_spare || missing.erase({t.group, t.row, t.rows, t.column_tile, t.first, t.end}));
+      EXPECT(is_spare || missing.erase({t.group, t.row, t.skip, t.column_tile, t.first, t.end}));
     }
     EXPECT(TileFinder(tiling).find(ticket, 1).row == b.row);  // A pair sees only some tickets.
   }
