@@ -5,8 +5,8 @@
 
 namespace jax_ep::experts {
 
-__device__ inline void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 template <typename T>
@@ -53,7 +53,7 @@ struct ActivateEpilogue {
     return column_tile * kTileColumns / 2 + box / 2 * kBoxLines + box % 2 * op.activation.width;
   }
   __device__ void prefetch(const Place& at) const {
-    if (at.has_row) prefetch_to_l1(op.activation.weights + at.row);
+    if (at.has_row) prefetch_to_l2(op.activation.weights + at.row);
   }
 
   __device__ void finish(const Place& at, Vector<T> (&sums)[kVectors]) const {
@@ -61,11 +61,10 @@ struct ActivateEpilogue {
     if (!at.has_row || at.column >= width) return;
     const float weight = __ldg(op.activation.weights + at.row);
     const GateUp<T> projected{sums[0], sums[1]};
-    if (op.projected) projected.store(op.projected, at.row, at.column, width);
-    const ActivatedVector<T> activated(op.activation, projected, weight, at.group, at.column);
+    projected.store(op.projected, at.row, at.column, width);
     float inner[kVectorSize];
-#pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) inner[i] = activated.output_weight() * activated[i].value;
+    for_each_activated(op.activation, projected, weight, at.group, at.column,
+                       [&](int i, Gated gated, float after) { inner[i] = after * gated.value; });
     Vector<T>::round(inner).store(op.inner + int64_t{at.row} * width + at.column);
   }
 };
@@ -78,6 +77,7 @@ struct PullBackEpilogue {
   static constexpr int kPassesPerStep = 1;
 
   PullBack<T> op;
+  int64_t num_rows;
 
   __device__ int box_column(int column_tile, int box) const {
     return column_tile * kTileColumns + box * kBoxLines;
@@ -87,9 +87,9 @@ struct PullBackEpilogue {
     const int width = op.activation.width;
     if (!at.has_row || at.column >= width) return;
     const T* gate = op.projected + 2 * int64_t{at.row} * width + at.column;
-    prefetch_to_l1(gate);
-    prefetch_to_l1(gate + width);
-    prefetch_to_l1(op.activation.weights + at.row);
+    prefetch_to_l2(gate);
+    prefetch_to_l2(gate + width);
+    prefetch_to_l2(op.activation.weights + at.row);
   }
 
   __device__ void finish(const Place& at, Vector<T> (&sums)[kVectors]) const {
@@ -99,10 +99,8 @@ struct PullBackEpilogue {
 #pragma unroll
     for (int reach = 1; reach < kHalfVectors; reach *= 2) term += __shfl_xor_sync(~0u, term, reach);
     static_assert(kColumnsPerTerm == kHalfVectors * kVectorSize);
-    if (is_inside && at.column % kColumnsPerTerm == 0) {
-      const int64_t first = int64_t{at.row} * ceil_div(width, kColumnsPerTerm);
-      op.weight_terms[first + at.column / kColumnsPerTerm] = term;
-    }
+    if (is_inside && at.column % kColumnsPerTerm == 0)
+      op.weight_terms[at.column / kColumnsPerTerm * num_rows + at.row] = term;
   }
 
   // Returns these columns' part of the weight's gradient.
@@ -110,17 +108,16 @@ struct PullBackEpilogue {
     const int width = op.activation.width;
     const auto projected = GateUp<T>::load(op.projected, at.row, at.column, width);
     const float weight = __ldg(op.activation.weights + at.row);
-    const ActivatedVector<T> activated(op.activation, projected, weight, at.group, at.column);
     float inner[kVectorSize], by_gate[kVectorSize], by_up[kVectorSize], term = 0;
-#pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) {
-      const Gated gated = activated[i];
-      inner[i] = activated.output_weight() * gated.value;
+    const auto one_value = [&](int i, Gated gated, float after) {
+      inner[i] = after * gated.value;
       by_gate[i] = weight * sums[i] * gated.by_gate;
       by_up[i] = weight * sums[i] * gated.by_up;
       const float by_input = gated.by_gate * projected.gate[i] + gated.by_up * projected.up[i];
-      term = fmaf(sums[i], op.activation.weighs_inputs ? by_input : gated.value, term);
-    }
+      const bool weighs_input = !op.activation.is_usual && op.activation.weighs_inputs;
+      term = fmaf(sums[i], weighs_input ? by_input : gated.value, term);
+    };
+    for_each_activated(op.activation, projected, weight, at.group, at.column, one_value);
     Vector<T>::round(inner).store(op.inner + int64_t{at.row} * width + at.column);
     const GateUp<T> gradient{Vector<T>::round(by_gate), Vector<T>::round(by_up)};
     gradient.store(op.by_projected, at.row, at.column, width);

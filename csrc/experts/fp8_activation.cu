@@ -20,14 +20,13 @@ __device__ void activate(const ActivateFp8<T>& op, int group, int64_t row, int c
   uint32_t amax = 0;  // As bits, NaN is the largest.
   if (column < width) {
     const auto projected = GateUp<T>::load(op.projected, row, column, width);
-    const ActivatedVector<T> activated(op.activation, projected, op.activation.weights[row], group,
-                                       column);
-    output_weight = activated.output_weight();
-#pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) {
-      values[i] = activated[i].value;
-      amax = max(amax, __float_as_uint(values[i]) & 0x7fffffff);
-    }
+    const auto one_value = [&](int i, Gated gated, float after) {
+      values[i] = gated.value;
+      output_weight = after;
+      amax = max(amax, __float_as_uint(gated.value) & 0x7fffffff);
+    };
+    for_each_activated(op.activation, projected, op.activation.weights[row], group, column,
+                       one_value);
   }
 #pragma unroll
   for (int reach = 1; reach < kScaleLanes; reach *= 2)
@@ -52,7 +51,7 @@ __device__ void activate(const ActivateFp8<T>& op, int group, int64_t row, int c
 
 // The blocks take the rows in turns.
 template <typename T>
-__global__ __launch_bounds__(kThreads) void activate_kernel(
+__global__ __launch_bounds__(kThreads, kBlocksPerSm) void activate_kernel(
     const __grid_constant__ ActivateFp8<T> op, const Groups groups) {
   const int padded = round_up(op.activation.width, kWarpSize * kVectorSize);
   int64_t row = blockIdx.x, end = 0;

@@ -14,6 +14,8 @@ namespace {
 
 constexpr int kBlocks = kTileColumns / kScaleBlock;
 constexpr int kParts = 2;  // A warp's 32 columns take two instructions for each slice.
+using Instruction = gmma::MMA_64x64x32_F32E4M3E4M3_RS_TN<>;
+constexpr int kSums = std::extent_v<Instruction::CRegisters>;
 
 // A lane holds sums of two rows in every eight, and reads the scales of four such rows at once.
 __device__ int row_of(int quad, int index) {
@@ -45,8 +47,6 @@ struct Fragments {
       slices[i][2] = __byte_perm(c, d, even);
       slices[i][3] = __byte_perm(c, d, odd);
     }
-#pragma unroll
-    for (auto& slice : slices) pin(slice);
   }
 };
 
@@ -105,50 +105,66 @@ struct Fp8Product {
     Steps steps(shared);
     for (Tile tile; (tile = steps.next_tile()).exists();) {
       if (uniform(tile.skip) >= kBoxLines) {
-        multiply<gmma::MMA_64x64x32_F32E4M3E4M3_RS_TN<>>(shared, steps, tile);
+        multiply<1>(shared, steps, tile);
       } else {
-        multiply<gmma::MMA_64x128x32_F32E4M3E4M3_RS_TN<>>(shared, steps, tile);
+        multiply<0>(shared, steps, tile);
       }
     }
   }
 
-  template <typename Instruction>
+  // The tensor cores' sums are short of bits, so each step's are scaled and added apart from them.
+  template <int kFirstBox>
   __device__ void multiply(Shared<Scratch>& shared, Steps<Scratch>& steps, const Tile& tile) const {
-    constexpr int kSums = std::extent_v<typename Instruction::CRegisters>;
-    constexpr int kAbove = kTileRows - 2 * kSums;  // The rows that the instruction leaves out.
     const int block = this_warp() / kGroupWarps, vector = this_warp() % kGroupWarps * kParts;
-    float sums[kParts][kSums] = {}, product[kSums];
-    for (int step = uniform(tile.steps(kStepDepth)); step > 0; --step) {
-      const int slot = steps.acquire();
-      const Stage& stage = shared.stages[slot];
-      const Operand<Major::K> right(stage.left[kAbove / kBoxLines]);
+    float sums[kParts][kLeftBoxes][kSums] = {}, products[kLeftBoxes][kSums];
+    int slot = steps.acquire();
+    Fragments columns(shared.stages[slot].right[2 * block], vector);
+    for (int left = uniform(tile.steps(kStepDepth)) - 1; left >= 0; --left) {
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        const Fragments left(stage.right[2 * block], vector + part);
-        pin(product);
-        cute::warpgroup_arrive();
+        const float4* scales = shared.scratch[slot][block];
 #pragma unroll
-        for (int i = 0; i < kSlices; ++i) {
-          const auto& [a, b, c, d] = left.slices[i];
-          start_product<Instruction>(product, i > 0, a, b, c, d, right.slice(i));
+        for (auto& slice : columns.slices) pin(slice);
+#pragma unroll
+        for (int box = kFirstBox; box < kLeftBoxes; ++box)
+          start_step(products[box], columns, shared.stages[slot].left[box]);
+        if (kFirstBox == 0) {
+          cute::warpgroup_wait<1>();
+          add_scaled(sums[part][0], products[0], scales);
         }
-        cute::warpgroup_commit_batch();
+        const bool ends_step = part == kParts - 1;
+        if (ends_step && left > 0) slot = steps.acquire();
         cute::warpgroup_wait<0>();
-        pin(product);
-        add_scaled(sums[part], product, shared.scratch[slot][block] + kAbove / 4);
+        columns = Fragments(shared.stages[slot].right[2 * block], vector + (part + 1) % kParts);
+        add_scaled(sums[part][1], products[1], scales + kBoxLines / 4);
       }
-      steps.release(0);
+      steps.release(left > 0);
     }
-    const int column = tile.column_tile * kTileColumns + block * kScaleBlock;
+    const int column = tile.column_tile * kTileColumns + block * kScaleBlock + this_lane() / 4 * 2;
 #pragma unroll
-    for (int part = 0; part < kParts; ++part)
-      store(sums[part], tile, column + (vector + part) * kVectorBytes + this_lane() / 4 * 2);
+    for (int box = kFirstBox; box < kLeftBoxes; ++box) {
+#pragma unroll
+      for (int part = 0; part < kParts; ++part)
+        store(sums[part][box], tile, box, column + (vector + part) * kVectorBytes);
+    }
+  }
+
+  __device__ static void start_step(float (&product)[kSums], Fragments& columns, const void* box) {
+    const Operand<Major::K> rows(box);
+    pin(product);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kSlices; ++i) {
+      const auto& [a, b, c, d] = columns.slices[i];
+      start_product<Instruction>(product, i > 0, a, b, c, d, rows.slice(i));
+    }
+    cute::warpgroup_commit_batch();
   }
 
   // Of each four sums, the first two are one column's and the others the next column's.
-  template <int kSums>
-  __device__ static void add_scaled(float (&sums)[kSums], const float (&product)[kSums],
+  __device__ static void add_scaled(float (&sums)[kSums], float (&product)[kSums],
                                     const float4* scales) {
+    pin(product);
 #pragma unroll
     for (int i = 0; i < kSums; i += 8) {
       const auto [a, b, c, d] = scales[i / 2 + this_lane() % 4];
@@ -156,12 +172,12 @@ struct Fp8Product {
 #pragma unroll
       for (int j = 0; j < 8; ++j) sums[i + j] = fmaf(factors[j], product[i + j], sums[i + j]);
     }
+    pin(sums);
   }
 
-  template <int kSums>
-  __device__ void store(const float (&sums)[kSums], const Tile& tile, int column) const {
+  __device__ void store(const float (&sums)[kSums], const Tile& tile, int box, int column) const {
     if (column >= op.width) return;
-    const int first = kTileRows - 2 * kSums + this_lane() % 4 * 2;
+    const int first = box * kBoxLines + this_lane() % 4 * 2;
     T* const to = op.result + int64_t{tile.row + first} * op.width + column;
 #pragma unroll
     for (int i = 0; i < kSums / 2; ++i) {

@@ -35,10 +35,7 @@ struct Address {
 
 Address at(const Array& array) { return {array.untyped_data()}; }
 Address at(Result result) { return at(*result); }
-template <typename Buffer>
-Address at(const std::optional<Buffer>& buffer) {
-  return buffer ? at(*buffer) : Address{};
-}
+Address at(const std::optional<Array>& array) { return array ? at(*array) : Address{}; }
 
 int size(const Array& array, int axis) {
   const int64_t size = array.dimensions()[axis];
@@ -84,12 +81,12 @@ struct SumOuterProductsCall {
 
 struct ActivateCall {
   static auto bind(auto&& binding) {
-    return bind_activation(std::move(binding).template Arg<Array>()).template OptionalRet<Array>();
+    return bind_activation(std::move(binding).template Arg<Array>()).template Ret<Array>();
   }
 
   template <typename T>
   static Activate<T> op(Array rows, Array inner, Array gate_up, Gate gate, bool weighs_inputs,
-                        Array weights, std::optional<Array> bias, std::optional<Result> projected) {
+                        Array weights, std::optional<Array> bias, Result projected) {
     const Activation<T> activation{gate, size(inner, 1), at(weights), weighs_inputs, at(bias)};
     return {at(rows), at(gate_up), size(rows, 1), activation, at(projected), at(inner)};
   }

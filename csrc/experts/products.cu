@@ -151,7 +151,7 @@ void enqueue(const Groups& groups, const Activate<T>& op) {
 template <typename T>
 void enqueue(const Groups& groups, const PullBack<T>& op) {
   multiply<Major::K>(groups, op.cotangent, op.down, op.hidden, op.activation.width,
-                     PullBackEpilogue<T>{op});
+                     PullBackEpilogue<T>{op, groups.num_rows});
 }
 
 template void enqueue(const Groups&, const Multiply<nv_bfloat16>&);

@@ -5,6 +5,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cmath>
 #include <cstdint>
 
 #include "jax_ep/_core/constants.h"
@@ -35,6 +36,8 @@ struct Activation {
   const float* weights;  // [M]
   bool weighs_inputs;    // Or else the output.
   const T* bias;         // [L, 2 * W], or null.
+  bool is_usual =
+      gate.alpha == 1 && std::isinf(gate.limit) && !gate.shift && !weighs_inputs && !bias;
 };
 
 // Each row times its group's kernel.
@@ -68,7 +71,7 @@ struct Activate {
   const T* gate_up;  // [L, hidden, 2 * W]
   int hidden;
   Activation<T> activation;
-  T* projected;  // [M, 2 * W], or null.
+  T* projected;  // [M, 2 * W]
   T* inner;      // [M, W]
 };
 
@@ -82,7 +85,7 @@ struct PullBack {
   const T* projected;   // [M, 2 * W]
   T* by_projected;      // [M, 2 * W]
   T* inner;             // [M, W]
-  float* weight_terms;  // [M, ceil(W / kColumnsPerTerm)]
+  float* weight_terms;  // [ceil(W / kColumnsPerTerm), M]
 };
 
 template <typename Byte, typename Float>

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <numbers>
 #include <type_traits>
 
 #include "csrc/experts/products.h"
@@ -73,42 +74,49 @@ struct Gated {
   float by_up;
 };
 
-// As jax_ep/_experts/activations.py. Comparisons keep NaN, which fminf would drop.
-__device__ inline Gated apply(const Gate& options, float gate, float up) {
-  const bool gate_is_cut = gate > options.limit, up_is_cut = fabsf(up) > options.limit;
-  gate = gate_is_cut ? options.limit : gate;
-  up = (up_is_cut ? copysignf(options.limit, up) : up) + options.shift;
-  const float sigmoid = __fdividef(1, 1 + __expf(-options.alpha * gate)), swish = gate * sigmoid;
-  const float slope = fmaf(options.alpha * swish, 1 - sigmoid, sigmoid);
-  return {swish * up, gate_is_cut ? 0 : slope * up, up_is_cut ? 0 : swish};
+// `__expf` and `__fdividef` spend instructions on subnormal numbers, which change nothing here.
+__device__ inline float sigmoid(float x) {
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-std::numbers::log2e_v<float> * x));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
 }
 
-// The activation of one vector of a row.
-template <typename T>
-class ActivatedVector {
- public:
-  __device__ ActivatedVector(const Activation<T>& activation, const GateUp<T>& projected,
-                             float weight, int group, int column)
-      : gate_(activation.gate),
-        projected_(projected),
-        before_(activation.weighs_inputs ? weight : 1),
-        after_(activation.weighs_inputs ? 1 : weight) {
-    if (activation.bias) bias_ = GateUp<T>::load(activation.bias, group, column, activation.width);
+__device__ inline Gated swiglu(float gate, float up, float alpha = 1) {
+  const float opening = sigmoid(alpha * gate), swish = gate * opening;
+  return {swish * up, fmaf(alpha * swish, 1 - opening, opening) * up, swish};
+}
+
+// As jax_ep/_experts/activations.py. Comparisons keep NaN, which fminf would drop.
+__device__ inline Gated clamped_swiglu(float gate, float up, const Gate& options) {
+  const bool gate_is_cut = gate > options.limit, up_is_cut = fabsf(up) > options.limit;
+  const Gated gated =
+      swiglu(gate_is_cut ? options.limit : gate,
+             (up_is_cut ? copysignf(options.limit, up) : up) + options.shift, options.alpha);
+  return {gated.value, gate_is_cut ? 0 : gated.by_gate, up_is_cut ? 0 : gated.by_up};
+}
+
+// Calls `visit(i, gated, output_weight)` for each value of a vector. The usual activation takes
+// half the instructions of the general one, so it has a loop of its own.
+template <typename T, typename Visit>
+__device__ void for_each_activated(const Activation<T>& activation, const GateUp<T>& projected,
+                                   float weight, int group, int column, Visit visit) {
+  if (activation.is_usual) {
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i)
+      visit(i, swiglu(projected.gate[i], projected.up[i]), weight);
+    return;
   }
-
-  __device__ float output_weight() const { return after_; }
-
-  __device__ Gated operator[](int i) const {
-    return apply(gate_, fmaf(before_, projected_.gate[i], bias_.gate[i]),
-                 fmaf(before_, projected_.up[i], bias_.up[i]));
+  const auto bias = activation.bias
+                        ? GateUp<T>::load(activation.bias, group, column, activation.width)
+                        : GateUp<T>{};
+  const float before = activation.weighs_inputs ? weight : 1;
+#pragma unroll
+  for (int i = 0; i < kVectorSize; ++i) {
+    const Gated gated = clamped_swiglu(fmaf(before, projected.gate[i], bias.gate[i]),
+                                       fmaf(before, projected.up[i], bias.up[i]), activation.gate);
+    visit(i, gated, activation.weighs_inputs ? 1 : weight);
   }
-
- private:
-  const Gate& gate_;
-  const GateUp<T>& projected_;
-  GateUp<T> bias_;
-  float before_;
-  float after_;
-};
+}
 
 }  // namespace jax_ep::experts

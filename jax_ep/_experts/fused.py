@@ -33,20 +33,15 @@ def fits(mlp: GatedMLP, experts: Experts) -> bool:
 
 
 def forward(
-    gating: Gating,
-    experts: Experts,
-    sizes: jax.Array,
-    rows: jax.Array,
-    weights: jax.Array,
-    keep: bool,
-) -> tuple[jax.Array, jax.Array | None]:
-    """The weighted results and, if it is to `keep` it, the first product."""
-    inner, *projected = activate(
-        sizes, rows, experts.gate_up, weights, experts.gate_up_bias, gating=gating, keep=keep
+    gating: Gating, experts: Experts, sizes: jax.Array, rows: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The weighted results, and the first product."""
+    inner, projected = activate(
+        sizes, rows, experts.gate_up, weights, experts.gate_up_bias, gating=gating
     )
     bias = None if experts.down_bias is None else (experts.down_bias, gating.after(weights))
     (y,) = project(sizes, inner, experts.down, bias, transposed=False)
-    return y, projected[0] if keep else None
+    return y, projected
 
 
 def forward_fp8(
@@ -100,10 +95,10 @@ def backward(
 
 
 def _activate(
-    sizes: Any, rows: Any, gate_up: Any, weights: Any, bias: Any, *, gating: Gating, keep: bool
+    sizes: Any, rows: Any, gate_up: Any, weights: Any, bias: Any, *, gating: Gating
 ) -> Any:
     projected = gemm.grouped_gemm(rows, gate_up, sizes)
-    return [_inner(gating, sizes, bias, projected, weights), *[projected] * keep]
+    return [_inner(gating, sizes, bias, projected, weights), projected]
 
 
 def _project(sizes: Any, rows: Any, kernels: Any, bias: Any, *, transposed: bool) -> Any:
@@ -141,8 +136,8 @@ def _inner(gating: Gating, sizes: Any, bias: Any, projected: Any, weights: Any) 
     return (gating.after(weights)[:, None] * activated).astype(projected.dtype)
 
 
-def _activate_results(_: Any, rows: Any, gate_up: Any, *__: Any, keep: bool, **___: Any) -> Any:
-    widths = gate_up.shape[2] // 2, *[gate_up.shape[2]] * keep
+def _activate_results(_: Any, rows: Any, gate_up: Any, *__: Any, gating: Any) -> Any:
+    widths = gate_up.shape[2] // 2, gate_up.shape[2]
     return [Type((rows.shape[0], width), rows.dtype) for width in widths]
 
 

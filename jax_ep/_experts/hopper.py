@@ -41,15 +41,15 @@ def project(results: Results, *operands: Any, transposed: bool) -> Any:
     return _call("multiply", results, operands, transposed=transposed, zero_tail=False)
 
 
-def activate(results: Results, *operands: Any, gating: Gating, keep: bool) -> Any:
+def activate(results: Results, *operands: Any, gating: Gating) -> Any:
     return _call("activate", results, operands, **_attributes(gating))
 
 
 def pull_back(results: Results, *operands: Any, gating: Gating) -> Any:
     length, width = results[0].shape
-    by_columns = jax.ShapeDtypeStruct((length, -(-width // COLUMNS_PER_TERM)), jnp.float32)
+    by_columns = jax.ShapeDtypeStruct((-(-width // COLUMNS_PER_TERM), length), jnp.float32)
     *arrays, terms = _call("pull_back", [*results[:2], by_columns], operands, **_attributes(gating))
-    return *arrays, terms.sum(1)
+    return *arrays, sum(terms)  # In a fixed order. That of a reduction would depend on the shape.
 
 
 def multiply_fp8(results: Results, *operands: Any, dtype: Any) -> Any:

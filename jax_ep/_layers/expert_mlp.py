@@ -18,7 +18,7 @@ from jax_ep._experts.activations import Activation, Gating
 from jax_ep._experts.mlp import GatedMLP, GroupedGemm, check_mlp
 from jax_ep._experts.weights import BlockScaled, Experts, as_experts
 from jax_ep._layers.fused_round import fused_round
-from jax_ep._layers.rounds import in_rounds
+from jax_ep._layers.rounds import in_rounds, nan_for_invalid_ids
 from jax_ep._ops import api
 from jax_ep._ops.group import Group, backend_for_call
 from jax_ep._ops.plan import Plan
@@ -77,7 +77,8 @@ def expert_mlp(
 
     def run(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
         rows = default_capacity(ids.size, config) if capacity is None else capacity
-        return run_experts(mlp, experts, x, ids, weights, group, capacity=rows, wire=wire)[0]
+        y, _ = run_experts(mlp, experts, x, ids, weights, group, capacity=rows, wire=wire)
+        return nan_for_invalid_ids(y, ids, group)
 
     if not (axes := _replicated_axes(batch, replicated, config)):
         return run(*batch)

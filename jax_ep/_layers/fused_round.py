@@ -1,4 +1,4 @@
-"""One round of `expert_mlp` with one gradient rule, so that nothing but kernels passes over rows."""
+"""One round of `expert_mlp` with one gradient rule, so that only kernels pass over the rows."""
 
 import functools
 from typing import Any, Literal, NamedTuple
@@ -34,8 +34,8 @@ def fused_round(
     return _round(_Options(gating, wire, stage_axes()), plan, *moving)
 
 
-def _run(
-    options: _Options, plan: Plan, x: jax.Array, weights: jax.Array, experts: Experts, *, keep: bool
+def _forward(
+    options: _Options, plan: Plan, x: jax.Array, weights: jax.Array, experts: Experts
 ) -> Any:
     gating, sizes = options.gating, plan.group_sizes
     with options.stages.restored():
@@ -45,7 +45,7 @@ def _run(
             y, projected = fused.forward_fp8(gating, experts, sizes, rows, weights, x.dtype)
         else:
             rows = api.dispatch(x, plan, wire=options.wire, zero_tail=False)
-            y, projected = fused.forward(gating, experts, sizes, rows, weights, keep)
+            y, projected = fused.forward(gating, experts, sizes, rows, weights)
         names = {"jax_ep.rows": rows, "jax_ep.gate_up": projected}
         saved = [jax.tree.map(lambda x, n=n: checkpoint_name(x, n), v) for n, v in names.items()]
         return api.combine(y, plan), (plan, experts, weights, *saved)
@@ -53,7 +53,8 @@ def _run(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _round(options: _Options, *operands: Any) -> jax.Array:
-    return _run(options, *operands, keep=False)[0]
+    """It writes the first product too, so XLA can merge it with a differentiated call."""
+    return _forward(options, *operands)[0]
 
 
 def _backward(options: _Options, saved: Any, cotangent: jax.Array) -> Any:
@@ -76,4 +77,4 @@ def _backward(options: _Options, saved: Any, cotangent: jax.Array) -> Any:
         return None, *by_tokens, *narrow(by_experts)
 
 
-_round.defvjp(functools.partial(_run, keep=True), _backward)
+_round.defvjp(_forward, _backward)

@@ -89,9 +89,15 @@ def apply_experts(
         _check_rows(rows, plan._sizes.capacity)
         return api.combine(rows, plan, weights)
 
-    return in_rounds(one_round, params, expert_ids, group, capacity=capacity, alignment=alignment)[
-        0
-    ]
+    y, _ = in_rounds(one_round, params, expert_ids, group, capacity=capacity, alignment=alignment)
+    return nan_for_invalid_ids(y, expert_ids, group)
+
+
+def nan_for_invalid_ids(y: jax.Array, expert_ids: ArrayLike, group: Group) -> jax.Array:
+    config = group._config
+    ids = as_expert_ids(expert_ids, config.top_k, config.num_experts)
+    is_lost = ((ids < -1) | (ids >= config.num_experts)).any(1)
+    return jnp.where(jnp.expand_dims(is_lost, range(1, y.ndim)), jnp.nan, y)
 
 
 def in_rounds(
@@ -107,16 +113,13 @@ def in_rounds(
     config, capacity = group._config, positive_int("capacity", capacity)
     whole = api.plan(expert_ids, group, capacity=capacity, alignment=alignment)
     run, inputs = _trace_round(one_round, params, whole)
-    ids = as_expert_ids(expert_ids, config.top_k, config.num_experts)
     if capacity >= _worst_case(whole):
-        y, num_rounds = run(whole, inputs), jnp.int32(1)
-    else:
-        schedule = jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), _schedule(ids, whole))
-        # Outside `jit`, `shard_map` cannot run a `custom_vjp` that has symbolic zeros.
-        rounds = jax.jit(functools.partial(_all_rounds, run, stage_axes()), inline=True)
-        y, num_rounds = rounds(schedule, inputs), schedule.num_rounds
-    is_lost = ((ids < -1) | (ids >= config.num_experts)).any(1)
-    return jnp.where(jnp.expand_dims(is_lost, range(1, y.ndim)), jnp.nan, y), num_rounds
+        return run(whole, inputs), jnp.int32(1)
+    ids = as_expert_ids(expert_ids, config.top_k, config.num_experts)
+    schedule = jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), _schedule(ids, whole))
+    # Outside `jit`, `shard_map` cannot run a `custom_vjp` that has symbolic zeros.
+    rounds = jax.jit(functools.partial(_all_rounds, run, stage_axes()), inline=True)
+    return rounds(schedule, inputs), schedule.num_rounds
 
 
 def _trace_round(

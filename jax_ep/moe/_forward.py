@@ -11,11 +11,13 @@ from jax_ep._experts.activations import Gating
 from jax_ep._experts.mlp import GatedMLP
 from jax_ep._experts.weights import BlockScaled, Experts
 from jax_ep._layers.expert_mlp import default_capacity, run_experts
+from jax_ep._layers.rounds import nan_for_invalid_ids
 from jax_ep._ops.group import Group
 from jax_ep.balance import route
 from jax_ep.balance._tie import tie_replicas
 from jax_ep.moe._layout import PLACEMENT, SCALES, Arrays, layout
 from jax_ep.moe._options import Axes, Options
+from jax_ep.moe._routers import OWN_ROUTERS
 
 
 class Stats(NamedTuple):
@@ -74,6 +76,8 @@ def forward(
     y, rounds = run_experts(
         mlp, _weights_of(arrays, ""), x, slots, weights, group, capacity=capacity, wire=layer.wire
     )
+    if tokens.expert_ids is not None or type(layer.router) not in OWN_ROUTERS:
+        y = nan_for_invalid_ids(y, slots, group)
     if layer.shared_width:
         y += mlp.shared(_weights_of(arrays, "shared_"), x)
     rounds = pmax(rounds, tuple(dict.fromkeys(token_axes + config.axis_name)))

@@ -105,6 +105,9 @@ class GroupLimitedRouter:
         return self.scale * _chosen(jax.nn.sigmoid(logits), expert_ids)
 
 
+OWN_ROUTERS = SoftmaxRouter, SigmoidRouter, GroupLimitedRouter  # Their ids need no check.
+
+
 def _normalizes(option: bool | None, top_k: int) -> bool:
     return top_k > 1 if option is None else flag("normalize", option)
 

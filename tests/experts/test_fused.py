@@ -43,7 +43,7 @@ def inputs(dtype, biases=(), sizes=SIZES, hidden=144, width=48):
 
 @functools.partial(jax.jit, static_argnums=0)
 def both_passes(gating, experts, sizes, rows, weights, cotangent):
-    y, projected = fused.forward(gating, experts, sizes, rows, weights, keep=True)
+    y, projected = fused.forward(gating, experts, sizes, rows, weights)
     saved = rows, weights, projected
     return y, projected, *fused.backward(gating, experts, sizes, saved, cotangent)
 
