@@ -25,7 +25,7 @@ find_package(nanobind CONFIG REQUIRED PATHS ${nanobind}/cmake NO_DEFAULT_PATH)
 
 # As in csrc/BUILD, the folders are the list of sources.
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cu csrc/runtime/*.cc csrc/testing/*.cc)
-list(FILTER engine_sources EXCLUDE REGEX "/csrc/experts/[^/]*$")
+list(FILTER engine_sources EXCLUDE REGEX "/csrc/experts/(hopper/)?[^/]*$")
 file(GLOB module_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/python/*.cc)
 # With a static runtime and no link to libcuda, the module loads on a machine with no driver.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
@@ -47,15 +47,26 @@ target_include_directories(_cuda SYSTEM PRIVATE ${jaxlib}/include)
 target_link_libraries(_cuda PRIVATE engine)
 install(TARGETS _cuda LIBRARY DESTINATION jax_ep)
 
+# The experts' kernels need neither NVSHMEM nor its limits.
+function(configure_for_experts target)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(${target} SYSTEM PRIVATE ${ARGN} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+endfunction()
+
+file(GLOB gemm_sources CONFIGURE_DEPENDS csrc/experts/*.cu csrc/experts/*.cc)
+nanobind_add_module(_gemm NOMINSIZE STABLE_ABI ${gemm_sources} csrc/runtime/device.cc)
+configure_for_experts(_gemm ${jaxlib}/include)
+install(TARGETS _gemm LIBRARY DESTINATION jax_ep)
+
 if(cutlass)
-  file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/experts/*.cu csrc/experts/*.cc)
-  nanobind_add_module(_hopper NOMINSIZE STABLE_ABI ${hopper_sources} csrc/runtime/device.cc)
-  set_target_properties(_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_VISIBILITY_PRESET hidden)
-  target_include_directories(_hopper PRIVATE ${PROJECT_SOURCE_DIR})
-  target_include_directories(_hopper SYSTEM PRIVATE
-    ${cutlass}/include ${jaxlib}/include ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_compile_options(_hopper PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
-  install(TARGETS _hopper LIBRARY DESTINATION jax_ep)
+  file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/experts/hopper/*.cu csrc/experts/hopper/*.cc)
+  add_library(hopper STATIC ${hopper_sources})
+  configure_for_experts(hopper ${cutlass}/include)
+  set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_compile_definitions(hopper PUBLIC JAX_EP_HOPPER)
+  target_link_libraries(_gemm PRIVATE hopper)
 else()
   message(STATUS "jax_ep: building WITHOUT the experts' kernels for Hopper (${why_no_hopper})")
 endif()

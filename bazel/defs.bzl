@@ -24,11 +24,22 @@ def _compile(nvcc, srcs, hdrs, compatible_with):
         )
     return objects
 
-def hopper_library(name, srcs, hdrs, deps):
-    """Compiles with nvcc and CUTLASS, for the instructions that only Hopper has."""
-    nvcc = "%s -DNDEBUG -isystem %s/include" % (_for_architectures(["90a"]), CUTLASS)
-    objects = _compile(nvcc, srcs, hdrs, [] if HAS_HOPPER else ["@platforms//:incompatible"])
-    native.cc_library(name = name, srcs = objects, hdrs = hdrs, deps = deps, linkstatic = True)
+def expert_library(name, srcs, hdrs, deps, for_hopper = False, **kwargs):
+    """Compiles with nvcc. For Hopper, that is with CUTLASS and the instructions that only it has."""
+    nvcc, compatible_with = _for_architectures(ARCHITECTURES.split(",")), CUDA_ONLY
+    if for_hopper:
+        nvcc = "%s -DNDEBUG -isystem %s/include" % (_for_architectures(["90a"]), CUTLASS)
+        compatible_with = [] if HAS_HOPPER else ["@platforms//:incompatible"]
+    objects = _compile(nvcc, [src for src in srcs if src.endswith(".cu")], hdrs, compatible_with)
+    native.cc_library(
+        name = name,
+        srcs = objects + [src for src in srcs if src.endswith(".cc")],
+        hdrs = hdrs,
+        deps = deps,
+        linkstatic = True,
+        alwayslink = True,
+        **kwargs
+    )
 
 def cuda_library(name, srcs, hdrs, deps):
     """Compiles with nvcc, and links the device code with NVSHMEM's."""

@@ -1,4 +1,4 @@
-load("//bazel:defs.bzl", "cuda_library", "hopper_library")
+load("//bazel:defs.bzl", "HAS_HOPPER", "cuda_library", "expert_library")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -12,8 +12,8 @@ cc_library(
 
 cuda_library(
     name = "kernels",
-    srcs = glob(["**/*.cu"], exclude = ["experts/*"]),
-    hdrs = PROTOCOL + glob(["transport/*.h", "kernels/*.h", "testing/simulated_network.h", "**/*.cuh"], exclude = ["experts/*"]),
+    srcs = glob(["**/*.cu"], exclude = ["experts/**"]),
+    hdrs = PROTOCOL + glob(["transport/*.h", "kernels/*.h", "testing/simulated_network.h", "**/*.cuh"], exclude = ["experts/**"]),
     deps = ["@deps//:nvshmem_libs"],
 )
 
@@ -45,17 +45,21 @@ cc_library(
     alwayslink = True,
 )
 
-hopper_library(
-    name = "expert_kernels",
-    srcs = glob(["experts/*.cu"]),
-    hdrs = glob(["experts/*.h", "experts/*.cuh"]) +
-           ["kernels/common/fp8.cuh", "runtime/device.h", "wire/shape.h", "//jax_ep:_core/constants.h"],
+EXPERTS = glob(["experts/*.h", "experts/*.cuh"]) + ["runtime/device.h", "wire/shape.h", "//jax_ep:_core/constants.h"]
+
+expert_library(
+    name = "hopper",
+    srcs = glob(["experts/hopper/*.cc", "experts/hopper/*.cu"]),
+    hdrs = EXPERTS + glob(["experts/hopper/*.h", "experts/hopper/*.cuh"]) + ["kernels/common/fp8.cuh"],
+    defines = ["JAX_EP_HOPPER"],
+    for_hopper = True,
     deps = ["@deps//:cudart"],
 )
 
-cc_library(
+expert_library(
     name = "experts",
-    srcs = glob(["experts/*.cc"]) + ["runtime/device.cc"],
-    deps = [":expert_kernels", "@deps//:nanobind_lib", "@deps//:xla_ffi_headers"],
-    alwayslink = True,
+    srcs = glob(["experts/*.cc", "experts/*.cu"]) + ["runtime/device.cc"],
+    hdrs = EXPERTS,
+    deps = ["@deps//:cudart", "@deps//:nanobind_lib", "@deps//:xla_ffi_headers"] +
+           ([":hopper"] if HAS_HOPPER else []),
 )

@@ -1,4 +1,4 @@
-load("//bazel:defs.bzl", "HAS_CUDA", "HAS_HOPPER")
+load("//bazel:defs.bzl", "HAS_CUDA")
 
 exports_files(["_core/constants.h"])
 
@@ -9,15 +9,13 @@ cc_binary(
 )
 
 cc_binary(
-    name = "_hopper.so",
+    name = "_gemm.so",
     linkshared = True,
     deps = ["//csrc:experts"],
 )
 
 filegroup(
     name = "jax_ep",
-    srcs = glob(["**/*.py", "**/*.h", "data/*"]) +
-           ([":_cuda.so"] if HAS_CUDA else []) +
-           ([":_hopper.so"] if HAS_HOPPER else []),
+    srcs = glob(["**/*.py", "**/*.h", "data/*"]) + ([":_cuda.so", ":_gemm.so"] if HAS_CUDA else []),
     visibility = ["//visibility:public"],
 )

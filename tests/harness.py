@@ -22,10 +22,11 @@ FIELDS = ("counts", "group_sizes", "rows_needed", "num_dropped", "num_invalid")
 
 
 def assert_path(lowered, suits_hopper=True):
-    """On Hopper, a build without the experts' kernels fails here."""
+    """On a GPU, a build that lacks its kernels for the experts fails here."""
     is_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
-    found = set(re.findall(r"jax_ep_gemm_(hopper|loops)", lowered.as_text(debug_info=True)))
-    assert found == {"hopper" if is_hopper and suits_hopper else "loops"}
+    path = "hopper" if is_hopper and suits_hopper else "portable" if on_gpu() else "loops"
+    names = re.findall(r"jax_ep_gemm_(hopper|portable|loops)", lowered.as_text(debug_info=True))
+    assert set(names) == {path}
 
 
 def on_gpu():

@@ -136,16 +136,34 @@ struct ActivateFp8Call {
   }
 };
 
-template <typename Call>
+enum class Path { kPortable, kHopper };
+
+template <typename Call, Path kPath>
 struct Handler {
+  template <typename T>
+  static void run(const Groups& groups, auto... arguments) {
+    if constexpr (kPath == Path::kPortable) {
+      enqueue_portable(groups, Call::template op<T>(arguments...));
+    } else if constexpr (!std::is_same_v<T, float>) {
+      enqueue(groups, Call::template op<T>(arguments...));
+    } else {
+      throw std::invalid_argument("Hopper's products take bfloat16 or float16");
+    }
+  }
+
   ffi::Error operator()(cudaStream_t stream, Int32s sizes, Array rows, ffi::Result<Int32s> scratch,
                         Result result, auto... own) const try {
     const Groups groups{stream, sizes.typed_data(), static_cast<int>(sizes.element_count()),
                         size(rows, 0), scratch->typed_data()};
-    if (rows.element_type() == ffi::F16 || result->element_type() == ffi::F16) {
-      enqueue(groups, Call::template op<half>(rows, *result, own...));
-    } else {
-      enqueue(groups, Call::template op<nv_bfloat16>(rows, *result, own...));
+    switch ((rows.element_type() == ffi::F8E4M3FN ? *result : rows).element_type()) {
+      case ffi::BF16:
+        run<nv_bfloat16>(groups, rows, *result, own...);
+        break;
+      case ffi::F16:
+        run<half>(groups, rows, *result, own...);
+        break;
+      default:
+        run<float>(groups, rows, *result, own...);
     }
     return ffi::Error::Success();
   } catch (const std::exception& error) {
@@ -162,10 +180,10 @@ auto bind_common() {
       .Ret<Array>();
 }
 
-template <typename Call>
+template <typename Call, Path kPath>
 void* handler() {
   // The sizes stay on the device, so XLA may record a call in a CUDA graph.
-  XLA_FFI_DEFINE_HANDLER(kHandler, Handler<Call>{}, Call::bind(bind_common()),
+  XLA_FFI_DEFINE_HANDLER(kHandler, (Handler<Call, kPath>{}), Call::bind(bind_common()),
                          {ffi::Traits::kCmdBufferCompatible});
   return reinterpret_cast<void*>(kHandler);
 }
@@ -173,12 +191,19 @@ void* handler() {
 }  // namespace
 
 std::map<std::string, void*> ffi_handlers() {
-  return {{"jax_ep_gemm_multiply", handler<MultiplyCall>()},
-          {"jax_ep_gemm_sum_outer_products", handler<SumOuterProductsCall>()},
-          {"jax_ep_gemm_activate", handler<ActivateCall>()},
-          {"jax_ep_gemm_pull_back", handler<PullBackCall>()},
-          {"jax_ep_gemm_multiply_fp8", handler<MultiplyFp8Call>()},
-          {"jax_ep_gemm_activate_fp8", handler<ActivateFp8Call>()}};
+  using enum Path;
+  return {
+      {"jax_ep_gemm_portable_multiply", handler<MultiplyCall, kPortable>()},
+      {"jax_ep_gemm_portable_sum_outer_products", handler<SumOuterProductsCall, kPortable>()},
+#ifdef JAX_EP_HOPPER
+      {"jax_ep_gemm_hopper_multiply", handler<MultiplyCall, kHopper>()},
+      {"jax_ep_gemm_hopper_sum_outer_products", handler<SumOuterProductsCall, kHopper>()},
+      {"jax_ep_gemm_hopper_activate", handler<ActivateCall, kHopper>()},
+      {"jax_ep_gemm_hopper_pull_back", handler<PullBackCall, kHopper>()},
+      {"jax_ep_gemm_hopper_multiply_fp8", handler<MultiplyFp8Call, kHopper>()},
+      {"jax_ep_gemm_hopper_activate_fp8", handler<ActivateFp8Call, kHopper>()},
+#endif
+  };
 }
 
 }  // namespace jax_ep::experts

@@ -1,4 +1,4 @@
-// The experts' XLA custom calls. jax_ep/_experts/hopper.py is their only caller.
+// The experts' XLA custom calls. jax_ep/_experts/cuda.py is their only caller.
 #pragma once
 
 #include <map>

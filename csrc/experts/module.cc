@@ -1,10 +1,10 @@
-// jax_ep._hopper. Unlike jax_ep._cuda, it needs no NVSHMEM.
+// jax_ep._gemm. Unlike jax_ep._cuda, it needs no NVSHMEM.
 #include <nanobind/nanobind.h>
 
 #include "csrc/experts/handlers.h"
 #include "xla/ffi/api/c_api.h"
 
-NB_MODULE(_hopper, m) {
+NB_MODULE(_gemm, m) {
   namespace nb = nanobind;
   m.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   m.def("ffi_handlers", [] {

@@ -1,6 +1,6 @@
-// The experts' kernels for Hopper, as the host sees them. Each call only enqueues work, and throws
-// if it cannot. Arrays are dense, and their rows are multiples of 16 bytes. M counts rows and L
-// groups. Rows after the last group are neither read nor written, unless an option says so.
+// The experts' kernels as the host sees them. Each call only enqueues work, and throws if it
+// cannot. Arrays are dense. M counts rows and L groups. Rows after the last group are neither read
+// nor written, unless an option says so.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -112,7 +112,13 @@ struct ActivateFp8 {
   Fp8<uint8_t, float> inner;  // [M, W]
 };
 
-// For T of nv_bfloat16 and half.
+// On any GPU, for T of nv_bfloat16, half and float, which it rounds to TF32. It adds no bias.
+template <typename T>
+void enqueue_portable(const Groups& groups, const Multiply<T>& op);
+template <typename T>
+void enqueue_portable(const Groups& groups, const SumOuterProducts<T>& op);
+
+// On Hopper, for T of nv_bfloat16 and half, and rows that are multiples of 16 bytes.
 template <typename T>
 void enqueue(const Groups& groups, const Multiply<T>& op);
 template <typename T>

@@ -1,16 +1,16 @@
 // Which tile of a grouped product each ticket stands for. Two blocks, a pair, share a ticket, and
-// their tiles share the rows or the columns, so that one of the operands is loaded once for both.
+// their tiles share the rows or the columns, so that one copy can serve both.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <stdexcept>
 
 #include "csrc/wire/shape.h"
 
 namespace jax_ep::experts {
 
 inline constexpr int kTileRows = 128;
-inline constexpr int kTileColumns = 256;
 inline constexpr int kPair = 2;
 // Tickets cross a band of this many tiles' rows before they go down, so the band stays in L2.
 inline constexpr int kBandTiles = 16;
@@ -38,10 +38,12 @@ struct Tiling {
   bool sums_rows;  // Whether a group's result is [left_columns, N], and not [its rows, N].
   bool zero_tail;  // Whether the rows after the last group are one more group, with an empty sum.
 
-  constexpr int64_t most_tickets() const {
+  int most_tickets() const {
     const int64_t row_tiles = sums_rows ? int64_t{num_groups} * ceil_div(left_columns, kTileRows)
                                         : num_groups + ceil_div(num_rows, kTileRows);
-    return row_tiles * ceil_div(column_tiles, kPair);
+    const int64_t tickets = row_tiles * ceil_div(column_tiles, kPair);
+    if (tickets >= 1 << 29) throw std::invalid_argument("a grouped product has over 2^30 tiles");
+    return tickets;
   }
 };
 

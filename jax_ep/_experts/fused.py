@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ep._core import fp8
-from jax_ep._experts import gemm, hopper
+from jax_ep._experts import cuda, gemm
 from jax_ep._experts.activations import ClampedSwiGLU, Gating
 from jax_ep._experts.mlp import GatedMLP, bias_of_each_row
 from jax_ep._experts.operation import Operation, Type
@@ -91,7 +91,7 @@ def backward(
     return by_rows, by_weights, gradients
 
 
-# The steps, as the portable path takes them.
+# The steps, where Hopper's kernels cannot take them.
 
 
 def _activate(
@@ -157,12 +157,12 @@ def _activate_fp8_results(_: Any, projected: Any, *__: Any, gating: Any) -> Any:
 
 
 # (sizes, rows, gate_up, weights, bias) -> the weighted activation [M, W], and the first product.
-activate = Operation(_activate, _activate_results, hopper.activate)
+activate = Operation(_activate, _activate_results, cuda.activate)
 # (sizes, rows, kernels, (bias, its factor for each row)) -> their product.
-project = Operation(_project, gemm.product_type, hopper.project)
+project = Operation(_project, gemm.product_type, cuda.project)
 # (sizes, cotangent, down, first product, weights, bias) -> the weighted activation again, and the
 # gradients of the first product and of the weights.
-pull_back = Operation(_pull_back, _pull_back_results, hopper.pull_back)
-multiply_fp8 = Operation(_multiply_fp8, _multiply_fp8_results, hopper.multiply_fp8)
+pull_back = Operation(_pull_back, _pull_back_results, cuda.pull_back)
+multiply_fp8 = Operation(_multiply_fp8, _multiply_fp8_results, cuda.multiply_fp8)
 # (sizes, first product, weights, bias) -> the weighted activation as FP8 rows.
-activate_fp8 = Operation(_activate_fp8, _activate_fp8_results, hopper.activate_fp8)
+activate_fp8 = Operation(_activate_fp8, _activate_fp8_results, cuda.activate_fp8)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_ep._core.checks import as_array, as_summable
 from jax_ep._core.jax_compat import vary_together
-from jax_ep._experts import hopper, loops
+from jax_ep._experts import cuda, loops
 from jax_ep._experts.operation import Operation, Type
 
 
@@ -61,11 +61,12 @@ def _outer_products_type(sizes: Any, left: Any, right: Any) -> list[Type]:
     return [Type((sizes.shape[0], left.shape[1], right.shape[1]), left.dtype)]
 
 
+_PATHS = "hopper", "portable"
 # (sizes, [M, K], [L, K, N] or, if `transposed`, [L, N, K]) -> [M, N]
-multiply = Operation(loops.multiply, product_type, hopper.multiply)
+multiply = Operation(loops.multiply, product_type, cuda.multiply, _PATHS)
 # (sizes, [M, K], [M, N]) -> [L, K, N]: `left.T @ right` over the rows of each group.
 sum_outer_products = Operation(
-    loops.sum_outer_products, _outer_products_type, hopper.sum_outer_products
+    loops.sum_outer_products, _outer_products_type, cuda.sum_outer_products, _PATHS
 )
 
 

@@ -1,4 +1,4 @@
-"""The portable grouped products: loops of XLA's own GEMMs, one for each tile of rows.
+"""The grouped products where no kernel runs: loops of XLA's own GEMMs, one for each tile of rows.
 
 The number of tiles is fixed, or the host would read the loop's predicate after every GEMM. A tile
 is half a mean group high, so with large groups the loops do 1.5 times the work of one GEMM.

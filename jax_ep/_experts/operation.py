@@ -16,28 +16,31 @@ from jax_ep._core.jax_compat import (
     vary_together,
 )
 from jax_ep._core.vmap import batch_by_looping, map_own_stages
-from jax_ep._experts import hopper
+from jax_ep._experts import cuda
 
 Type = jax.ShapeDtypeStruct
 
 
 class Operation:
-    """Its functions take the same pytrees of arrays and hashable options, and return a sequence.
+    """It takes pytrees of arrays and hashable options, and returns a list of arrays.
 
     Args:
-        portable: Its definition in JAX.
+        definition: What it computes, in JAX. That runs where no kernel can.
         results: The types of its results, from those of its operands.
-        on_hopper: Its kernel, which gets the results' types first.
+        kernel: Its function in cuda.py.
+        paths: Those that have that kernel.
     """
 
     def __init__(
         self,
-        portable: Callable[..., Sequence[jax.Array]],
+        definition: Callable[..., Sequence[jax.Array]],
         results: Callable[..., Sequence[Type]],
-        on_hopper: Callable[..., Sequence[jax.Array]],
+        kernel: Callable[..., Sequence[jax.Array]],
+        paths: Sequence[str] = ("hopper",),
     ) -> None:
-        self._portable, self._results, self._on_hopper = portable, results, on_hopper
-        self.primitive = primitive = Primitive(f"jax_ep_{on_hopper.__name__}")
+        self._definition, self._results = definition, results
+        self._kernel, self._paths = kernel, paths
+        self.primitive = primitive = Primitive(f"jax_ep_{kernel.__name__}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(run_eagerly, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
@@ -71,13 +74,14 @@ class Operation:
 
     def _lower(self, for_cuda: bool, context: Any, *values: Any, **params: Any) -> Any:
         mesh = lowering_mesh(context)
-        has_hopper = for_cuda and hopper.serves(mesh.devices.flat if mesh else jax.local_devices())
-        run = functools.partial(self._run, has_hopper)
+        devices = mesh.devices.flat if mesh else jax.local_devices()
+        paths = [each for each in cuda.paths_for(devices) if each in self._paths]
+        run = functools.partial(self._run, paths if for_cuda else [])
         return mlir.lower_fun(run)(context, *values, **params)
 
     def _run(
         self,
-        has_hopper: bool,
+        paths: list[str],
         *leaves: Any,
         structure: Any,
         precision: Any,
@@ -95,7 +99,8 @@ class Operation:
             return map_own_stages(one, leaves, [True] * len(leaves))
         operands = structure.unflatten(leaves)
         results = self._results(*operands, **options)
-        if has_hopper and hopper.takes(leaves, results):
-            return self._on_hopper(results, *operands, **options)
+        for path in paths:
+            if cuda.takes(path, leaves, results, precision):
+                return self._kernel(cuda.call_on(path, leaves), results, **options)
         with jax.default_matmul_precision(precision):
-            return self._portable(*operands, **options)
+            return self._definition(*operands, **options)

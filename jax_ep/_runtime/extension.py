@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 _MODULE = "jax_ep._cuda"
-_HOPPER_MODULE = "jax_ep._hopper"
+_GEMM_MODULE = "jax_ep._gemm"
 _NVSHMEM = "libnvshmem_host.so.3"
 
 
@@ -40,14 +40,14 @@ def load() -> Any:
     return module
 
 
-def has_hopper_kernels() -> bool:
-    """Whether the experts' kernels were built."""
-    return importlib.util.find_spec(_HOPPER_MODULE) is not None
-
-
 @functools.cache
-def load_hopper_kernels() -> None:
-    _register_handlers(importlib.import_module(_HOPPER_MODULE))
+def gemm_targets() -> frozenset[str]:
+    """Loads the experts' kernels, and names those that were built."""
+    if importlib.util.find_spec(_GEMM_MODULE) is None:
+        return frozenset()
+    module = importlib.import_module(_GEMM_MODULE)
+    _register_handlers(module)
+    return frozenset(module.ffi_handlers())
 
 
 def _register_handlers(module: Any) -> None:

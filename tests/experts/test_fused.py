@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import pytest
 from harness import assert_path
 
 from jax_ep import ClampedSwiGLU
-from jax_ep._experts import fused, hopper
+from jax_ep._experts import cuda, fused
 from jax_ep._experts.activations import Gating
 from jax_ep._experts.weights import BlockScaled, Experts
 from jax_ep._runtime import extension
@@ -86,8 +87,8 @@ def in_numpy(gating, experts, sizes, *by_row, **options):
         one_expert(gating, jax.tree.map(lambda x, i=i: x[i], experts), *own, **options)
         for i, own in enumerate(groups)
     ]
-    rows, kernels = (zip(*each, strict=True) for each in zip(*results, strict=True))
-    return list(map(np.concatenate, rows)), list(map(np.stack, kernels))
+    by_rows, by_kernels = (zip(*each, strict=True) for each in zip(*results, strict=True))
+    return list(map(np.concatenate, by_rows)), list(map(np.stack, by_kernels))
 
 
 def assert_close(found, wanted, tolerance):
@@ -115,8 +116,8 @@ def test_results_and_gradients(dtype, gating, biases, shape):
     operands = inputs(dtype, biases, **shape)
     assert_path(both_passes.lower(gating, *operands))
     *by_row, gradients = both_passes(gating, *operands)
-    rows, kernels = in_numpy(gating, *operands, by_row[1])
-    for found, wanted in zip([*by_row, *gradients], rows + kernels, strict=True):
+    by_rows, by_kernels = in_numpy(gating, *operands, by_row[1])
+    for found, wanted in zip([*by_row, *gradients], by_rows + by_kernels, strict=True):
         if found is not None:
             assert_close(found, wanted, 3 * jnp.finfo(dtype).eps)
 
@@ -186,11 +187,11 @@ def test_a_group_gives_the_same_bits_wherever_it_lies(rows_before, groups_before
         assert (np.asarray(found) == np.asarray(wanted)).all()
 
 
-@pytest.mark.skipif(not extension.has_hopper_kernels(), reason="built without the kernels")
+@pytest.mark.skipif(not extension.is_built(), reason="built without CUDA")
 @pytest.mark.parametrize("biases", [(), ("gate_up", "down")], ids=str)
 def test_the_handlers_accept_the_types_that_they_get(biases, monkeypatch):
     """On a CPU, a handler's first argument, the CUDA stream, must be the only one that it lacks."""
-    handlers = importlib.import_module("jax_ep._hopper").ffi_handlers()
+    handlers = importlib.import_module("jax_ep._gemm").ffi_handlers()
     for name, handler in handlers.items():
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
     calls, real = [], jax.ffi.ffi_call
@@ -204,13 +205,15 @@ def test_the_handlers_accept_the_types_that_they_get(biases, monkeypatch):
         return call
 
     monkeypatch.setattr(jax.ffi, "ffi_call", recorded)
-    monkeypatch.setattr(hopper, "serves", lambda _: True)
+    paths = cuda.paths_for([types.SimpleNamespace(compute_capability="9.0")])
+    monkeypatch.setattr(cuda, "paths_for", lambda _: paths)
     experts, sizes, rows, weights, _ = operands = inputs(
         jnp.bfloat16, biases, hidden=16 + 16 * len(biases)
     )
     (experts, rows), _ = quantized(experts, rows)
     for traced in (
         both_passes.trace(CLAMPED, *operands),
+        both_passes.trace(CLAMPED, *inputs(jnp.float32, biases, hidden=3)),
         in_fp8.trace(CLAMPED, jnp.bfloat16, experts, sizes, rows, weights),
     ):
         assert "jax_ep_gemm_loops" not in traced.lower(lowering_platforms=("cuda",)).as_text(

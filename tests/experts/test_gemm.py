@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 from jax_ep import grouped_gemm
+from jax_ep._experts import cuda
 
 WIDTH = 136
 SIZES = [[130, 0, 1, 140], [0, 0, 0, 300], [0, 0, 0, 0], [128, 128, 0, 0], [3, 0, 2, 290]]
@@ -32,6 +33,7 @@ def products(*operands):
         (jnp.bfloat16, 72, 1, True),
         (jnp.float32, 72, 1, False),
         (jnp.float16, 1, 1, False),
+        pytest.param(jnp.bfloat16, 777, 17, False, marks=pytest.mark.kernels),
         pytest.param(jnp.float16, 8, 1, True, marks=pytest.mark.kernels),
         pytest.param(jnp.bfloat16, 776, 17, True, marks=pytest.mark.kernels),
     ],
@@ -58,6 +60,22 @@ def test_products_are_exact_whatever_the_tail_holds(dtype, depth, scale, suits_h
             assert found.dtype == dtype
             np.testing.assert_array_equal(np.float32(found), np.float32(wanted.astype(dtype)))
     assert_path(products.lower(*operands), suits_hopper)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_other_gpus_get_the_same_products(dtype, monkeypatch, request):
+    random = np.random.default_rng(0)
+    shapes = (900, 264), (4, 264, 392), (900, 392)
+    rows, kernels, cotangent = (random.integers(-2, 3, shape).astype(dtype) for shape in shapes)
+    operands = rows, kernels, np.int32([513, 0, 1, 300]), cotangent
+    wanted = products(*operands)
+    monkeypatch.setattr(cuda, "paths_for", lambda _: ["portable"])
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    assert_path(products.lower(*operands), suits_hopper=False)
+    for ours, theirs in zip(products(*operands), wanted, strict=True):
+        np.testing.assert_array_equal(np.float32(ours), np.float32(theirs))
 
 
 def test_a_negative_size_counts_as_none_and_groups_end_with_the_rows():

@@ -65,7 +65,7 @@ def test_the_report_has_each_call_and_only_the_work_inside_it():
 
 def test_a_grouped_gemm_counts_as_one_and_transformations_are_named_plainly():
     scope = "jit(f)/transpose(jvp(jit(g)))/transpose(jvp(jvp()))/jax_ep_gemm_hopper/ffi_call"
-    target = "jax_ep_gemm_multiply"
+    target = "jax_ep_gemm_hopper_multiply"
     kernel = f'custom-call(%a), custom_call_target="{target}", metadata={{op_name="{scope}"}}'
     report = read_schedule(PROGRAM.replace('add(%a, %a), metadata={op_name="jit(f)/add"}', kernel))
     assert "1 GEMM of shared, 1 GEMM of backward\n" in str(report)

@@ -1,7 +1,7 @@
 // What becomes of a product's rounded sums. drain.cuh calls these with all lanes of a warp.
 #pragma once
 
-#include "csrc/experts/drain.cuh"
+#include "csrc/experts/hopper/drain.cuh"
 
 namespace jax_ep::experts {
 

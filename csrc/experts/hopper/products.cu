@@ -1,6 +1,6 @@
 // The products of 16-bit operands. Each warp group has 64 rows of the tile, and all of its columns.
-#include "csrc/experts/epilogues.cuh"
-#include "csrc/experts/tensor_cores.cuh"
+#include "csrc/experts/hopper/epilogues.cuh"
+#include "csrc/experts/hopper/tensor_cores.cuh"
 
 namespace jax_ep::experts {
 namespace {

@@ -3,8 +3,8 @@
 // turns the tensor cores' fragments into vectors of a row, and the other half in registers.
 #pragma once
 
-#include "csrc/experts/pipeline.cuh"
-#include "csrc/experts/vectors.cuh"
+#include "csrc/experts/hopper/pipeline.cuh"
+#include "csrc/experts/hopper/vectors.cuh"
 
 namespace jax_ep::experts {
 

@@ -6,7 +6,7 @@
 #include <cute/arch/util.hpp>
 #include <utility>
 
-#include "csrc/experts/boxes.h"
+#include "csrc/experts/hopper/boxes.h"
 
 namespace jax_ep::experts {
 

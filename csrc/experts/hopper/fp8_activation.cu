@@ -1,8 +1,8 @@
 // The activation between two FP8 products. A scale spans more columns than one of their warps has.
 #include <cuda_fp8.h>
 
-#include "csrc/experts/device.h"
-#include "csrc/experts/vectors.cuh"
+#include "csrc/experts/hopper/device.h"
+#include "csrc/experts/hopper/vectors.cuh"
 #include "csrc/kernels/common/fp8.cuh"
 #include "csrc/wire/shape.h"
 

@@ -8,16 +8,15 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
-#include <limits>
-#include <stdexcept>
 
-#include "csrc/experts/boxes.h"
-#include "csrc/experts/device.h"
+#include "csrc/experts/hopper/boxes.h"
+#include "csrc/experts/hopper/device.h"
 #include "csrc/experts/products.h"
 #include "csrc/experts/tiles.h"
 
 namespace jax_ep::experts {
 
+inline constexpr int kTileColumns = 256;
 inline constexpr int kStages = 4;
 inline constexpr int kLeftBoxes = 2;
 inline constexpr int kRightBoxes = 4;
@@ -204,9 +203,7 @@ __global__ __cluster_dims__(kPair)
 template <typename Product>
 void launch(const Groups& groups, const Product& product, const Tiling& tiling) {
   constexpr int kBytes = sizeof(Shared<typename Product::Scratch>);
-  if (tiling.most_tickets() > std::numeric_limits<int>::max() / 2)
-    throw std::invalid_argument("a grouped product has over 2^30 tiles. Split it.");
-  const int pairs = std::min<int>(count_sms() / kPair, tiling.most_tickets());
+  const int pairs = std::min(count_sms() / kPair, tiling.most_tickets());
   const auto kernel = product_kernel<Product>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
         "reserve shared memory");

@@ -5,9 +5,9 @@
 // can transpose them. Each warp group has one block of 128 columns, and all of the tile's rows.
 #include <cute/arch/copy_sm75.hpp>
 
-#include "csrc/experts/pipeline.cuh"
-#include "csrc/experts/tensor_cores.cuh"
-#include "csrc/experts/vectors.cuh"
+#include "csrc/experts/hopper/pipeline.cuh"
+#include "csrc/experts/hopper/tensor_cores.cuh"
+#include "csrc/experts/hopper/vectors.cuh"
 
 namespace jax_ep::experts {
 namespace {

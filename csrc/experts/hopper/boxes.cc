@@ -1,4 +1,4 @@
-#include "csrc/experts/boxes.h"
+#include "csrc/experts/hopper/boxes.h"
 
 #include <array>
 #include <stdexcept>
