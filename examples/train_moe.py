@@ -27,7 +27,7 @@ TOLERANCE = 1e-4
 
 
 class Params(NamedTuple):
-    up: Any  # [experts, HIDDEN, WIDTH]
+    gate_up: Any  # [experts, HIDDEN, 2 * WIDTH]
     down: Any  # [experts, WIDTH, HIDDEN]
     bias: Any  # [EXPERTS], added to the router's scores.
 
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     scores: Any  # [tokens, TOP_K]
 
 
-SPECS = Params(up=P("ep"), down=P("ep"), bias=P())
+SPECS = Params(gate_up=P("ep"), down=P("ep"), bias=P())
 Layer = Callable[[Params, Batch], jax.Array]
 
 
@@ -47,26 +47,23 @@ def router_weights(params: Params, batch: Batch) -> jax.Array:
 
 
 def sparse_layer(group: jax_ep.Group, params: Params, batch: Batch) -> jax.Array:
-    """Sends each token to its experts."""
-    plan = jax_ep.plan(batch.expert_ids, group)
-    rows = jax_ep.dispatch(batch.x, plan)
-    rows = jax.nn.silu(lax.ragged_dot(rows, params.up, plan.group_sizes))
-    rows = lax.ragged_dot(rows, params.down, plan.group_sizes)
-    return jax_ep.combine(rows, plan, router_weights(params, batch))
+    """Sends each token to its experts, and sums what they make of it."""
+    weights = router_weights(params, batch)
+    return jax_ep.expert_mlp(batch.x, batch.expert_ids, weights, params.gate_up, params.down, group)
 
 
 def dense_layer(params: Params, batch: Batch) -> jax.Array:
     """The reference: fetches every expert, and runs each on every token."""
-    up, down = lax.all_gather((params.up, params.down), "ep", tiled=True)
+    gate_up, down = lax.all_gather((params.gate_up, params.down), "ep", tiled=True)
     chosen = jax.nn.one_hot(batch.expert_ids, EXPERTS)
-    gates = jnp.einsum("tk,tke->te", router_weights(params, batch), chosen)
-    inner = jax.nn.silu(jnp.einsum("th,ehw->tew", batch.x, up))
-    return jnp.einsum("te,tew,ewh->th", gates, inner, down)
+    shares = jnp.einsum("tk,tke->te", router_weights(params, batch), chosen)
+    gate, up = jnp.split(jnp.einsum("th,ehw->tew", batch.x, gate_up), 2, axis=-1)
+    return jnp.einsum("te,tew,ewh->th", shares, jax.nn.silu(gate) * up, down)
 
 
 def random_params(random: np.random.Generator) -> Params:
     return Params(
-        up=random.normal(0, HIDDEN**-0.5, (EXPERTS, HIDDEN, WIDTH)).astype(np.float32),
+        gate_up=random.normal(0, HIDDEN**-0.5, (EXPERTS, HIDDEN, 2 * WIDTH)).astype(np.float32),
         down=random.normal(0, WIDTH**-0.5, (EXPERTS, WIDTH, HIDDEN)).astype(np.float32),
         bias=random.normal(0, 0.5, EXPERTS).astype(np.float32),
     )

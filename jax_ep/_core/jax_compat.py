@@ -1,6 +1,7 @@
 """Everything that leans on JAX's private or changing parts."""
 
 import contextlib
+import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -123,6 +124,12 @@ def cuda_ordinal(device: Any) -> int | None:
     """The CUDA runtime's number for a device of this process; None if it is no NVIDIA GPU."""
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return device.local_hardware_id if is_cuda else None
+
+
+def compute_capability(device: Any) -> float:
+    """0 if it is no NVIDIA GPU. A compile-only device gives it as its kind."""
+    text = getattr(device, "compute_capability", None) or device.device_kind
+    return float(text) if re.fullmatch(r"\d+\.\d+", text) else 0
 
 
 def is_compile_only(mesh: Mesh) -> bool:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ep._core.constants import COLUMNS_PER_TERM, VECTOR_BYTES
+from jax_ep._core.jax_compat import compute_capability
 from jax_ep._experts.activations import ClampedSwiGLU, Gating
 from jax_ep._runtime import extension
 
@@ -20,7 +21,7 @@ _TF32 = None, "default", "bfloat16", "high", "tensorfloat32"  # Precisions that 
 
 def paths_for(devices: Iterable[Any]) -> tuple[str, ...]:
     """Those that all of the devices can take, the fastest first."""
-    capabilities = {float(getattr(each, "compute_capability", 0)) for each in devices}
+    capabilities = set(map(compute_capability, devices))
     can_run = {"hopper": capabilities == {9}, "portable": min(capabilities) >= 8}
     return tuple(
         path

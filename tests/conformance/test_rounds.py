@@ -68,6 +68,32 @@ def test_gated_experts_and_their_gradients_are_exact(ranks):
 
 
 @pytest.mark.ranks(8, setups=SETUPS)
+def test_the_fused_round_and_its_gradients_are_exact(ranks):
+    """Every gate is 32, where SiLU is the identity. So each expert gives `scale * x`."""
+    group = ranks.group(num_experts=24, top_k=TOP_K, hidden=HIDDEN, max_tokens=TOKENS)
+    gate_up = np.tile(np.eye(HIDDEN, 2 * HIDDEN, HIDDEN, jnp.bfloat16), (3, 1, 1))
+    bias = np.tile(np.repeat([32, 0], HIDDEN).astype(jnp.bfloat16), (3, 1))
+
+    @ranks.compile
+    def layer(x, ids, weights, scales, cotangent):
+        def apply(x, weights):
+            down = (scales[:, None, None] / 32 * np.eye(HIDDEN)).astype(x.dtype)
+            options = {"capacity": 19, "gate_up_bias": bias}
+            return jax_ep.expert_mlp(x, ids, weights, gate_up, down, group, **options)
+
+        y, pull_back = jax.vjp(apply, x, weights)
+        return y, pull_back(cotangent)
+
+    x, ids, weights, scales = ranks.layer_inputs(group, TOKENS, TOP_K, HIDDEN, jnp.bfloat16)
+    dense, cotangent = (
+        oracle.DenseLayer(x, ids, weights, scales),
+        ranks.small_integers(TOKENS, HIDDEN),
+    )
+    found = layer(x, ids, np.where(dense.kept, weights, np.nan), scales, cotangent)
+    ranks.assert_equal(found, (dense.y, dense.gradients(cotangent)[:2]))
+
+
+@pytest.mark.ranks(8, setups=SETUPS)
 @pytest.mark.parametrize("capacity", [19, 8 * TOKENS * TOP_K], ids=["rounds", "one round"])
 def test_a_token_whose_id_names_no_expert_gives_nan(ranks, capacity):
     group = ranks.group(num_experts=24, top_k=TOP_K, hidden=HIDDEN, max_tokens=TOKENS)

@@ -33,3 +33,9 @@ def test_the_experts():
 
 def test_large_offsets():
     run_tests("beyond_4_gib")
+
+
+def test_memcheck_is_clean():
+    sanitizer = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no"]
+    output = run_tests("same_bits and not beyond_4_gib or other_gpus and bfloat16", *sanitizer)
+    assert "ERROR SUMMARY: 0 errors" in output

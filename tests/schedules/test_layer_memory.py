@@ -13,19 +13,24 @@ from jax.sharding import PartitionSpec as P
 from overlap_examples import parts
 
 import jax_ep
-from jax_ep._experts.gemm import primitives
+from jax_ep import moe
 
 pytestmark = pytest.mark.schedules
 EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS, CAPACITY = 256, 8, 7168, 2048, 4096, 40960
-H100 = parts.H100 + 'device_description_str: "NVIDIA H100"'  # Pallas asks for the name.
+TRAINING = [
+    f"hopper_{name}"
+    for name in ("activate", *["multiply"] * 2, "pull_back", *["sum_outer_products"] * 2)
+]
 
 
-def h100s(**sizes):
+def h100s(hidden=HIDDEN, **sizes):
     jax.devices()  # Loads the plugin.
     layout = f"{np.prod([*sizes.values()]) // 8}x1x8"
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=layout)
+    topology = topologies.get_topology_desc(
+        "h100", "cuda", target_config=parts.H100, topology=layout
+    )
     mesh = Mesh(np.reshape(topology.devices, [*sizes.values()]), tuple(sizes))
-    options = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden": HIDDEN, "max_tokens": TOKENS}
+    options = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden": hidden, "max_tokens": TOKENS}
     return mesh, jax_ep.Group(mesh, "ep", backend="cuda", **options)
 
 
@@ -59,20 +64,57 @@ def compile_with_gradients(layer):
     return program.lower(x, ids, params, x, weights).compile()
 
 
-@pytest.mark.parametrize("path", list(dict.fromkeys([primitives.gpu_path(), "loops"])))
-def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing(path, monkeypatch):
-    monkeypatch.setattr(primitives, "gpu_path", lambda: path)
-    jax.clear_caches()
+def expert_kernels(text):
+    return re.findall(r'(?:custom_call_target="|custom_call @)jax_ep_gemm_(\w+)', text)
+
+
+def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing():
     programs = [compile_with_gradients(layer) for layer in (in_rounds, worst_case)]
     bounded, worst = (each.memory_analysis().temp_size_in_bytes for each in programs)
     print(f"{bounded >> 20} MiB against {worst >> 20} MiB")
     assert 3 * bounded <= worst
 
     first_round = programs[0].as_text().partition("\nENTRY")[2]
-    assert f"jax_ep_gemm_{path}" in first_round
-    kernels = 0 if path == "loops" else 6
-    assert first_round.count('custom_call_target="__gpu$xla.gpu.triton"') == kernels
+    assert sorted(expert_kernels(first_round)) == TRAINING
     assert not re.findall(r"= (?:bf16|f32)\S+ copy\(", first_round)
+    passes = re.findall(rf"= \w+\[{CAPACITY},\d+\]\S* (?!get-tuple-element)\S+", first_round)
+    assert not passes
+
+
+@pytest.mark.parametrize(
+    ("hidden", "width", "options"),
+    [
+        (4096, 14336, {}),
+        (2048, 768, {}),
+        (7168, 2048, {"router": moe.GroupLimitedRouter(), "shared_width": 2048}),
+        (7168, 2048, {"router": moe.GroupLimitedRouter(), "shared_width": 2048, "quantized": True}),
+        (2880, 2880, {"activation": jax_ep.ClampedSwiGLU(), "use_bias": True}),
+        (5120, 8192, {"router": moe.SigmoidRouter(), "weigh_inputs": True}),
+    ],
+    ids=["Mixtral", "Qwen3", "DeepSeek-V3", "DeepSeek-V3 in FP8", "GPT-OSS", "Llama 4"],
+)
+def test_each_family_takes_the_fused_kernels(hidden, width, options):
+    mesh, group = h100s(hidden, ep=8)
+    layer = moe.Layer(group, width, param_dtype=jnp.bfloat16, **options)
+    x = jax.ShapeDtypeStruct((64, hidden), jnp.bfloat16, sharding=NamedSharding(mesh, P("ep")))
+
+    def step(params, state, x):
+        y, pull_back = jax.vjp(lambda params, x: layer(params, state, x)[0], params, x)
+        return y, pull_back(x)
+
+    program = jax.jit(layer.__call__ if layer.quantized else step)
+    text = program.lower(*arrays_of(layer), x).as_text(debug_info=True)
+    wanted = ["hopper_activate_fp8", "hopper_multiply_fp8"] if layer.quantized else TRAINING
+    assert set(expert_kernels(text)) == set(wanted)
+    assert "jax_ep_gemm_loops" not in text
+
+
+def arrays_of(layer):
+    def on_mesh(x, sharding):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    key = jax.eval_shape(jax.random.key, 0)
+    return jax.tree.map(on_mesh, jax.eval_shape(layer.init, key), layer.shardings())
 
 
 @pytest.mark.parametrize(
@@ -81,14 +123,9 @@ def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing(path, mo
 def test_the_manual_gives_the_bytes_on_each_of_64_gpus(sizes):
     mesh, group = h100s(**sizes)
     axes = {f"{axis}_axis": axis for axis in sizes if axis != "ep"}
-    options = {"router": jax_ep.moe.GroupLimitedRouter(), "shared_width": WIDTH}
-    layer = jax_ep.moe.Layer(group, WIDTH, param_dtype=jnp.bfloat16, **options, **axes)
-
-    def on_mesh(x, sharding):
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
-    key = jax.eval_shape(jax.random.key, 0)
-    params, state = jax.tree.map(on_mesh, jax.eval_shape(layer.init, key), layer.shardings())
+    options = {"router": moe.GroupLimitedRouter(), "shared_width": WIDTH}
+    layer = moe.Layer(group, WIDTH, param_dtype=jnp.bfloat16, **options, **axes)
+    params, state = arrays_of(layer)
     by_token = NamedSharding(mesh, P(tuple(axis for axis in sizes if axis != "tensor")))
     tokens = TOKENS * 64 // sizes.get("tensor", 1)
     x = jax.ShapeDtypeStruct((tokens, HIDDEN), jnp.bfloat16, sharding=by_token)

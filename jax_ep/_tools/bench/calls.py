@@ -130,10 +130,10 @@ def mlp(work: Workload, way: Way) -> Timed:
 
 
 def mlp_fp8(work: Workload, way: Way) -> Timed:
-    """With block-scaled kernels. Its floor takes FP8's dense rate for twice bfloat16's."""
+    """With block-scaled kernels. Its floor still has bfloat16's dense rate, so it may be beaten."""
     _, floor_bytes, run, (kernels, *chains), flops = mlp(work, way)
     quantized = list(map(work.on_ranks(BlockScaled.quantize), kernels[0]))
-    return Timed("mlp, FP8", floor_bytes // 2, run, [[quantized] * work.chain, *chains], flops // 2)
+    return Timed("FP8 mlp", floor_bytes // 2, run, [[quantized] * work.chain, *chains], flops)
 
 
 def mlp_step(work: Workload, way: Way) -> Timed:

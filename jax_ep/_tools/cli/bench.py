@@ -38,7 +38,7 @@ def command(
     hidden: Annotated[int | None, count("By default 7168, or 512 on CPU.")] = None,
     experts: Annotated[int | None, count("By default 256, or 32 with recorded routing.")] = None,
     top_k: Annotated[int, count("By default 8.")] = 8,
-    width: Annotated[int, count("Of an expert, in mlp and mlp-step. By default 2048.")] = 2048,
+    width: Annotated[int, count("Of an expert, in the mlp calls. By default 2048.")] = 2048,
     kind: RoutingOption = Routing.UNIFORM,
     backend: Annotated[Literal["auto", "cuda", "xla"], typer.Option(help="As in Group.")] = "auto",
     mode: Annotated[

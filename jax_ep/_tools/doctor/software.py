@@ -64,6 +64,13 @@ def check_kernels(*, spans_hosts: bool) -> Iterator[Finding]:
         yield Finding(Level.ERROR, "kernels", str(error))
         return
     yield Finding(Level.OK, "kernels", "Built with CUDA {}.{}".format(*native.cuda_version))
+    if "jax_ep_gemm_hopper_multiply" not in extension.gemm_targets():
+        yield Finding(
+            Level.NOTE,
+            "experts",
+            "Built without Hopper's grouped GEMM, so H100s and H200s take the portable one.",
+            "Reinstall with 90 in JAX_EP_CUDA_ARCHS and, if offline, with nvidia-cutlass.",
+        )
     try:
         yield Finding(Level.OK, "NVSHMEM", nvshmem.check_version())
     except RuntimeError as error:
