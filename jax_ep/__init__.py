@@ -3,6 +3,7 @@
 from jax_ep import balance, moe
 from jax_ep._experts.activations import ClampedSwiGLU
 from jax_ep._experts.gemm import grouped_gemm
+from jax_ep._experts.weights import transpose_fp8
 from jax_ep._layers.expert_mlp import expert_mlp
 from jax_ep._layers.rounds import apply_experts
 from jax_ep._ops.api import combine, dispatch, dispatch_fp8, dispatch_weights, plan
@@ -29,4 +30,5 @@ __all__ = [
     "moe",
     "overlap_report",
     "plan",
+    "transpose_fp8",
 ]

@@ -111,16 +111,21 @@ struct PullBackCall {
 
 struct MultiplyFp8Call {
   static auto bind(auto&& binding) {
-    return std::move(binding).template Arg<Array>().template Arg<Array>().template Arg<Array>();
+    return std::move(binding)
+        .template Attr<bool>("transposed")
+        .template Arg<Array>()
+        .template Arg<Array>()
+        .template Arg<Array>();
   }
 
   template <typename T>
-  static MultiplyFp8<T> op(Array rows, Array result, Array row_scales, Array kernels,
-                           Array kernel_scales) {
+  static MultiplyFp8<T> op(Array rows, Array result, bool transposed, Array row_scales,
+                           Array kernels, Array kernel_scales) {
     return {{at(rows), at(row_scales)},
             {at(kernels), at(kernel_scales)},
             size(rows, 1),
             size(result, 1),
+            transposed,
             at(result)};
   }
 };

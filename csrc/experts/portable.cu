@@ -1,4 +1,4 @@
-// The two plain products for any GPU from Ampere on, and any shape. A block has one tile, and each
+// The two plain products for any GPU from Ampere on. A block has one tile, and each
 // of its four warps a quarter of that.
 #include <cuda_pipeline_primitives.h>
 
@@ -18,6 +18,14 @@ constexpr int kFragments = kSide / 2 / kFragmentSide;  // Along each side of a w
 template <typename T>
 constexpr int kStepDepth = 2 * kFragmentDepth<T>;
 
+// `__pipeline_memcpy_async` would branch on the size.
+__device__ void copy_or_zero(void* shared, const void* global, bool copies) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                   uint32_t(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(copies ? kVectorBytes : 0)
+               : "memory");
+}
+
 // The rows [begin, end) of an array.
 template <typename T>
 struct Window {
@@ -27,11 +35,9 @@ struct Window {
   int end;
 
   __device__ bool has(int row, int column) const {
-    return begin <= row && row < end && 0 <= column && column < columns;
+    return (unsigned(row - begin) < unsigned(end - begin)) & (unsigned(column) < unsigned(columns));
   }
   __device__ T* at(int row, int column) const { return data + int64_t{row} * columns + column; }
-  // Then a vector that starts inside is aligned, and ends inside.
-  __device__ bool has_vectors() const { return columns % kVector<T> == 0; }
 };
 
 // One step of an operand. Its lines run along the depth or across it, padded against bank
@@ -46,22 +52,15 @@ struct Slab {
   // What lies outside the window is zeros.
   __device__ void load(const Window<const T>& from, int side, int depth) {
     constexpr int kLineVectors = kLength / kVector<T>;
-    const int offset = threadIdx.x % kLineVectors * kVector<T>;
+    constexpr int kPassLines = kThreads / kLineVectors;
+    const int line = threadIdx.x / kLineVectors, offset = threadIdx.x % kLineVectors * kVector<T>;
+    const int row = (kAlongDepth ? side : depth) + line;
     const int column = (kAlongDepth ? depth : side) + offset;
+    const T* source = from.at(row, column);
 #pragma unroll
-    for (int pass = 0; pass < kLines * kLineVectors / kThreads; ++pass) {
-      const int line = (pass * kThreads + threadIdx.x) / kLineVectors;
-      const int row = (kAlongDepth ? side : depth) + line;
-      T* to = &values[line][offset];
-      if (!from.has_vectors()) {
-#pragma unroll 1
-        for (int i = 0; i < kVector<T>; ++i)
-          to[i] = from.has(row, column + i) ? *from.at(row, column + i) : T(0.0f);
-      } else if (from.has(row, column)) {
-        __pipeline_memcpy_async(to, from.at(row, column), kVectorBytes);
-      } else {
-        *reinterpret_cast<uint4*>(to) = {};
-      }
+    for (int below = 0; below < kLines; below += kPassLines) {
+      copy_or_zero(&values[line + below][offset], source, from.has(row + below, column));
+      source += int64_t{kPassLines} * from.columns;
     }
   }
 
@@ -103,13 +102,7 @@ __device__ void store_pair(const Window<T>& to, int row, int column, float first
   struct alignas(2 * sizeof(T)) Pair {
     T first, second;
   };
-  T* address = to.at(row, column);
-  if (to.columns % 2 == 0) {
-    *reinterpret_cast<Pair*>(address) = {T(first), T(second)};
-  } else {
-    address[0] = T(first);
-    if (column + 1 < to.columns) address[1] = T(second);
-  }
+  *reinterpret_cast<Pair*>(to.at(row, column)) = {T(first), T(second)};
 }
 
 template <typename T, Layout kLayout>
@@ -147,11 +140,13 @@ __global__ __launch_bounds__(kThreads,
   const int warp = threadIdx.x / kWarpSize, top = warp / 2 * kSide / 2, side = warp % 2 * kSide / 2;
   Sums sums[kFragments][kFragments] = {};
 #pragma unroll 1
-  for (int step = 1 - kStages; step < steps; ++step) {
+  for (int step = 0; step < kStages - 1; ++step) load(step);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
     __pipeline_wait_prior(kStages - 2);
     __syncthreads();  // This step has arrived, and all warps are done with the one before.
     load(step + kStages - 1);
-    if (step >= 0 && top + kSide / 2 > tile.skip) add_step(sums, stages[step % kStages], top, side);
+    add_step(sums, stages[step % kStages], top, side);
   }
 #pragma unroll
   for (int i = 0; i < kFragments * kFragments; ++i) {

@@ -1,6 +1,6 @@
 // The experts' kernels as the host sees them. Each call only enqueues work, and throws if it
-// cannot. Arrays are dense. M counts rows and L groups. Rows after the last group are neither read
-// nor written, unless an option says so.
+// cannot. Arrays are dense, and their rows are multiples of 16 bytes. M counts rows and L groups.
+// Rows after the last group are neither read nor written, unless an option says so.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -98,9 +98,10 @@ struct Fp8 {
 template <typename T>
 struct MultiplyFp8 {
   Fp8<const uint8_t, const float> rows;     // [M, depth]
-  Fp8<const uint8_t, const float> kernels;  // [L, depth, width]
+  Fp8<const uint8_t, const float> kernels;  // As in Multiply.
   int depth;
   int width;
+  bool transposed;
   T* result;  // [M, width]
 };
 
@@ -118,7 +119,7 @@ void enqueue_portable(const Groups& groups, const Multiply<T>& op);
 template <typename T>
 void enqueue_portable(const Groups& groups, const SumOuterProducts<T>& op);
 
-// On Hopper, for T of nv_bfloat16 and half, and rows that are multiples of 16 bytes.
+// On Hopper, for T of nv_bfloat16 and half.
 template <typename T>
 void enqueue(const Groups& groups, const Multiply<T>& op);
 template <typename T>

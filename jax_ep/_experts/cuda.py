@@ -1,75 +1,109 @@
-"""The operations as custom calls, handled in csrc/experts/handlers.cc."""
+"""The operations as custom calls, handled in csrc/experts/handlers.cc.
+
+Each takes a `Call` and the operation's options, and returns None if its kernels cannot serve it.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ep._core.checks import round_up
 from jax_ep._core.constants import COLUMNS_PER_TERM, VECTOR_BYTES
 from jax_ep._core.jax_compat import compute_capability
 from jax_ep._experts.activations import ClampedSwiGLU, Gating
 from jax_ep._runtime import extension
 
-Results = Sequence[jax.ShapeDtypeStruct]
-Call = Callable[..., Sequence[jax.Array]]  # Of a kernel, by its name, on an operation's operands.
-_SCRATCH = jax.ShapeDtypeStruct((1,), np.int32)
-_TF32 = None, "default", "bfloat16", "high", "tensorfloat32"  # Precisions that it is enough for.
+Type = jax.ShapeDtypeStruct
+_SCRATCH = Type((1,), np.int32)
+_TF32 = None, "default", "bfloat16", "high", "tensorfloat32"  # The precisions that it meets.
 
 
-def paths_for(devices: Iterable[Any]) -> tuple[str, ...]:
+def paths_for(devices: Iterable[Any]) -> list[str]:
     """Those that all of the devices can take, the fastest first."""
     capabilities = set(map(compute_capability, devices))
     can_run = {"hopper": capabilities == {9}, "portable": min(capabilities) >= 8}
-    return tuple(
+    return [
         path
         for path, ok in can_run.items()
         if ok and f"jax_ep_gemm_{path}_multiply" in extension.gemm_targets()
-    )
+    ]
 
 
-def takes(path: str, operands: Sequence[Any], results: Results, precision: str | None) -> bool:
-    """The second operand is the rows. Other arrays of 32 bits are sizes, weights and scales."""
-    is_float32 = 4 in (operands[1].dtype.itemsize, results[0].dtype.itemsize)
-    if path == "portable":
-        return not is_float32 or precision in _TF32
-    arrays = [x for x in (*operands, *results) if x.dtype.itemsize < 4]
-    return not is_float32 and all(
-        x.shape[-1] * x.dtype.itemsize % VECTOR_BYTES == 0 for x in arrays
-    )
+class Call(NamedTuple):
+    path: str
+    operands: Sequence[jax.Array]  # The sizes, the rows, and others.
+    results: Sequence[Type]
+    precision: str | None
+
+    def plain(self, name: str, **attributes: Any) -> Any:
+        """A product that both paths have. Rows that are not whole vectors are padded."""
+        if self._is_float32 and not (self.path == "portable" and self.precision in _TF32):
+            return None
+        (sizes, *arrays), (result,) = self.operands, self.results
+        padded = [
+            jnp.pad(x, [(0, new - old) for new, old in zip(_aligned(x), x.shape, strict=True)])
+            for x in arrays
+        ]
+        whole = self._replace(operands=[sizes, *padded])
+        (y,) = whole._launch(name, [Type(_aligned(result), result.dtype)], attributes)
+        return [y[tuple(map(slice, result.shape))]]
+
+    def fused(self, name: str, results: Sequence[Type] = (), **attributes: Any) -> Any:
+        """One that only Hopper has. Its arrays of 32 bits are sizes, weights and scales."""
+        values = [x for x in (*self.operands, *self.results) if x.dtype.itemsize < 4]
+        is_aligned = all(x.shape[-1] == _aligned(x)[-1] for x in values)
+        if self.path != "hopper" or self._is_float32 or not is_aligned:
+            return None
+        return self._launch(name, results or self.results, attributes)
+
+    @property
+    def _is_float32(self) -> bool:
+        return jnp.float32 in (self.operands[1].dtype, self.results[0].dtype)
+
+    def _launch(self, name: str, results: Sequence[Type], attributes: dict[str, Any]) -> Any:
+        with jax.named_scope(f"jax_ep_gemm_{self.path}"):
+            kernel = jax.ffi.ffi_call(f"jax_ep_gemm_{self.path}_{name}", [_SCRATCH, *results])
+            return kernel(*self.operands, **attributes)[1:]
 
 
-def multiply(call: Call, results: Results, *, transposed: bool) -> Any:
-    return call("multiply", results, transposed=transposed, zero_tail=True)
+def multiply(call: Call, *, transposed: bool) -> Any:
+    return call.plain("multiply", transposed=transposed, zero_tail=True)
 
 
-def sum_outer_products(call: Call, results: Results) -> Any:
-    return call("sum_outer_products", results)
+def sum_outer_products(call: Call) -> Any:
+    return call.plain("sum_outer_products")
 
 
-def project(call: Call, results: Results, *, transposed: bool) -> Any:
-    return call("multiply", results, transposed=transposed, zero_tail=False)
+def project(call: Call, *, transposed: bool) -> Any:
+    return call.fused("multiply", transposed=transposed, zero_tail=False)
 
 
-def activate(call: Call, results: Results, *, gating: Gating) -> Any:
-    return call("activate", results, **_attributes(gating))
+def activate(call: Call, *, gating: Gating) -> Any:
+    return call.fused("activate", **_attributes(gating))
 
 
-def pull_back(call: Call, results: Results, *, gating: Gating) -> Any:
-    length, width = results[0].shape
-    by_columns = jax.ShapeDtypeStruct((-(-width // COLUMNS_PER_TERM), length), jnp.float32)
-    *arrays, terms = call("pull_back", [*results[:2], by_columns], **_attributes(gating))
-    return *arrays, sum(terms)  # In a fixed order. That of a reduction would depend on the shape.
+def pull_back(call: Call, *, gating: Gating) -> Any:
+    length, width = call.results[0].shape
+    terms = Type((-(-width // COLUMNS_PER_TERM), length), jnp.float32)
+    found = call.fused("pull_back", [*call.results[:2], terms], **_attributes(gating))
+    # The terms add up in a fixed order. That of a reduction would depend on the shape.
+    return found and [*found[:2], sum(found[2])]
 
 
-def multiply_fp8(call: Call, results: Results, *, dtype: Any) -> Any:
-    return call("multiply_fp8", results)
+def multiply_fp8(call: Call, *, transposed: bool, dtype: Any) -> Any:
+    return call.fused("multiply_fp8", transposed=transposed)
 
 
-def activate_fp8(call: Call, results: Results, *, gating: Gating) -> Any:
-    return call("activate_fp8", results, **_attributes(gating))
+def activate_fp8(call: Call, *, gating: Gating) -> Any:
+    return call.fused("activate_fp8", **_attributes(gating))
+
+
+def _aligned(x: Any) -> tuple[int, ...]:
+    return x.shape[0], *(round_up(size, VECTOR_BYTES // x.dtype.itemsize) for size in x.shape[1:])
 
 
 def _attributes(gating: Gating) -> dict[str, Any]:
@@ -78,12 +112,3 @@ def _attributes(gating: Gating) -> dict[str, Any]:
     if isinstance(activation, ClampedSwiGLU):
         gate = {"alpha": activation.alpha, "limit": activation.limit, "shift": 1.0}
     return {"gate": jax.tree.map(np.float32, gate), "weighs_inputs": gating.weigh_inputs}
-
-
-def call_on(path: str, operands: Sequence[jax.Array]) -> Call:
-    def call(name: str, results: Results, **attributes: Any) -> Any:
-        with jax.named_scope(f"jax_ep_gemm_{path}"):
-            kernel = jax.ffi.ffi_call(f"jax_ep_gemm_{path}_{name}", [_SCRATCH, *results])
-            return kernel(*operands, **attributes)[1:]
-
-    return call

@@ -16,7 +16,7 @@ from jax_ep._experts import cuda, gemm
 from jax_ep._experts.activations import ClampedSwiGLU, Gating
 from jax_ep._experts.mlp import GatedMLP, bias_of_each_row
 from jax_ep._experts.operation import Operation, Type
-from jax_ep._experts.weights import BlockScaled, Experts, widened
+from jax_ep._experts.weights import BlockScaled, Experts, TransposedFp8, widened
 
 Fp8Rows = Sequence[jax.Array]  # As from `dispatch_fp8`.
 
@@ -52,9 +52,13 @@ def forward_fp8(
     weights: jax.Array,
     dtype: Any,
 ) -> tuple[jax.Array, jax.Array]:
-    (projected,) = multiply_fp8(sizes, rows, experts.gate_up, dtype=dtype)
+    def multiply(rows: Fp8Rows, kernels: Any) -> jax.Array:
+        transposed = isinstance(kernels, TransposedFp8)
+        return multiply_fp8(sizes, rows, kernels, transposed=transposed, dtype=dtype)[0]
+
+    projected = multiply(rows, experts.gate_up)
     inner = activate_fp8(sizes, projected, weights, experts.gate_up_bias, gating=gating)
-    (y,) = multiply_fp8(sizes, inner, experts.down, dtype=dtype)
+    y = multiply(inner, experts.down)
     if experts.down_bias is not None:
         y += bias_of_each_row(experts.down_bias, gating.after(weights), sizes)
     return y, projected
@@ -121,7 +125,9 @@ def _pull_back(
     return inner, *back(by_inner)
 
 
-def _multiply_fp8(sizes: Any, rows: Fp8Rows, kernels: BlockScaled, *, dtype: Any) -> Any:
+def _multiply_fp8(
+    sizes: Any, rows: Fp8Rows, kernels: BlockScaled, *, transposed: bool, dtype: Any
+) -> Any:
     return [gemm.grouped_gemm(fp8.dequantize(*rows, dtype), widened(kernels, dtype), sizes)]
 
 
@@ -147,7 +153,7 @@ def _pull_back_results(_: Any, __: Any, down: Any, projected: Any, *___: Any, ga
     return [*(Type(shape, projected.dtype) for shape in shapes), Type((length,), jnp.float32)]
 
 
-def _multiply_fp8_results(_: Any, rows: Any, kernels: Any, *, dtype: Any) -> Any:
+def _multiply_fp8_results(_: Any, rows: Any, kernels: Any, *, transposed: bool, dtype: Any) -> Any:
     return [Type((rows[0].shape[0], kernels.shape[2]), dtype)]
 
 

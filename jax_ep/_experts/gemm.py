@@ -61,12 +61,11 @@ def _outer_products_type(sizes: Any, left: Any, right: Any) -> list[Type]:
     return [Type((sizes.shape[0], left.shape[1], right.shape[1]), left.dtype)]
 
 
-_PATHS = "hopper", "portable"
 # (sizes, [M, K], [L, K, N] or, if `transposed`, [L, N, K]) -> [M, N]
-multiply = Operation(loops.multiply, product_type, cuda.multiply, _PATHS)
+multiply = Operation(loops.multiply, product_type, cuda.multiply)
 # (sizes, [M, K], [M, N]) -> [L, K, N]: `left.T @ right` over the rows of each group.
 sum_outer_products = Operation(
-    loops.sum_outer_products, _outer_products_type, cuda.sum_outer_products, _PATHS
+    loops.sum_outer_products, _outer_products_type, cuda.sum_outer_products
 )
 
 

@@ -10,7 +10,6 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_ep._core import fp8
 from jax_ep._core.checks import flag
-from jax_ep._core.constants import VECTOR_BYTES
 from jax_ep._core.jax_compat import stage_axes
 from jax_ep._experts import gemm
 from jax_ep._experts.activations import Gating
@@ -68,9 +67,7 @@ class GatedMLP:
 
 def bias_of_each_row(bias: jax.Array, factors: jax.Array, sizes: jax.Array) -> jax.Array:
     """As a product, its gradient is a sum in a fixed order. A gather's would use atomics."""
-    padding = 0, VECTOR_BYTES // bias.dtype.itemsize - 1  # To a depth that the kernels take.
-    rows = jnp.pad(factors.astype(bias.dtype)[:, None], [(0, 0), padding])
-    return gemm.grouped_gemm(rows, jnp.pad(bias[:, None], [(0, 0), padding, (0, 0)]), sizes)
+    return gemm.grouped_gemm(factors.astype(bias.dtype)[:, None], bias[:, None], sizes)
 
 
 def check_mlp(activation: Any, weigh_inputs: Any, grouped_gemm: Any) -> None:

@@ -28,18 +28,15 @@ class Operation:
         definition: What it computes, in JAX. That runs where no kernel can.
         results: The types of its results, from those of its operands.
         kernel: Its function in cuda.py.
-        paths: Those that have that kernel.
     """
 
     def __init__(
         self,
         definition: Callable[..., Sequence[jax.Array]],
         results: Callable[..., Sequence[Type]],
-        kernel: Callable[..., Sequence[jax.Array]],
-        paths: Sequence[str] = ("hopper",),
+        kernel: Callable[..., Sequence[jax.Array] | None],
     ) -> None:
-        self._definition, self._results = definition, results
-        self._kernel, self._paths = kernel, paths
+        self._definition, self._results, self._kernel = definition, results, kernel
         self.primitive = primitive = Primitive(f"jax_ep_{kernel.__name__}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(run_eagerly, primitive))
@@ -75,8 +72,7 @@ class Operation:
     def _lower(self, for_cuda: bool, context: Any, *values: Any, **params: Any) -> Any:
         mesh = lowering_mesh(context)
         devices = mesh.devices.flat if mesh else jax.local_devices()
-        paths = [each for each in cuda.paths_for(devices) if each in self._paths]
-        run = functools.partial(self._run, paths if for_cuda else [])
+        run = functools.partial(self._run, cuda.paths_for(devices) if for_cuda else [])
         return mlir.lower_fun(run)(context, *values, **params)
 
     def _run(
@@ -100,7 +96,7 @@ class Operation:
         operands = structure.unflatten(leaves)
         results = self._results(*operands, **options)
         for path in paths:
-            if cuda.takes(path, leaves, results, precision):
-                return self._kernel(cuda.call_on(path, leaves), results, **options)
+            if found := self._kernel(cuda.Call(path, leaves, results, precision), **options):
+                return found
         with jax.default_matmul_precision(precision):
             return self._definition(*operands, **options)

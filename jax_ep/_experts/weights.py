@@ -1,9 +1,11 @@
 """The weights of gated MLPs, checked. H is the hidden size, and W an expert's width."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jax_ep._core import fp8
 from jax_ep._core.checks import as_array
@@ -31,10 +33,36 @@ class BlockScaled(NamedTuple):
         return self.values.shape
 
 
+class TransposedFp8(BlockScaled):
+    """Such kernels with the last two axes of both arrays swapped: [..., out, in]."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, columns, rows = self.values.shape
+        return *leading, rows, columns
+
+
+def transpose_fp8(values: ArrayLike, scales: ArrayLike) -> TransposedFp8:
+    """Lays FP8 kernels out as Hopper's tensor cores want them. Call it once, outside the step.
+
+    Args:
+        values: float8_e4m3fn [L, in, out].
+        scales: float32, one for each block of 128 by 128 values.
+
+    Returns:
+        A pytree that `expert_mlp` takes in place of the pair. Its arrays are [L, out, in].
+    """
+    return TransposedFp8(*(each.mT for each in _as_pair("kernels", (values, scales))))
+
+
 def widened(kernels: jax.Array | BlockScaled, dtype: Any) -> jax.Array:
     """Dequantises FP8 kernels, into an array of their whole size."""
     if not isinstance(kernels, BlockScaled):
         return kernels
+    if isinstance(kernels, TransposedFp8):
+        return widened(BlockScaled(*kernels), dtype).mT
     by_row = jnp.repeat(kernels.scales, SCALE_BLOCK, axis=-2)[..., : kernels.shape[-2], :]
     return fp8.dequantize(kernels.values, by_row, dtype)
 
@@ -81,6 +109,11 @@ def as_experts(given: Experts, count: int, x: jax.Array) -> Experts:
 def _as_kernels(name: str, value: Any, x: jax.Array) -> jax.Array | BlockScaled:
     if not isinstance(value, tuple | list):
         return _as_dtype_of(name, value, x)
+    kernels = _as_pair(name, value)
+    return TransposedFp8(*kernels) if isinstance(value, TransposedFp8) else kernels
+
+
+def _as_pair(name: str, value: Sequence[Any]) -> BlockScaled:
     if len(value) != 2:
         raise TypeError(f"`{name}` holds {len(value)} items, but FP8 kernels are (values, scales).")
     values, scales = (as_array(f"{name}[{i}]", each) for i, each in enumerate(value))

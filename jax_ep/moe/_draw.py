@@ -51,21 +51,22 @@ def draw(layer: Options, new_key: Callable[[], jax.Array], placement: Any) -> Ar
 def _program(init: Initializer | None, mesh: Mesh, count: int, entry: Entry, *scales: Entry) -> Any:
     """Gives the entry and any scales, for `count` experts. No device draws more than its own."""
     entries, leading = (entry, *scales), (count,) if entry.slot_axes else ()
+    shape = entry.plain_shape[:: -1 if scales else 1]  # [in, out]
     # A draw in half precision has a skewed mean, and few distinct values.
     wide = entry.dtype if entry.dtype.itemsize > 4 else jnp.float32
 
     def values(key: jax.Array) -> jax.Array:
         if init is None:
             lecun = jax.nn.initializers.lecun_normal(batch_axis=tuple(range(len(leading))))
-            return lecun(key, (*leading, *entry.plain_shape), wide)
+            return lecun(key, (*leading, *shape), wide)
 
         def one(key: jax.Array) -> jax.Array:  # So its fans are one expert's.
-            return init(key, entry.plain_shape, wide)
+            return init(key, shape, wide)
 
         return jax.vmap(one)(jax.random.split(key, count)) if leading else one(key)
 
     def stored(key: jax.Array) -> list[jax.Array]:
-        parts = BlockScaled.quantize(values(key)) if scales else [values(key)]
+        parts = BlockScaled.quantize(values(key).mT) if scales else [values(key)]
         return [
             lax.with_sharding_constraint(x.reshape(*leading, *e.shape).astype(e.dtype), e.spec)
             for x, e in zip(parts, entries, strict=True)

@@ -9,7 +9,7 @@ from jax import lax
 from jax_ep._core.collectives import pmax, psum
 from jax_ep._experts.activations import Gating
 from jax_ep._experts.mlp import GatedMLP
-from jax_ep._experts.weights import BlockScaled, Experts
+from jax_ep._experts.weights import Experts, TransposedFp8
 from jax_ep._layers.expert_mlp import default_capacity, run_experts
 from jax_ep._layers.rounds import nan_for_invalid_ids
 from jax_ep._ops.group import Group
@@ -101,7 +101,7 @@ def _for_use(layer: Options, group: Group, shards: Arrays, placement: jax.Array 
 def _weights_of(arrays: Arrays, prefix: str) -> Experts:
     def get(name: str) -> Any:
         scales = arrays.get(name + SCALES)
-        return arrays.get(name) if scales is None else BlockScaled(arrays[name], scales)
+        return arrays.get(name) if scales is None else TransposedFp8(arrays[name], scales)
 
     return Experts(*(get(prefix + name) for name in Experts._fields))
 

@@ -58,12 +58,12 @@ def _unboxed(value: Any) -> Any:
 
 def _as_plain(name: str, value: Any, entry: Entry, slots: int) -> np.ndarray:
     array = _on_host(value)
-    shape = (slots, *entry.plain_shape) if entry.slot_axes else entry.plain_shape
-    in_halves = (*shape[:-1], 2, shape[-1] // 2)
-    if array.shape != shape and not (entry.is_gated and array.shape == in_halves):
+    leading = (slots,) * bool(entry.slot_axes)
+    shape = *leading, *entry.plain_shape
+    if array.shape not in (shape, (*leading, *entry.in_halves)):
         raise ValueError(
             f"`{name}` has shape {array.shape}, but the layer needs {shape}. A kernel's last axes "
-            "are [in, out], and a stack goes a layer at a time."
+            "are [in, out], or in FP8 [out, in], and a stack goes a layer at a time."
         )
     if (array.dtype == fp8.DTYPE) != (entry.dtype == fp8.DTYPE) or array.dtype.kind in "iub":
         raise TypeError(

@@ -1,9 +1,12 @@
 """The layer's arrays: their names, shapes and sharding."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jax_ep._core import fp8
@@ -23,26 +26,30 @@ class Entry(NamedTuple):
     axes: tuple[Axes, ...]  # The mesh axes that split each axis of `plain_shape`.
     dtype: Any
     is_trained: bool = True
-    is_gated: bool = False  # Whether its last axis is the gate, then the up projection.
+    gated_axis: int | None = None  # That which is the gate, then the up projection.
     slot_axes: Axes = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
         """As stored. A tensor axis must give each device its part of both halves."""
-        *leading, last = self.plain_shape
-        return (*leading, 2, last // 2) if self._has_halves else self.plain_shape
+        return self.in_halves if self._has_halves else self.plain_shape
+
+    @property
+    def in_halves(self) -> tuple[int, ...]:
+        return self._split(self.plain_shape, lambda size: (2, size // 2))
 
     @property
     def spec(self) -> P:
-        axes = (*self.axes[:-1], (), self.axes[-1]) if self._has_halves else self.axes
+        axes = self._split(self.axes, lambda axes: ((), axes)) if self._has_halves else self.axes
         axes = (self.slot_axes, *axes) if self.slot_axes else axes
         last = max((number for number, each in enumerate(axes) if each), default=-1)
         return P(*(each or None for each in axes[: last + 1]))  # As `jit` writes it.
 
     def for_use(self, shard: jax.Array, fsdp: Axes) -> jax.Array:
-        """Inside `shard_map`: gathered over `fsdp`, and with a plain last axis."""
+        """Inside `shard_map`: gathered over `fsdp`, and with no axis in halves."""
         if self._has_halves:
-            shard = shard.reshape(*shard.shape[:-2], -1)
+            axis = bool(self.slot_axes) + (self.gated_axis or 0)
+            shard = lax.collapse(shard, axis, axis + 2)
         if fsdp and fsdp in self.axes:
             axis = self.axes.index(fsdp) + bool(self.slot_axes)
             shard = all_gather(shard, fsdp, axis=axis)
@@ -50,7 +57,11 @@ class Entry(NamedTuple):
 
     @property
     def _has_halves(self) -> bool:
-        return self.is_gated and bool(self.axes[-1])
+        return self.gated_axis is not None and bool(self.axes[self.gated_axis])
+
+    def _split(self, by_axis: tuple[Any, ...], halve: Callable[[Any], Any]) -> tuple[Any, ...]:
+        parts = (halve(x) if i == self.gated_axis else (x,) for i, x in enumerate(by_axis))
+        return tuple(itertools.chain(*parts))
 
 
 def layout(layer: Options) -> dict[str, Entry]:
@@ -59,7 +70,7 @@ def layout(layer: Options) -> dict[str, Entry]:
     hidden, experts, fsdp, tensor = config.hidden, layer._num_experts, layer._fsdp, layer._tensor
 
     def kernels(prefix: str, width: int, slots: Axes) -> dict[str, Entry]:
-        gate_up = Entry((hidden, 2 * width), (fsdp, tensor), dtype, is_gated=True, slot_axes=slots)
+        gate_up = Entry((hidden, 2 * width), (fsdp, tensor), dtype, gated_axis=1, slot_axes=slots)
         down = Entry((width, hidden), (tensor, fsdp), dtype, slot_axes=slots)
         plain = {prefix + "gate_up": gate_up, prefix + "down": down}
         return _quantized(plain, fsdp) if layer.quantized else plain
@@ -75,7 +86,7 @@ def layout(layer: Options) -> dict[str, Entry]:
         entries |= {
             "logit_bias": Entry((experts,), ((),), dtype),
             "gate_up_bias": Entry(
-                (2 * layer.width,), (tensor,), dtype, is_gated=True, slot_axes=slots
+                (2 * layer.width,), (tensor,), dtype, gated_axis=0, slot_axes=slots
             ),
             "down_bias": Entry((hidden,), ((),), dtype, slot_axes=slots),
         }
@@ -85,13 +96,22 @@ def layout(layer: Options) -> dict[str, Entry]:
 
 
 def _quantized(kernels: dict[str, Entry], fsdp: Axes) -> dict[str, Entry]:
-    """`fsdp` leaves the scales whole: they are small, and it may cut H within a block."""
+    """[out, in], as checkpoints and tensor cores have them.
+
+    `fsdp` leaves the scales whole: they are small, and it may cut H within a block.
+    """
     entries = {}
     for name, kernel in kernels.items():
-        entries[name] = kernel._replace(dtype=jnp.dtype(fp8.DTYPE), is_trained=False)
-        entries[name + SCALES] = entries[name]._replace(
-            plain_shape=scales_shape(kernel.plain_shape),
-            axes=tuple(() if axes == fsdp else axes for axes in kernel.axes),
+        entries[name] = values = kernel._replace(
+            plain_shape=kernel.plain_shape[::-1],
+            axes=kernel.axes[::-1],
+            dtype=jnp.dtype(fp8.DTYPE),
+            is_trained=False,
+            gated_axis=None if kernel.gated_axis is None else 0,
+        )
+        entries[name + SCALES] = values._replace(
+            plain_shape=scales_shape(values.plain_shape),
+            axes=tuple(() if axes == fsdp else axes for axes in values.axes),
             dtype=jnp.dtype(jnp.float32),
         )
     return entries

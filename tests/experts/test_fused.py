@@ -11,7 +11,7 @@ import oracle
 import pytest
 from harness import assert_path
 
-from jax_ep import ClampedSwiGLU
+from jax_ep import ClampedSwiGLU, transpose_fp8
 from jax_ep._experts import cuda, fused
 from jax_ep._experts.activations import Gating
 from jax_ep._experts.weights import BlockScaled, Experts
@@ -122,7 +122,7 @@ def test_results_and_gradients(dtype, gating, biases, shape):
             assert_close(found, wanted, 3 * jnp.finfo(dtype).eps)
 
 
-def quantized(experts, rows):
+def quantized(experts, rows, transposed="down"):
     """With scales that differ much from block to block, and what they stand for."""
     random, pairs, plain = np.random.default_rng(1), [], []
     for kernels in experts[:2]:
@@ -132,23 +132,22 @@ def quantized(experts, rows):
         factors = np.kron(scales, np.ones((128, 128)))[tuple(map(slice, kernels.shape))]
         plain.append(pairs[-1].values.astype(np.float64) * factors)
     rows = oracle.quantize(rows)
-    return (
-        (Experts(*pairs, *experts[2:]), rows),
-        (Experts(*plain, *experts[2:]), oracle.dequantize(*rows, np.float32)),
-    )
+    ours = Experts(*pairs, *experts[2:])
+    ours = ours._replace(**{transposed: transpose_fp8(*getattr(ours, transposed))})
+    return (ours, rows), (Experts(*plain, *experts[2:]), oracle.dequantize(*rows, np.float32))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "gating", "biases", "shape"),
+    ("dtype", "gating", "biases", "shape", "transposed"),
     [
-        (jnp.float16, CLAMPED, ("gate_up", "down"), {}),
-        on_kernels(jnp.bfloat16, Gating(), (), LARGE),
-        on_kernels(jnp.float16, Gating(weigh_inputs=True), (), LARGE),
+        (jnp.float16, CLAMPED, ("gate_up", "down"), {}, "gate_up"),
+        on_kernels(jnp.bfloat16, Gating(), (), LARGE, "gate_up"),
+        on_kernels(jnp.float16, Gating(weigh_inputs=True), (), LARGE, "down"),
     ],
 )
-def test_fp8_results(dtype, gating, biases, shape):
+def test_fp8_results(dtype, gating, biases, shape, transposed):
     experts, sizes, rows, weights, cotangent = inputs(dtype, biases, **shape)
-    (experts, rows), (plain, plain_rows) = quantized(experts, rows)
+    (experts, rows), (plain, plain_rows) = quantized(experts, rows, transposed)
     assert_path(in_fp8.lower(gating, dtype, experts, sizes, rows, weights))
     y, projected = in_fp8(gating, dtype, experts, sizes, rows, weights)
 

@@ -32,9 +32,8 @@ def products(*operands):
     [
         (jnp.bfloat16, 72, 1, True),
         (jnp.float32, 72, 1, False),
-        (jnp.float16, 1, 1, False),
-        pytest.param(jnp.bfloat16, 777, 17, False, marks=pytest.mark.kernels),
-        pytest.param(jnp.float16, 8, 1, True, marks=pytest.mark.kernels),
+        (jnp.float16, 1, 1, True),
+        pytest.param(jnp.float32, 777, 17, False, marks=pytest.mark.kernels),
         pytest.param(jnp.bfloat16, 776, 17, True, marks=pytest.mark.kernels),
     ],
 )

@@ -17,7 +17,7 @@ import numpy as np
 from jax_ep._core import fp8
 from jax_ep._experts import cuda, fused, gemm
 from jax_ep._experts.activations import Gating
-from jax_ep._experts.weights import BlockScaled
+from jax_ep._experts.weights import BlockScaled, transpose_fp8
 
 TURNS, CALLS, SIDE = 5, 20, 8192
 
@@ -40,6 +40,7 @@ def products(experts, rows, hidden, width):
     rows8, kernels8 = jax.jit(lambda x, k: (fp8.quantize(x, False), BlockScaled.quantize(k)))(
         x, gate_up
     )
+    in_fp8 = functools.partial(fused.multiply_fp8, dtype=jnp.bfloat16)
     unit, gating = 2 * rows * hidden * width, Gating()
 
     def case(units, operation, *operands, **options):
@@ -55,9 +56,10 @@ def products(experts, rows, hidden, width):
         "the rows' gradient": case(2, fused.project, projected, gate_up, None, transposed=True),
         "gate_up's gradient": case(2, gemm.sum_outer_products, x, projected),
         "down's gradient": case(1, gemm.sum_outer_products, inner, x),
-        "gate and up in FP8": case(2, fused.multiply_fp8, rows8, kernels8, dtype=jnp.bfloat16),
+        "FP8: gate and up": case(2, in_fp8, rows8, transpose_fp8(*kernels8), transposed=True),
+        "FP8: the same, plain pair": case(2, in_fp8, rows8, kernels8, transposed=False),
     }
-    with mock.patch.object(cuda, "paths_for", lambda _: ["portable"]):
+    with mock.patch.object(cuda, "paths_for", return_value=["portable"]):
         jax.clear_caches()
         return cases | {
             "portable: gate and up": case(2, gemm.multiply, x, gate_up, transposed=False),

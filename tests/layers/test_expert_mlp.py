@@ -142,13 +142,23 @@ def test_fp8_kernels_multiply_fp8_rows(names):
         scales = np.random.default_rng(1).uniform(0.01, 0.1, blocks).astype(np.float32)
         factors = np.kron(scales, np.ones((128, 128), np.float32))
         experts[name] = values.astype(np.float32) * factors[tuple(map(slice, values.shape))]
-        pairs[name] = values, scales
+        pairs[name] = jax_ep.transpose_fp8(values, scales) if name == "down" else (values, scales)
     y = jax.jit(on_ranks(hidden=130))(x, ids, weights, experts | pairs)
     rows, quantize = (
         round_trip(x) if "gate_up" in names else x,
         round_trip if "down" in names else jnp.asarray,
     )
     assert_close(y, dense(rows, ids, weights, experts, quantize=quantize), tolerance=1e-3)
+
+
+def test_gradients_pass_straight_through_fp8_kernels():
+    x, ids, weights, experts = inputs(hidden=16, width=16)
+    experts = {name: value.astype(FP8) for name, value in experts.items()}
+    scales = np.full((EXPERTS, 1, 1), 0.25, np.float32)
+    pairs = {name: jax_ep.transpose_fp8(value, scales) for name, value in experts.items()}
+    plain = {name: value.astype(np.float32) / 4 for name, value in experts.items()}
+    found = with_gradients(on_ranks(hidden=16), x, ids, weights, pairs)[1]
+    assert_close(found[:2], with_gradients(dense, x, ids, weights, plain)[1][:2], tolerance=0.1)
 
 
 @pytest.mark.parametrize(

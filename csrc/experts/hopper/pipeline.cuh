@@ -81,6 +81,14 @@ class Steps {
     shared_.empty[(next_.count - 1 - ago) % kStages].arrive(this_lane(), this_lane() < kPair);
   }
 
+  __device__ void skip(int count) {
+#pragma unroll 1
+    for (int step = 0; step < count; ++step) {
+      acquire();
+      release(0);
+    }
+  }
+
  private:
   Shared<Scratch>& shared_;
   Cursor<kStages> next_;

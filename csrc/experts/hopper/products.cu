@@ -71,10 +71,7 @@ struct Product {
     for (Tile tile; (tile = steps.next_tile()).exists();) {
       const int count = uniform(tile.steps(kStepDepth));
       if (uniform(tile.skip) >= (box + 1) * kBoxLines) {
-        for (int step = 0; step < count; ++step) {
-          steps.acquire();
-          steps.release(0);
-        }
+        steps.skip(count);
         continue;
       }
       // Evenly and by turns, so that loads have time and one warp group is always multiplying.

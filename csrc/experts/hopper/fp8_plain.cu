@@ -1,29 +1,20 @@
-// The product of block-scaled FP8 operands, with the kernels as checkpoints have them.
+// The FP8 product with kernels of [depth, width]. It is as fast as fp8_transposed.cu where memory
+// sets the pace, and a fifth slower elsewhere.
 //
 // Tensor cores want both FP8 operands with the depth along their lines, which holds only for the
 // rows. So this computes the transposed product, and takes the kernels through registers, where it
 // can transpose them. Each warp group has one block of 128 columns, and all of the tile's rows.
 #include <cute/arch/copy_sm75.hpp>
 
-#include "csrc/experts/hopper/pipeline.cuh"
-#include "csrc/experts/hopper/tensor_cores.cuh"
+#include "csrc/experts/hopper/fp8_operands.cuh"
 #include "csrc/experts/hopper/vectors.cuh"
 
 namespace jax_ep::experts {
 namespace {
 
-constexpr int kBlocks = kTileColumns / kScaleBlock;
 constexpr int kParts = 2;  // A warp's 32 columns take two instructions for each slice.
 using Instruction = gmma::MMA_64x64x32_F32E4M3E4M3_RS_TN<>;
 constexpr int kSums = std::extent_v<Instruction::CRegisters>;
-
-// A lane holds sums of two rows in every eight, and reads the scales of four such rows at once.
-__device__ int row_of(int quad, int index) {
-  return quad / 4 * 16 + quad % 4 * 2 + index / 2 * 8 + index % 2;
-}
-
-// Each row's scale times the kernel's, by `row_of`.
-using StageScales = float4[kBlocks][kTileRows / 4];
 
 // 16 columns of a kernel, as the left operand of a step. A lane has two adjacent columns, in the
 // places of the instruction's rows r and r + 8.
@@ -51,55 +42,9 @@ struct Fragments {
 };
 
 template <typename T>
-struct Fp8Product {
-  static constexpr int kStepDepth = kScaleBlock;
-  static constexpr int kProducerRegisters = 40;
+struct PlainFp8Product : Fp8Operands<T, Major::MN> {
   using Scratch = StageScales[kStages];
-
-  // The producer's lanes load these while it waits for a stage.
-  struct Scales {
-    float rows[4];
-    float kernels[kBlocks];
-
-    __device__ void store(Scratch& scratch, int slot) const {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        const float by = kernels[block];
-        scratch[slot][block][this_lane()] = {rows[0] * by, rows[1] * by, rows[2] * by,
-                                             rows[3] * by};
-      }
-      __syncwarp();  // One lane arrives for all.
-    }
-  };
-
-  Rows rows;
-  Stack kernels;
-  MultiplyFp8<T> op;
-
-  __device__ Scales load_scales(const Tile& tile, int first) const {
-    const int down = ceil_div(op.depth, kScaleBlock), across = ceil_div(op.width, kScaleBlock);
-    const int step = first / kScaleBlock;
-    Scales scales;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int64_t row = tile.row + max(row_of(this_lane(), i), tile.skip);
-      scales.rows[i] = __ldg(op.rows.scales + row * down + step);
-    }
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      const int block = min(tile.column_tile * kBlocks + i, across - 1);
-      scales.kernels[i] = __ldg(op.kernels.scales + (tile.group * down + step) * across + block);
-    }
-    return scales;
-  }
-
-  __device__ Box left_box(const Tile& tile, int first, int box) const {
-    return rows.box(tile.row + box * kBoxLines, tile.row + tile.skip, first);
-  }
-  __device__ Box right_box(const Tile& tile, int first, int box) const {
-    return kernels.box(tile.group, first + box % 2 * kBoxLines,
-                       tile.column_tile * kTileColumns + box / 2 * kScaleBlock);
-  }
+  using Fp8Operands<T, Major::MN>::op;
 
   __device__ void consume(Shared<Scratch>& shared) const {
     Steps steps(shared);
@@ -112,14 +57,13 @@ struct Fp8Product {
     }
   }
 
-  // The tensor cores' sums are short of bits, so each step's are scaled and added apart from them.
   template <int kFirstBox>
   __device__ void multiply(Shared<Scratch>& shared, Steps<Scratch>& steps, const Tile& tile) const {
     const int block = this_warp() / kGroupWarps, vector = this_warp() % kGroupWarps * kParts;
     float sums[kParts][kLeftBoxes][kSums] = {}, products[kLeftBoxes][kSums];
     int slot = steps.acquire();
     Fragments columns(shared.stages[slot].right[2 * block], vector);
-    for (int left = uniform(tile.steps(kStepDepth)) - 1; left >= 0; --left) {
+    for (int left = uniform(tile.steps(kScaleBlock)) - 1; left >= 0; --left) {
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         const float4* scales = shared.scratch[slot][block];
@@ -192,15 +136,11 @@ struct Fp8Product {
 }  // namespace
 
 template <typename T>
-void enqueue(const Groups& groups, const MultiplyFp8<T>& op) {
-  const Fp8Product<T> product{{op.rows.values, 1, groups.num_rows, op.depth},
-                              {op.kernels.values, 1, groups.count, op.depth, op.width},
-                              op};
-  launch(groups, product,
-         {groups.sizes, groups.count, groups.num_rows, ceil_div(op.width, kTileColumns), op.depth});
+void enqueue_plain(const Groups& groups, const MultiplyFp8<T>& op) {
+  launch<PlainFp8Product<T>>(groups, op);
 }
 
-template void enqueue(const Groups&, const MultiplyFp8<nv_bfloat16>&);
-template void enqueue(const Groups&, const MultiplyFp8<half>&);
+template void enqueue_plain(const Groups&, const MultiplyFp8<nv_bfloat16>&);
+template void enqueue_plain(const Groups&, const MultiplyFp8<half>&);
 
 }  // namespace jax_ep::experts
