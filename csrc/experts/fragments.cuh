@@ -17,21 +17,31 @@ inline constexpr int kVector = kVectorBytes / sizeof(T);
 template <typename T>
 inline constexpr int kFragmentDepth = 2 * kVector<T>;
 
-// Of either operand: 16 rows or columns, two vectors deep. Word i has the half i % 2 of the side,
-// and the half i / 2 of the depth.
-template <typename T>
+__device__ inline uint32_t shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
+enum class Factor { kLeft, kRight };
+
+// 16 rows of the left factor or 16 columns of the right one, two vectors deep.
+template <typename T, Factor kFactor>
 struct Fragment {
   uint32_t words[4];
 
+  // Each word has a quarter, in the order of the registers that an instruction takes.
+  __device__ static int side_of(int word) {
+    return (kFactor == Factor::kLeft ? word % 2 : word / 2) * 8;
+  }
+  __device__ static int depth_of(int word) {
+    return (kFactor == Factor::kLeft ? word / 2 : word % 2) * kVector<T>;
+  }
+
   __device__ static Fragment along_depth(const T* corner, int stride) {
     const int lane = threadIdx.x % kWarpSize;
-    const uint32_t line =
-        __cvta_generic_to_shared(corner + lane % 16 * stride + lane / 16 * kVector<T>);
+    const T* line = corner + (side_of(lane / 8) + lane % 8) * stride + depth_of(lane / 8);
     Fragment loaded;
     auto& [a, b, c, d] = loaded.words;
     asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                 : "r"(line)
+                 : "r"(shared_address(line))
                  : "memory");
     return loaded.rounded();
   }
@@ -43,14 +53,13 @@ struct Fragment {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         loaded.words[i] =
-            __float_as_uint(corner[(i / 2 * 4 + lane % 4) * stride + i % 2 * 8 + lane / 4]);
+            __float_as_uint(corner[(depth_of(i) + lane % 4) * stride + side_of(i) + lane / 4]);
     } else {
-      const uint32_t line =
-          __cvta_generic_to_shared(corner + (lane / 16 * 8 + lane % 8) * stride + lane / 8 % 2 * 8);
+      const T* line = corner + (depth_of(lane / 8) + lane % 8) * stride + side_of(lane / 8);
       auto& [a, b, c, d] = loaded.words;
       asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "r"(line)
+                   : "r"(shared_address(line))
                    : "memory");
     }
     return loaded.rounded();
@@ -73,14 +82,15 @@ struct Fragment {
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
       : "r"(rows.words[0]), "r"(rows.words[1]), "r"(rows.words[2]), "r"(rows.words[3]), \
-        "r"(columns.words[i]), "r"(columns.words[i + 2]))
+        "r"(columns.words[2 * i]), "r"(columns.words[2 * i + 1]))
 
 // 16 by 16.
 struct Sums {
   float halves[2][4];
 
   template <typename T>
-  __device__ void add_product(const Fragment<T>& rows, const Fragment<T>& columns) {
+  __device__ void add_product(const Fragment<T, Factor::kLeft>& rows,
+                              const Fragment<T, Factor::kRight>& columns) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       float* sums = halves[i];

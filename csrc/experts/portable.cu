@@ -20,10 +20,10 @@ constexpr int kStepDepth = 2 * kFragmentDepth<T>;
 
 // `__pipeline_memcpy_async` would branch on the size.
 __device__ void copy_or_zero(void* shared, const void* global, bool copies) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                   uint32_t(__cvta_generic_to_shared(shared))),
-               "l"(global), "r"(copies ? kVectorBytes : 0)
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(copies ? kVectorBytes : 0)
+      : "memory");
 }
 
 // The rows [begin, end) of an array.
@@ -42,7 +42,7 @@ struct Window {
 
 // One step of an operand. Its lines run along the depth or across it, padded against bank
 // conflicts.
-template <typename T, bool kAlongDepth>
+template <typename T, Factor kFactor, bool kAlongDepth>
 struct Slab {
   static constexpr int kLines = kAlongDepth ? kSide : kStepDepth<T>;
   static constexpr int kLength = kAlongDepth ? kStepDepth<T> : kSide;
@@ -64,9 +64,10 @@ struct Slab {
     }
   }
 
-  __device__ Fragment<T> fragment(int side, int depth) const {
-    return kAlongDepth ? Fragment<T>::along_depth(&values[side][depth], kStride)
-                       : Fragment<T>::across_depth(&values[depth][side], kStride);
+  using Part = Fragment<T, kFactor>;
+  __device__ Part fragment(int side, int depth) const {
+    return kAlongDepth ? Part::along_depth(&values[side][depth], kStride)
+                       : Part::across_depth(&values[depth][side], kStride);
   }
 };
 
@@ -74,8 +75,8 @@ enum class Layout { kKernels, kTransposedKernels, kOuter };
 
 template <typename T, Layout kLayout>
 struct Stage {
-  Slab<T, kLayout != Layout::kOuter> left;
-  Slab<T, kLayout == Layout::kTransposedKernels> right;
+  Slab<T, Factor::kLeft, kLayout != Layout::kOuter> left;
+  Slab<T, Factor::kRight, kLayout == Layout::kTransposedKernels> right;
 };
 
 template <typename T, Layout kLayout>
@@ -83,13 +84,13 @@ __device__ void add_step(Sums (&sums)[kFragments][kFragments], const Stage<T, kL
                          int top, int left) {
 #pragma unroll
   for (int depth = 0; depth < kStepDepth<T>; depth += kFragmentDepth<T>) {
-    Fragment<T> columns[kFragments];
+    Fragment<T, Factor::kRight> columns[kFragments];
 #pragma unroll
     for (int j = 0; j < kFragments; ++j)
       columns[j] = stage.right.fragment(left + j * kFragmentSide, depth);
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      const Fragment<T> rows = stage.left.fragment(top + i * kFragmentSide, depth);
+      const auto rows = stage.left.fragment(top + i * kFragmentSide, depth);
 #pragma unroll
       for (int j = 0; j < kFragments; ++j) sums[i][j].add_product(rows, columns[j]);
     }

@@ -1,7 +1,6 @@
 """Everything that leans on JAX's private or changing parts."""
 
 import contextlib
-import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -110,6 +109,12 @@ def lowering_mesh(context: Any) -> Mesh | None:
     return mesh if isinstance(mesh, Mesh) else None
 
 
+def lowering_devices(context: Any) -> list[Any]:
+    """Those that a program may be lowered for, which may be compile-only ones."""
+    backend = context.module_context.backend
+    return (backend.local_devices() or backend.devices()) if backend else jax.local_devices()
+
+
 def lower_for_each_device_order(primitive: Any) -> None:
     """As for callbacks, JAX then refuses a program whose meshes differ in shape or type."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
@@ -124,12 +129,6 @@ def cuda_ordinal(device: Any) -> int | None:
     """The CUDA runtime's number for a device of this process; None if it is no NVIDIA GPU."""
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return device.local_hardware_id if is_cuda else None
-
-
-def compute_capability(device: Any) -> float:
-    """0 if it is no NVIDIA GPU. A compile-only device gives it as its kind."""
-    text = getattr(device, "compute_capability", None) or device.device_kind
-    return float(text) if re.fullmatch(r"\d+\.\d+", text) else 0
 
 
 def is_compile_only(mesh: Mesh) -> bool:

@@ -13,7 +13,6 @@ import numpy as np
 
 from jax_ep._core.checks import round_up
 from jax_ep._core.constants import COLUMNS_PER_TERM, VECTOR_BYTES
-from jax_ep._core.jax_compat import compute_capability
 from jax_ep._experts.activations import ClampedSwiGLU, Gating
 from jax_ep._runtime import extension
 
@@ -24,7 +23,7 @@ _TF32 = None, "default", "bfloat16", "high", "tensorfloat32"  # The precisions t
 
 def paths_for(devices: Iterable[Any]) -> list[str]:
     """Those that all of the devices can take, the fastest first."""
-    capabilities = set(map(compute_capability, devices))
+    capabilities = {float(getattr(each, "compute_capability", 0)) for each in devices}
     can_run = {"hopper": capabilities == {9}, "portable": min(capabilities) >= 8}
     return [
         path

@@ -10,7 +10,7 @@ from jax.interpreters import batching, mlir
 
 from jax_ep._core.jax_compat import (
     aval_like,
-    lowering_mesh,
+    lowering_devices,
     matmul_precision,
     run_eagerly,
     vary_together,
@@ -70,10 +70,8 @@ class Operation:
         return results, [0] * len(results)
 
     def _lower(self, for_cuda: bool, context: Any, *values: Any, **params: Any) -> Any:
-        mesh = lowering_mesh(context)
-        devices = mesh.devices.flat if mesh else jax.local_devices()
-        run = functools.partial(self._run, cuda.paths_for(devices) if for_cuda else [])
-        return mlir.lower_fun(run)(context, *values, **params)
+        paths = cuda.paths_for(lowering_devices(context)) if for_cuda else []
+        return mlir.lower_fun(functools.partial(self._run, paths))(context, *values, **params)
 
     def _run(
         self,

@@ -46,9 +46,10 @@ def copy_slots(
             zeros = vary_together([jnp.zeros((slots, *x.shape[1:]), dtype), x], ())[0]
             at = jnp.where(is_local, writes, slots)[me]
             return zeros.at[at].add(x[reads[me]].astype(dtype), mode="drop")
-        zero_or_nan = jnp.zeros(1, x.dtype).at[(sources[me] >= 0).astype(int)].get(mode="fill")
         each = (slice(None), *[None] * (x.ndim - 1))
-        return jnp.where(is_local[me][each], bits[reads[me]], _to_bits(zero_or_nan)[each])
+        nan = _to_bits(jnp.full(2, _nan_of(x.dtype), x.dtype))[0]  # Two nibbles fill a byte.
+        zero_or_nan = jnp.where(sources[me] >= 0, nan, jnp.zeros_like(nan))
+        return jnp.where(is_local[me][each], bits[reads[me]], zero_or_nan[each])
 
     def one_round(number: jax.Array, results: Arrays) -> Arrays:
         now = round_of == number
@@ -103,12 +104,25 @@ def _schedule(
     return lax.while_loop(lambda state: (state[0] == _PENDING).any(), fill, tuple(start))[0]
 
 
+def _nan_of(dtype: Any) -> Any:
+    """What `jnp.take` gives out of bounds."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min or jnp.iinfo(dtype).max
+    return True if dtype == jnp.bool else jnp.nan
+
+
 def _to_bits(x: jax.Array) -> jax.Array:
-    """XLA may widen a narrow float that it only copies, which changes a NaN."""
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return x
-    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{jax.dtypes.itemsize_bits(x.dtype)}"))
+    """XLA may widen a narrow float that it only copies, which changes a NaN.
+
+    On GPUs it also gives wrong nibbles in arrays of an odd size, so those travel as bytes.
+    """
+    bits = jax.dtypes.itemsize_bits(x.dtype)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        x = lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}"))
+    return x.astype(jnp.int8) if bits < 8 else x
 
 
 def _from_bits(x: jax.Array, dtype: Any) -> jax.Array:
-    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return x.astype(dtype)
+    return lax.bitcast_convert_type(x.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
