@@ -1,6 +1,6 @@
 """Trains small models with MaxText's trainer, with and without jax_ep, and compares every step.
 
-python examples/maxtext/compare.py [--model NAME] [key=value ...]
+python examples/maxtext/compare.py [--gpu] [--model NAME] [key=value ...]
 """
 
 import argparse
@@ -10,10 +10,10 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,17 @@ HERE = Path(__file__).resolve().parent
 MAXTEXT = ("-m", "maxtext.trainers.pre_train.train")
 WITH_JAX_EP = (str(HERE / "train.py"),)
 DENSE = "sparse_matmul=false"  # MaxText's sparse path needs `ragged_all_to_all`, which CPUs lack.
+
+CPUS = {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "8",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # They would take longer than the steps.
+}
+# On a GPU the baseline has all of the batch, and jax_ep's two processes share the card.
+GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+ON_GPU = """hardware=gpu matmul_precision=highest per_device_batch_size={batch}
+    ici_expert_parallelism={ranks} ici_fsdp_parallelism=1 ici_tensor_parallelism=1"""
+TWO_RANKS = ("-m", "jax_ep", "launch", "-n", "2", "--share-gpu")
 
 # MaxText's own model files, at a small size. Only arguments can override such a file.
 SIZES = "vocab_size=256 base_emb_dim=64 base_mlp_dim=96 base_moe_mlp_dim=96 base_num_query_heads=4"
@@ -39,6 +50,7 @@ MODELS = {
     "gemma4": f"""model_name=gemma4-26b {SIZES} {PLAIN} num_experts=16 num_experts_per_tok=4
         base_num_decoder_layers=6 global_head_dim=16 adam_eps=1e-2""",
 }
+TRANSFER = r'(?: all-to-all\(|custom_call_target="jax_ep_(?:dispatch|combine))'
 DEFAULT_MODELS = ("mixtral", "deepseek-v3")
 METRICS = ("loss", "moe_lb_loss", "raw_grad_norm")
 TOLERANCE = 1e-5  # Relative. In float32, the two runs differ only in the order of their sums.
@@ -47,11 +59,13 @@ SMALLEST_FALL = 0.1  # Of the loss, as a share of the first.
 
 class Run(NamedTuple):
     metrics: np.ndarray  # [steps, METRICS]
-    forward: int  # jax_ep's all-to-alls in the compiled training step.
+    forward: int  # jax_ep's transfers in the compiled training step.
     backward: int
 
 
-def train(program: Sequence[str], settings: Sequence[str]) -> Run:
+def train(
+    program: Sequence[str], settings: Sequence[str], devices: Mapping[str, str] = CPUS
+) -> Run:
     """Runs a trainer in a process of its own. `program` is what follows `python`."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -59,9 +73,7 @@ def train(program: Sequence[str], settings: Sequence[str]) -> Run:
         environment = os.environ | {
             "DECOUPLE_GCLOUD": "TRUE",
             "HF_HUB_OFFLINE": "1",
-            "JAX_PLATFORMS": "cpu",
-            "JAX_NUM_CPU_DEVICES": "8",
-            "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # They would take longer than the steps.
+            **devices,
             "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {dump}",
         }
         outputs = f"base_output_directory={folder}", f"metrics_file={folder / 'metrics'}"
@@ -72,12 +84,25 @@ def train(program: Sequence[str], settings: Sequence[str]) -> Run:
         return _read(folder)
 
 
+def train_both(settings: Sequence[str], on_gpu: bool) -> tuple[Run, Run]:
+    """The baseline, and the run with jax_ep."""
+    jobs: list[Any] = [(MAXTEXT, [*settings, DENSE]), (WITH_JAX_EP, settings)]
+    if on_gpu:
+        one, two = ([*settings, *ON_GPU.format(ranks=n, batch=8 // n).split()] for n in (1, 2))
+        first = {"JAX_CUDA_VISIBLE_DEVICES": "0"}
+        jobs = [(MAXTEXT, [*one, DENSE], GPU | first), ((*TWO_RANKS, *WITH_JAX_EP), two, GPU)]
+    with ThreadPoolExecutor() as pool:
+        baseline, ours = pool.map(lambda job: train(*job), jobs)
+    return baseline, ours
+
+
 def _read(folder: Path) -> Run:
     records = map(json.loads, (folder / "metrics").read_text().splitlines())
-    steps = [record for record in records if "learning/loss" in record]
+    # Every process writes each step.
+    steps = {each["step"]: each for each in records if "learning/loss" in each}.values()
     metrics = np.array([[step[f"learning/{name}"] for name in METRICS] for step in steps])
     compiled = "".join(path.read_text() for path in folder.glob("*after_optimizations.txt"))
-    scopes = re.findall(r' all-to-all\(.*op_name="([^"]*)/jax_ep/', compiled)
+    scopes = re.findall(rf'{TRANSFER}.*op_name="([^"]*)/jax_ep/', compiled)
     backward = sum("transpose(" in scope for scope in scopes)
     return Run(metrics, len(scopes) - backward, backward)
 
@@ -106,7 +131,7 @@ def report(model: str, baseline: Run, ours: Run) -> None:
     for name, worst in zip(METRICS, differences(baseline, ours).max(0), strict=True):
         print(f"largest relative difference in {name}: {worst:.1e}")
     print(
-        f"jax_ep's all-to-alls in the compiled step: {ours.forward} forward and {ours.backward} "
+        f"jax_ep's transfers in the compiled step: {ours.forward} forward and {ours.backward} "
         f"backward; {baseline.forward + baseline.backward} in the baseline",
         flush=True,
     )
@@ -121,17 +146,15 @@ def main() -> None:
         choices=MODELS,
         help="may be repeated; by default, the first two",
     )
+    add("--gpu", action="store_true", help="train on one GPU, and not on eight CPU devices")
     add("--tolerance", type=float, default=TOLERANCE, help="relative; the default suits float32")
     add("settings", nargs="*", metavar="key=value", help="MaxText's options, for both runs")
     arguments = parser.parse_args()
     found = []
     for model in arguments.model or DEFAULT_MODELS:
         settings = [*MODELS[model].split(), *arguments.settings]
-        with ThreadPoolExecutor() as pool:
-            baseline = pool.submit(train, MAXTEXT, [*settings, DENSE])
-            ours = pool.submit(train, WITH_JAX_EP, settings)
         try:
-            runs = baseline.result(), ours.result()
+            runs = train_both(settings, arguments.gpu)
         except RuntimeError as error:
             sys.exit(str(error))
         report(model, *runs)
