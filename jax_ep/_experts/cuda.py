@@ -53,8 +53,8 @@ class Call(NamedTuple):
 
     def fused(self, name: str, results: Sequence[Type] = (), **attributes: Any) -> Any:
         """One that only Hopper has. Its arrays of 32 bits are sizes, weights and scales."""
-        values = [x for x in (*self.operands, *self.results) if x.dtype.itemsize < 4]
-        is_aligned = all(x.shape[-1] == _aligned(x)[-1] for x in values)
+        arrays: list[Any] = [*self.operands, *self.results]
+        is_aligned = all(x.shape[-1] == _aligned(x)[-1] for x in arrays if x.dtype.itemsize < 4)
         if self.path != "hopper" or self._is_float32 or not is_aligned:
             return None
         return self._launch(name, results or self.results, attributes)

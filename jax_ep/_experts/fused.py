@@ -107,7 +107,7 @@ def _activate(
 
 def _project(sizes: Any, rows: Any, kernels: Any, bias: Any, *, transposed: bool) -> Any:
     (y,) = gemm.multiply(sizes, rows, kernels, transposed=transposed)
-    return [y if bias is None else y + bias_of_each_row(*bias, sizes)]
+    return [y if bias is None else y + bias_of_each_row(bias[0], bias[1], sizes)]
 
 
 def _pull_back(
@@ -128,7 +128,10 @@ def _pull_back(
 def _multiply_fp8(
     sizes: Any, rows: Fp8Rows, kernels: BlockScaled, *, transposed: bool, dtype: Any
 ) -> Any:
-    return [gemm.grouped_gemm(fp8.dequantize(*rows, dtype), widened(kernels, dtype), sizes)]
+    values, scales = rows
+    return [
+        gemm.grouped_gemm(fp8.dequantize(values, scales, dtype), widened(kernels, dtype), sizes)
+    ]
 
 
 def _activate_fp8(sizes: Any, projected: Any, weights: Any, bias: Any, *, gating: Gating) -> Any:

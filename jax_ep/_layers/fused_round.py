@@ -30,7 +30,7 @@ def fused_round(
     plan: Plan,
 ) -> jax.Array:
     leaves, structure = jax.tree.flatten((x, weights, experts))
-    moving = structure.unflatten(vary_together(leaves, varying_axes(plan)))
+    moving = jax.tree.unflatten(structure, vary_together(leaves, varying_axes(plan)))
     return _round(_Options(gating, wire, stage_axes()), plan, *moving)
 
 
@@ -67,7 +67,8 @@ def _backward(options: _Options, saved: Any, cotangent: jax.Array) -> Any:
         return experts._replace(gate_up=gate_up, down=down)
 
     with options.stages.restored():
-        rows = fp8.dequantize(*rows, dtype) if isinstance(experts.gate_up, BlockScaled) else rows
+        if isinstance(experts.gate_up, BlockScaled):
+            rows = fp8.dequantize(rows[0], rows[1], dtype)
         experts, narrow = jax.vjp(widen, experts)
         by_row = api.dispatch(cotangent, plan, zero_tail=False)
         by_rows, by_weights, by_experts = fused.backward(

@@ -77,7 +77,9 @@ def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing():
     first_round = programs[0].as_text().partition("\nENTRY")[2]
     assert sorted(expert_kernels(first_round)) == TRAINING
     assert not re.findall(r"= (?:bf16|f32)\S+ copy\(", first_round)
-    passes = re.findall(rf"= \w+\[{CAPACITY},\d+\]\S* (?!get-tuple-element|custom-call)\S+", first_round)
+    passes = re.findall(
+        rf"= \w+\[{CAPACITY},\d+\]\S* (?!get-tuple-element|custom-call)\S+", first_round
+    )
     assert not passes
 
 
