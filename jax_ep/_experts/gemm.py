@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
@@ -50,6 +51,8 @@ def grouped_gemm(rows: ArrayLike, kernels: ArrayLike, group_sizes: ArrayLike) ->
     if rows.size == 0 or kernels.size == 0:
         zeros = jnp.zeros((len(rows), kernels.shape[2]), rows.dtype)
         return vary_together([zeros, rows, kernels, sizes], ())[0]
+    if not np.can_cast(sizes.dtype, np.int32):
+        sizes = sizes.clip(0, len(rows))
     return multiply(sizes.astype(jnp.int32), rows, kernels, transposed=False)[0]
 
 

@@ -58,7 +58,7 @@ def _round(options: _Options, *operands: Any) -> jax.Array:
 
 
 def _backward(options: _Options, saved: Any, cotangent: jax.Array) -> Any:
-    """Gradients pass straight through every rounding to FP8."""
+    """With FP8 kernels it works in the tokens' dtype, and takes the activation unrounded."""
     plan, experts, weights, rows, projected = saved
     dtype = cotangent.dtype
 

@@ -77,9 +77,14 @@ def test_other_gpus_get_the_same_products(dtype, monkeypatch, request):
         np.testing.assert_array_equal(np.float32(ours), np.float32(theirs))
 
 
-def test_a_negative_size_counts_as_none_and_groups_end_with_the_rows():
+@pytest.mark.parametrize(
+    "sizes",
+    [np.int32([2, -7, 2**31 - 1, 2**31 - 1]), np.uint32([2, 0, 2**31, 1])],
+    ids=["int32", "uint32"],
+)
+def test_a_negative_size_counts_as_none_and_groups_end_with_the_rows(sizes):
     kernels = np.arange(1, 5, dtype=np.float16)[:, None, None] * np.eye(8, dtype=np.float16)
-    y = grouped_gemm(np.ones((5, 8), np.float16), kernels, np.int32([2, -7, 2**31 - 1, 2**31 - 1]))
+    y = grouped_gemm(np.ones((5, 8), np.float16), kernels, sizes)
     np.testing.assert_array_equal(y[:, 0], [1, 1, 3, 3, 3])
 
 

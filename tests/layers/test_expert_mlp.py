@@ -151,7 +151,7 @@ def test_fp8_kernels_multiply_fp8_rows(names):
     assert_close(y, dense(rows, ids, weights, experts, quantize=quantize), tolerance=1e-3)
 
 
-def test_gradients_pass_straight_through_fp8_kernels():
+def test_gradients_through_fp8_kernels_are_near_the_plain_ones():
     x, ids, weights, experts = inputs(hidden=16, width=16)
     experts = {name: value.astype(FP8) for name, value in experts.items()}
     scales = np.full((EXPERTS, 1, 1), 0.25, np.float32)
