@@ -78,6 +78,7 @@ def route(group: jax_ep.Group, layer: Layer, x: jax.Array) -> tuple[jax_ep.Plan,
 
 def make_group(mesh: Mesh, size: Size, mode: Mode, **options: Any) -> jax_ep.Group:
     options |= {"num_experts": LOCAL_EXPERTS * mesh.size, "top_k": TOP_K, "mode": mode}
+    options = {"overlap": True} | options
     return jax_ep.Group(mesh, "ep", hidden=size.hidden, max_tokens=size.tokens, **options)
 
 

@@ -38,9 +38,9 @@ class Setup(NamedTuple):
     def settings(self):
         if not self.hostile:
             return {}
-        # Small buffers too, so that small tests go round every pipe and split every row.
+        # Small buffers too, so that small tests go round every pipe.
         simulation = tuning.Simulation(hostile=True, latency_us=2)
-        return {"simulation": simulation, "message_bytes": 2048, "spare_set_bytes": 0}
+        return {"simulation": simulation, "message_bytes": 2048}
 
 
 class Ranks(contextlib.ExitStack):

@@ -82,6 +82,28 @@ class Routing:
         return rows.reshape(len(rows), *self.leading, *values.shape[1:])
 
 
+def sum_in_order(x, weights, holders, node_size):
+    """One rank's `combine` of rows that are its tokens, summed and rounded as promised.
+
+    `holders` has each assignment's rank, or -1.
+    """
+
+    def add(terms):
+        total = np.zeros(x.shape[1:], np.float32)
+        for term in terms:
+            total += term
+        return total.astype(x.dtype)
+
+    def of_token(row, weights, holders):
+        nodes = {}  # A dictionary keeps the order of first mention.
+        for weight, rank in zip(weights, holders, strict=True):
+            if rank >= 0:
+                nodes.setdefault(rank // node_size, {}).setdefault(rank, []).append(weight * row)
+        return add(add(map(add, ranks.values())) for ranks in nodes.values())
+
+    return np.stack(list(map(of_token, x.astype(np.float32), weights, holders)))
+
+
 def quantize(x, power_of_two=False):
     """FP8 values, and a float32 scale for each 128 of them."""
     values, scales = [], []

@@ -1,4 +1,4 @@
-// Each operation has three targets: whole, and a send and a receive half. This file binds what they
+// Each operation has a target for each `Half`. This file binds what they
 // all share, and operations.h the rest.
 #include "csrc/ffi/handlers.h"
 
@@ -37,6 +37,7 @@ constexpr RouteUses route_uses(Half half, Direction direction) {
   const bool plans = direction == Direction::kPlans;
   const Use routes = plans ? kResult : kOperand;
   if (half == Half::kWhole) return {routes, kAbsent, kAbsent};
+  if (half == Half::kBoth) return {routes, routes, kAbsent};
   if (half == Half::kReceive) return {kOperand, routes, kOperand};
   // What goes to the experts can leave before the plan is answered.
   return {routes, direction == Direction::kToSources ? kOperand : kAbsent, kResult};
@@ -114,6 +115,7 @@ void add(std::map<std::string, void*>& handlers, const std::string& name) {
   add<Operation, Half::kWhole>(handlers, name);
   add<Operation, Half::kSend>(handlers, name + "_send");
   add<Operation, Half::kReceive>(handlers, name + "_receive");
+  add<Operation, Half::kBoth>(handlers, name + "_both");
 }
 
 }  // namespace

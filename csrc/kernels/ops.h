@@ -13,9 +13,10 @@
 
 namespace jax_ep {
 
-// A throughput call is whole. A latency call has two halves, with the same arguments, except that
-// the send half gets no results and may get no `received` routes unless it sends rows back.
-enum class Half { kWhole, kSend, kReceive };
+// A throughput call is whole. Under `Shape::has_halves` a latency call has two halves, with the
+// same arguments, except that the send half gets no results and may get no `received` routes unless
+// it sends rows back. Otherwise it does both in one launch, with no receipt.
+enum class Half { kWhole, kSend, kReceive, kBoth };
 
 // What every call has.
 struct LaunchContext {
@@ -41,8 +42,7 @@ struct PlanOp {
   constexpr int aligned(int rows) const { return (rows + alignment - 1) / alignment * alignment; }
 };
 
-// In latency mode the first packed row is what the send half sends. The others are for the spare
-// set: the same bytes again, and then the rest.
+// In latency mode the send half sends only the first packed row, and the receive half the rest.
 struct DispatchOp {
   std::vector<PackedRow> packed_rows;
   bool zero_tail;
@@ -52,7 +52,7 @@ struct CombineOp {
   std::vector<PackedRow> packed_rows;  // As in `DispatchOp`, with one part each.
   Element element;
   const float* weights;  // One for each row, or null for all ones.
-  // The weights are [num_tokens][top_k], and travel with the handshake. Only on one node.
+  // The weights are [num_tokens][top_k], and travel first. Only on one node, with no halves.
   bool weights_by_token = false;
 };
 

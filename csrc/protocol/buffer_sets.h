@@ -1,9 +1,9 @@
-// Latency mode. A buffer set is a mailbox to every rank, large enough for a whole call. The send
-// half of a call takes a set, and its receive half gives it back.
+// Latency mode. A buffer set is a mailbox to every rank, large enough for a whole call. Where calls
+// have halves, the send half takes a set and the receive half gives it back.
 //
 // XLA may run any number of send halves before the first receive half, so a send cannot wait for a
-// set. If none is free it sends nothing, and its receive half does both on the spare set, which
-// no call keeps. Every rank runs the same halves in the same order, so all choose alike.
+// set. It never takes the last free one: it sends nothing then, and its receive half both sends and
+// receives on that one. Every rank runs the same halves in the same order, so all choose alike.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,6 @@
 
 namespace jax_ep {
 
-inline constexpr int kSpareSet = 0;
 inline constexpr int kNoSet = -1;
 
 // From a send half to its receive half, through one of XLA's buffers.
@@ -22,65 +21,72 @@ struct alignas(16) Receipt {
 };
 static_assert(sizeof(Receipt) == kReceiptBytes);
 
-// What one launch of a kernel is to do.
-enum class SendPolicy {
-  kEarly,       // The send half: send on a free set, if there is one.
-  kIfNotEarly,  // Send or receive on the spare set, unless the send half has sent.
-  kEitherWay,   // Receive on whichever set was used.
-  kLate,        // Send or receive on the spare set: a piece that the send half never sends.
+inline constexpr Receipt kNothingSent{0, kNoSet};
+
+// The set that one launch uses.
+struct Lease {
+  Receipt receipt;
+  uint64_t use;  // The messages that the set's mailboxes have carried before.
+  bool sends;
 };
 
+// Calls with no halves take turns on two sets, and need no releases: a rank ends a call only once
+// it has heard from every other, which shows their call before that to be over.
+inline constexpr int kSetsInTurn = 2;
+
+constexpr Lease lease_in_turn(uint64_t earlier_calls) {
+  return {{0, int64_t(earlier_calls % kSetsInTurn)}, earlier_calls / kSetsInTurn, true};
+}
+
+// For calls with halves. All zeros at first.
 template <int kSets>
 class BufferSetPool {
  public:
-  constexpr int set_for(SendPolicy policy, const Receipt& receipt) const {
-    switch (policy) {
-      case SendPolicy::kEarly:
-        return longest_free();
-      case SendPolicy::kIfNotEarly:
-        return is_open(receipt) ? kNoSet : kSpareSet;
-      case SendPolicy::kEitherWay:
-        return is_open(receipt) ? receipt.set : kSpareSet;
-      default:
-        return kSpareSet;
-    }
+  constexpr Lease lease_to_send() {
+    if (taken_ == kSets - 1) return {kNothingSent, 0, false};
+    ++taken_;
+    return update(longest_free(), true, true);
   }
 
-  constexpr uint64_t use(int set) const { return sets_[set].uses; }
-
-  constexpr Receipt take(int set) {
-    sets_[set].number = ++sends_;
-    sets_[set].taken = true;
-    return {sends_, set};
-  }
-
-  constexpr void give_back(int set) {
-    ++sets_[set].uses;
-    sets_[set].taken = false;
+  // The set is free again for later launches.
+  constexpr Lease lease_to_receive(const Receipt& receipt) {
+    const bool sends = !is_open(receipt);
+    taken_ -= !sends;
+    return update(sends ? longest_free() : receipt.set, sends, false);
   }
 
  private:
+  constexpr Lease update(int set, bool sends, bool keeps) {
+    if (sends) sets_[set].number = ++sends_;
+    sets_[set].taken = keeps;
+    const uint64_t use = sets_[set].uses;
+    sets_[set].uses += !keeps;
+    return {{sets_[set].number, set}, use, sends};
+  }
+
   // False also for a receipt that is used twice, so a repeated receive half simply sends again.
   constexpr bool is_open(const Receipt& receipt) const {
-    return kSpareSet < receipt.set && receipt.set < kSets && sets_[receipt.set].taken &&
+    return uint64_t(receipt.set) < kSets && sets_[receipt.set].taken &&
            sets_[receipt.set].number == receipt.number;
   }
 
+  // Its credits have had the most time to arrive.
   constexpr int longest_free() const {
     int best = kNoSet;
-    for (int set = kSpareSet + 1; set < kSets; ++set) {
-      if (sets_[set].taken) continue;
-      if (best == kNoSet || sets_[set].number < sets_[best].number) best = set;
+    uint64_t oldest = UINT64_MAX;
+    for (int set = 0; set < kSets; ++set) {
+      if (!sets_[set].taken && sets_[set].number < oldest) best = set, oldest = sets_[set].number;
     }
     return best;
   }
 
-  struct {
+  struct alignas(16) {
     uint64_t uses;
-    uint64_t number;  // Of the last send.
-    bool taken;
-  } sets_[kSets] = {};
-  uint64_t sends_ = 0;
+    uint64_t number : 63;  // Of the last send.
+    uint64_t taken : 1;
+  } sets_[kSets];
+  uint64_t sends_;
+  int taken_;
 };
 
 }  // namespace jax_ep

@@ -13,18 +13,19 @@ struct alignas(16) Incoming {
   int32_t slot;     // In the message of rows.
   int32_t request;  // In the message of plan.
   uint16_t rank;    // The sender.
-  uint8_t unused;
-  uint8_t closes;  // On a token's last entry, the number of its entries; else 0.
+  uint8_t earlier;  // As in its `Request`.
+  uint8_t closes;   // On a token's last entry, the number of its entries; else 0.
 };
 
-// One for each top-k position of each token.
+// One for each assignment of each token, in the order of protocol/sum_order.h.
 struct alignas(16) Outgoing {
   int32_t rank;     // -1 if it has no expert.
   int32_t request;  // In the message to that rank.
   int32_t slot;     // In the message of rows.
-  bool is_first;    // Of the token's assignments to that rank.
-  bool is_last;     // Of all the token's positions.
-  uint16_t unused;
+  uint8_t position;
+  bool is_first;   // Of the token's assignments to that rank.
+  bool ends_node;  // Whether it is the last of those to that node. Only if there are several nodes.
+  bool is_last;    // Of all the token's entries.
 };
 
 // What one rank sends to this one.

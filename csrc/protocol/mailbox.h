@@ -1,11 +1,11 @@
-// The one way to send across the network. A mailbox holds one message at a time, from one rank to
-// one peer: the sender waits for room and posts, the receiver waits for the message and releases.
+// The one way to send a message. A mailbox holds one at a time, from one rank to one
+// peer: the sender waits for room and posts, the receiver waits for the message and releases.
 //
 // So a flag never has two signals in flight, and the network may reorder all that it likes. The
 // release also tells the sender that the network has read its source. A `Transport` provides:
 //
 //   uint64_t wait(Flag&, uint64_t stamp, int peer, Phase)   until `seen` has reached the stamp
-//   std::byte* send_buffer(int peer, Put)   where to write data before their put
+//   uint64_t look(Flag&)   what `seen` holds now; only for the questions that do not wait
 //   void put(int peer, Put, Flag& theirs, Flag& ours, uint64_t stamp)   the signal after the data
 //   bool expect(Signature theirs, int peer)   false after a mismatch, or any other fault
 //   bool ok();  Signature signature()
@@ -31,6 +31,13 @@ struct Mailbox {
   Flags& ours;    // What this rank keeps for the peer.
   Flags& theirs;  // What the peer keeps for this rank.
   uint64_t use;   // The messages that it has carried before.
+
+  JAX_EP_DEVICE bool has_room() const { return reached(transport.look(ours.freed), stamp(use, 0)); }
+
+  // False for a message of another call, of which await_message() makes a fault.
+  JAX_EP_DEVICE bool has_message() const {
+    return transport.look(ours.ready) == stamp(use + 1, transport.signature().bits);
+  }
 
   JAX_EP_DEVICE bool await_room() const {
     transport.wait(ours.freed, stamp(use, 0), peer, Phase::kCredit);

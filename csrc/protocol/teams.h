@@ -154,7 +154,7 @@ struct CombineTeams {
     if (warp < stages.count) return {kSum, {warp - fold_stages, summing().size()}};
     if ((warp -= stages.count) < adders) return {kAddForFold, {warp, adders}};
     if ((warp -= adders) < adders) return {kAddForSum, {warp, adders}};
-    if ((warp -= adders) == 0) return {kGiveCredit, {}};
+    if ((warp -= adders) == 0) return {kGiveCredit, {warp, 1}};
     return {kServePipes, {warp - 1, helpers - 1}};
   }
 

@@ -36,15 +36,16 @@ enum class Term : uint8_t {
   kZero,     // No data, but a ticket to pass over or an empty item to write.
 };
 
-// One for each top-k position of each item.
+// One for each assignment of each item, in the order of protocol/sum_order.h.
 struct alignas(16) Outgoing {
-  int32_t row;          // Its row on `rank`, or -1 if it has none in this node.
-  int32_t ticket;       // On the first of an item's assignments to each other rank; else -1.
-  int16_t rank;         // Its local rank, or -1.
+  int32_t row;     // Its row on `rank`, or -1 if it has none in this node.
+  int32_t ticket;  // On the first of an item's assignments to each other rank; else -1.
+  int8_t rank;     // Its local rank, or -1.
+  uint8_t position;
   int16_t node;         // Where an assignment of this rank's own goes, if to another node; else -1.
   int16_t message_row;  // The token's row in its message from there.
   Term term;
-  uint8_t closes;  // Whether this is the item's last term.
+  uint8_t steps;  // A mask of `SumStep`.
 };
 
 struct alignas(16) ChannelSpans {
@@ -57,7 +58,7 @@ struct Routes {
   Region<Extent> extents;
   Region<ChannelSpans> spans;
   Region<Item> items;
-  Region<Outgoing> outgoing;    // [item][position]
+  Region<Outgoing> outgoing;    // [item][place]
   Region<Incoming> incoming;    // Kept rows of other ranks' items, by channel and schedule.
   Region<RoundTokens> leaving;  // [channel][round, node]
   Region<RoundTokens> arriving;

@@ -27,10 +27,22 @@ struct Peer {
 
 // What only this rank's kernels touch.
 struct LocalState {
-  BufferSetPool<kRowSets> row_sets;
-  BufferSetPool<kControlSets> control_sets;
   History history;
-  uint32_t blocks_done;  // Of the running latency kernel.
+  // Of the running latency kernel. Each returns to 0 as that ends.
+  uint32_t parts_drawn;
+  uint32_t blocks_done;
+};
+
+// The calls with no halves so far.
+struct alignas(16) Turns {
+  uint64_t rows;
+  uint64_t control;
+};
+
+struct BufferSetPools {
+  Turns turns;
+  BufferSetPool<kRowSets> rows;
+  BufferSetPool<kControlSets> control;
 };
 
 // Regions that are written before a call's handshake exist twice, and alternate with its parity.
@@ -55,24 +67,29 @@ struct PipeLayout {
   Region<std::byte> receive_buffer;
 };
 
-// Where a control message, or one of rows, waits.
+// Where control messages, or those of rows, wait. Each region has an array for each buffer set.
 struct BufferSetLayout {
-  Region<Flags> flags;        // [1][rank]
-  Region<std::byte> by_rank;  // [rank][byte]: others' tokens, coming or going back.
-  Region<std::byte> out;      // This rank's tokens as they leave,
-  Region<std::byte> back;     // and as they return.
+  size_t bytes_by_rank;
+  Region<Flags> flags;  // [rank]
+  Region<std::byte>
+      by_rank;  // [rank][byte]: what it sent, or rows that go back to it over the network.
+  Region<std::byte> offered;  // This rank's tokens, for its node to read.
+  Region<std::byte> out;      // What leaves over the network, by receiver,
+  Region<std::byte> back;     // and the rows that return over it.
 };
 
 struct WindowLayout {
-  Region<uint64_t> call_counters;  // [mode][channel]: twice the calls made, plus one during a call.
+  Region<uint64_t> call_counters;  // [mode][block]: twice the calls made, plus one during a call.
   Region<LocalState> local_state;
   Region<Peer> peers;      // [1][rank]
   Region<uint64_t> loads;  // [1][local expert]: assignments so far, if the group keeps counters.
   NodeLayout node;
   PipeLayout row_pipes;
   PipeLayout control_pipes;
-  BufferSetLayout row_sets[kRowSets];
-  BufferSetLayout control_sets[kControlSets];
+  Region<BufferSetPools> pools;   // [block][1]
+  Region<uint32_t> writers_done;  // [1][rank]: blocks that have written their part of its message.
+  BufferSetLayout row_sets;
+  BufferSetLayout control_sets;
   size_t bytes;
 };
 
@@ -94,7 +111,7 @@ class WindowBuilder {
 
   constexpr WindowLayout build() {
     WindowLayout layout{};
-    layout.call_counters = add<uint64_t>(2, channels());
+    layout.call_counters = add<uint64_t>(2, std::max(shape_.num_channels, shape_.latency_blocks));
     layout.local_state = add<LocalState>(1, 1);
     layout.peers = add<Peer>(1, shape_.num_ranks);
     layout.loads = add<uint64_t>(1, shape_.local_experts());
@@ -105,15 +122,16 @@ class WindowBuilder {
       layout.control_pipes = pipes(kControlPipeSlots, PlanMessage(shape_, tokens).choices.end());
     }
     if (const size_t tokens = shape_.latency_tokens) {
-      const size_t visits = std::min(shape_.top_k, shape_.num_ranks);
-      for (int i = 0; i < kRowSets; ++i) {
-        const size_t bytes = tokens * (i == kSpareSet ? shape_.spare_row_bytes : shape_.row_bytes);
-        layout.row_sets[i] = set(bytes, visits * bytes);
-      }
+      const size_t rows = tokens * shape_.row_bytes;
+      const size_t visits = std::min(shape_.top_k, shape_.num_ranks) * rows;
       const size_t message =
           round_up<size_t>(sizeof(PlanHeader) + tokens * shape_.top_k * sizeof(Request), 128);
-      for (BufferSetLayout& each : layout.control_sets)
-        each = set(message, shape_.num_ranks * message);
+      layout.pools = add<BufferSetPools>(shape_.latency_blocks, 1);
+      layout.writers_done = add<uint32_t>(1, shape_.num_ranks);
+      layout.row_sets =
+          sets(shape_.has_halves ? kRowSets : kSetsInTurn, rows, rows, visits, visits);
+      layout.control_sets = sets(shape_.has_halves ? kControlSets : kSetsInTurn, message, 0,
+                                 shape_.num_ranks * message, 0);
     }
     layout.bytes = end_;
     return layout;
@@ -154,12 +172,15 @@ class WindowBuilder {
             add<std::byte>(channels(), mailboxes * slot_bytes)};
   }
 
-  constexpr BufferSetLayout set(size_t bytes_by_rank, size_t own_bytes) {
-    const auto flags = add<Flags>(1, shape_.num_ranks);
-    const auto by_rank = add<std::byte>(shape_.num_ranks, bytes_by_rank);
-    // Mapped peers are written directly, so with no network only receive buffers are needed.
-    if (!shape_.has_network()) return {flags, by_rank, {}, {by_rank.offset, 1, own_bytes}};
-    return {flags, by_rank, add<std::byte>(1, own_bytes), add<std::byte>(1, own_bytes)};
+  constexpr BufferSetLayout sets(int count, size_t by_rank, size_t offered, size_t out,
+                                 size_t back) {
+    const bool has_network = shape_.has_network();
+    return {by_rank,
+            add<Flags>(count, shape_.num_ranks),
+            add<std::byte>(count, shape_.num_ranks * by_rank),
+            add<std::byte>(count, offered),
+            add<std::byte>(count, out * has_network),
+            add<std::byte>(count, back * has_network)};
   }
 
   const Shape& shape_;

@@ -4,7 +4,8 @@
 // that very flag, and no sooner than the link's latency and rate allow. So a source is read as late
 // as it may be, messages overtake each other freely, and data that nobody waits for never arrive.
 // A hostile network also spoils the destination at once, as an early write may. One that is timed
-// carries only signals. Every window must be mapped.
+// carries only signals, and raises one that is already due as it is put. Every window must be
+// mapped.
 #include "csrc/testing/simulated_network.h"
 #include "csrc/transport/call.cuh"
 #include "csrc/transport/networks.cuh"
@@ -65,25 +66,29 @@ __device__ void copy(std::byte* to, const std::byte* from, size_t bytes) {
   }
 }
 
+// Told that the word is global, nvcc lets a thread go on before an atomic on it has returned.
+__device__ unsigned long long* global_word(uint64_t& word) {
+  __builtin_assume(__isGlobal(&word));
+  return reinterpret_cast<unsigned long long*>(&word);
+}
+
 // Counts a message, queues it on this rank's link, and returns when it arrives.
-__device__ uint64_t book(const DeviceHandle& handle, int peer, const Put& request) {
-  const auto count = [](uint64_t& counter, uint64_t n) {
-    DeviceAtomic<uint64_t>(counter).fetch_add(n, kRelaxed);
-  };
+__device__ uint64_t book(const DeviceHandle& handle, const Simulation& simulation, int peer,
+                         const Put& request) {
+  const auto count = [](uint64_t& counter, uint64_t n) { atomicAdd(global_word(counter), n); };
   NetworkState& state = state_of(handle);
   Traffic& counters = reinterpret_cast<Traffic*>(&state + 1)[peer];
   count(request.is_rows ? counters.row_bytes : counters.control_bytes, request.bytes);
   count(counters.control_bytes, sizeof(Flag::seen));
   count(counters.messages, 1);
 
-  const Simulation& simulation = state.simulation;
   const bool slow = peer == simulation.slow_peer;
   const int slowdown = slow ? Simulation::kSlowdown : 1;
   const uint64_t now = now_ns(), duration = (request.bytes + sizeof(Flag::seen)) *
                                             simulation.ns_per_byte * slowdown;
-  const DeviceAtomic<uint64_t> free_at(state.link_free_at[slow]);
-  free_at.fetch_max(now, kRelaxed);
-  const uint64_t sent = free_at.fetch_add(duration, kRelaxed) + duration;
+  unsigned long long* free_at = global_word(state.link_free_at[slow]);
+  atomicMax(free_at, now);
+  const uint64_t sent = atomicAdd(free_at, duration) + duration;
 
   // Mostly none, so that fast paths race too; now and then up to 65 us.
   const uint64_t dice = (now + threadIdx.x + peer) * 0x9e3779b97f4a7c15 >> 32;
@@ -93,7 +98,7 @@ __device__ uint64_t book(const DeviceHandle& handle, int peer, const Put& reques
 }  // namespace
 
 __device__ bool put(const DeviceHandle& handle, int peer, Put request, Flag& theirs, uint64_t add) {
-  const Simulation& simulation = state_of(handle).simulation;
+  const Simulation simulation = state_of(handle).simulation;
   const PlantedFault fault = simulation.fault;
   std::byte* window = handle.peer(peer).window;
   Flag& flag = *handle.translate(&theirs, window);
@@ -105,21 +110,24 @@ __device__ bool put(const DeviceHandle& handle, int peer, Put request, Flag& the
                              in_window(handle, request.to, request.bytes)))
     return false;
   // Two signals in flight on one flag: the receiver could not tell which had come.
-  if (__any_sync(kAllLanes, due.load(cuda::memory_order_acquire) != PendingPut::kNone))
-    return false;
+  if (__any_sync(kAllLanes, due.load(kRelaxed) != PendingPut::kNone)) return false;
   if (fault == PlantedFault::kLoseCredit && request.to == nullptr) return true;
   if (simulation.hostile) spoil(handle.translate(request.to, window), request.bytes);
   if (fault == PlantedFault::kReuseSource && request.is_rows) spoil(request.from, request.bytes);
   if (fault == PlantedFault::kSignalFirst && request.is_rows) request.bytes = 0;
   __syncwarp();
 
-  if (leader()) {
+  const uint64_t arrival = leader() ? book(handle, simulation, peer, request) : 0;
+  if (leader() && simulation.is_timed() && arrival <= now_ns()) {
+    // The caller's fence has published the data. Pairs with the acquire in Transport::wait().
+    atomicAdd_system(global_word(flag.seen), add);
+  } else if (leader()) {
     pending.to = request.to - handle.window();
     pending.from = request.from - handle.window();
     pending.bytes = simulation.is_timed() ? 0 : request.bytes;
     pending.add = add;
     // Pairs with the acquire in poll(). System scope: the reader is another process.
-    due.store(book(handle, peer, request), cuda::memory_order_release);
+    due.store(arrival, cuda::memory_order_release);
   }
   __syncwarp();
   return true;

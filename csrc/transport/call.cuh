@@ -36,19 +36,21 @@ class Call {
   };
 
   // The whole block takes part. Unless ok(), the windows must not be touched.
-  // One thread calls `prepare`, once the call has its number.
-  template <typename Prepare>
+  // One thread calls `begin` if the call may touch them, while its number is on its way, and then
+  // `prepare` in any case.
+  template <typename Begin, typename Prepare>
   __device__ Call(const DeviceHandle& handle, Mode mode, Signature signature, State& state,
-                  Prepare prepare)
+                  Begin begin, Prepare prepare)
       : handle_(handle), mode_(mode), signature_(signature), state_(state) {
-    if (threadIdx.x == 0) enter(), prepare();
+    if (threadIdx.x == 0) enter(begin), prepare();
     __syncthreads();
   }
 
   // Ends the call, and says whether it succeeded. The whole block takes part.
   __device__ bool finish() const {
     __syncthreads();
-    if (threadIdx.x == 0 && state_.entered) call_counter().store(2 * number(), kRelaxed);
+    if (threadIdx.x == 0 && state_.entered)
+      DeviceAtomic<uint64_t>(call_counter()).store(2 * number(), kRelaxed);
     return ok();
   }
 
@@ -103,13 +105,19 @@ class Call {
   __device__ DeviceAtomic<uint64_t> status() const {
     return DeviceAtomic<uint64_t>(*handle_.status);
   }
-  __device__ DeviceAtomic<uint64_t> call_counter() const {
-    return DeviceAtomic<uint64_t>(
-        handle_.layout.call_counters.in(handle_.window(), int(mode_))[blockIdx.x]);
+  __device__ uint64_t& call_counter() const {
+    return handle_.layout.call_counters.in(handle_.window(), int(mode_))[blockIdx.x];
   }
 
-  __device__ void enter() const {
-    state_ = {};
+  // An atomic_ref's address is generic, and the thread would stall until the addition was done.
+  __device__ static uint64_t count(uint64_t& counter) {
+    return atomicAdd(reinterpret_cast<unsigned long long*>(&counter), 1);
+  }
+
+  template <typename Begin>
+  __device__ void enter(Begin begin) const {
+    // Field by field: nvcc would fetch `{}` from global memory.
+    state_.number = 0, state_.failed = false, state_.entered = false;
     if (handle_.admission.verdict && !await_admission()) [[unlikely]] {
       state_.failed = true;  // With no fault on record: the call will be launched again.
       return;
@@ -117,12 +125,13 @@ class Call {
     // If the group failed earlier, that fault is on record already and this one is not added.
     if (status().load(kRelaxed) != handle_.group) [[unlikely]]
       return fail(Cause::kClosed);
-    const uint64_t call_counters = call_counter().fetch_add(1, kRelaxed);
-    if (blockIdx.x == 0 && signature_.tokens > 0) {
-      History& history = handle_.local_state().history;
-      const uint64_t call = DeviceAtomic<uint64_t>(history.calls).fetch_add(1, kRelaxed);
+    const uint64_t call_counters = count(call_counter());
+    History& history = handle_.local_state().history;
+    const bool records = blockIdx.x == 0 && signature_.tokens > 0;
+    const uint64_t call = records ? count(history.calls) : 0;
+    begin();
+    if (records)
       history.entries[call % History::kSize] = {signature_.operation(), signature_.tokens};
-    }
     state_.entered = true;
     state_.number = call_counters / 2 + 1;
     if (call_counters % 2 != 0) [[unlikely]]

@@ -18,7 +18,9 @@ class Channel : public Call {
   };
 
   __device__ Channel(const DeviceHandle& handle, Signature signature, State& state)
-      : Call(handle, Mode::kThroughput, signature, state, [&] { find_offsets(handle, state); }),
+      : Call(
+            handle, Mode::kThroughput, signature, state, [] {},
+            [&] { find_offsets(handle, state); }),
         state_(state) {}
 
   __device__ int index() const { return blockIdx.x; }

@@ -59,6 +59,10 @@ struct DeviceHandle {
   constexpr T* translate(T* ours, std::byte* theirs) const {
     return reinterpret_cast<T*>(theirs + (reinterpret_cast<const std::byte*>(ours) - window()));
   }
+  template <typename T>
+  constexpr T* at_near(int peer, T* ours) const {
+    return translate(ours, windows[peer - first_of_node()]);
+  }
 };
 
 }  // namespace jax_ep

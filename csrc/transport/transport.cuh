@@ -1,4 +1,4 @@
-// What mailboxes (protocol/mailbox.h) run on: peer memory within a node, and a network beyond it.
+// What mailboxes (protocol/mailbox.h) run on between nodes.
 // The whole warp calls every method, with the same arguments.
 #pragma once
 
@@ -19,27 +19,26 @@ class Transport {
     return ok();
   }
 
-  // Where to write data before their put: at a near peer itself, or else in this rank's window.
+  // Where to write data before their put: in this rank's window, on any real network.
   __device__ std::byte* send_buffer(int peer, const Put& request) const {
-    if (handle().is_near(peer)) return handle().translate(request.to, window_of_near(peer));
     return handle().stand_in.writes_in_place
                ? handle().translate(request.to, handle().peer(peer).window)
                : request.from;
   }
 
   __device__ uint64_t wait(Flag& ours, uint64_t wanted, int peer, Phase phase) const {
-    const bool far = !handle().is_near(peer), stands_in = far && handle().stand_in.state;
+    const bool stands_in = handle().stand_in.state;
     uint64_t seen;
     const auto is_over = [&] {
-      // Pairs with the release in put(), or with the network's add. System scope.
+      // Pairs with the network's add. System scope.
       seen = SystemAtomic<uint64_t>(ours.seen).load(cuda::memory_order_acquire);
       if (all(reached(seen, wanted))) return true;
       if (stands_in) stand_in::poll(handle(), peer, ours);
-      if (far) __nanosleep(200);  // Many warps may wait here, for much longer than this.
+      __nanosleep(200);  // Many warps may wait here, for much longer than this.
       return false;
     };
     call_.wait_until(is_over, [](bool flag) { return all(flag); }, peer, phase);
-    if (far && !stands_in && phase == Phase::kMessage && ok()) flush(ours, seen);
+    if (!stands_in && phase == Phase::kMessage && ok()) flush(ours, seen);
     return seen;
   }
 
@@ -48,18 +47,12 @@ class Transport {
                       uint64_t stamp) const {
     __syncwarp();
     if (!ok()) return;
-    if (handle().is_near(peer)) {
-      uint64_t& word = *handle().translate(&theirs.seen, window_of_near(peer));
-      // Pairs with the acquire in wait(). System scope: the reader is another GPU.
-      if (this_lane() == 0) SystemAtomic<uint64_t>(word).store(stamp, cuda::memory_order_release);
-      return;
-    }
     // Only an addition is ordered after its data under adaptive routing; a store is not.
-    uint64_t add = 0;
-    if (this_lane() == 0)
-      add = stamp - DeviceAtomic<uint64_t>(ours.raised).exchange(stamp, kRelaxed);
-    add = __shfl_sync(kAllLanes, add, 0);
+    uint64_t raised = stamp - jax_ep::stamp(1, 0);  // Releases count one by one.
+    if (request.to && this_lane() == 0)
+      raised = atomicExch(reinterpret_cast<unsigned long long*>(&ours.raised), stamp);
     if (request.bytes > 0) __threadfence_system();  // The NIC reads the data.
+    const uint64_t add = stamp - __shfl_sync(kAllLanes, raised, 0);
     if (!handle().stand_in.state) {
       nvshmem::put(handle().peer(peer).pe, request, &theirs.seen, add);
     } else if (!stand_in::put(handle(), peer, request, theirs, add)) {
@@ -80,9 +73,6 @@ class Transport {
   }
 
   __device__ const DeviceHandle& handle() const { return call_.handle(); }
-  __device__ std::byte* window_of_near(int peer) const {
-    return handle().windows[peer - handle().first_of_node()];
-  }
 
   const Call call_;
 };

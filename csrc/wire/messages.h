@@ -20,7 +20,7 @@ struct alignas(128) Signals {
 // One signal of a mailbox, in both directions between this rank and one peer.
 struct alignas(64) Flag {
   uint64_t seen;        // The stamp to which the peer has raised it here.
-  uint64_t raised;      // The stamp to which this rank has raised it there.
+  uint64_t raised;      // The stamp to which this rank has raised it there, if it carries messages.
   uint64_t flushed;     // The stamp whose data this rank has already made visible.
   uint64_t scratch[5];  // The rest of the line, which a `StandInNetwork` may use.
 };
@@ -66,8 +66,10 @@ struct alignas(16) PlanHeader {
 
 // Latency plan: an assignment. They come in the order of tokens and positions.
 struct alignas(8) Request {
-  int32_t local_expert;
-  int32_t slot;  // Its token's row in a message of rows.
+  uint16_t local_expert;
+  uint8_t earlier;  // Requests of the same token before it.
+  bool closes;      // Whether it is its token's last.
+  int32_t slot;     // Its token's row in a message of rows. Within a node, the token's own number.
 };
 
 static_assert(sizeof(Flag::seen) == kSignalBytes && sizeof(Choice) == kChoiceBytes);

@@ -77,7 +77,9 @@ struct Shape {
   int round_tokens;  // A channel's tokens that share one message to another node.
 
   int latency_tokens;
-  int spare_row_bytes;  // As row_bytes, in the spare set.
+  int latency_blocks;  // As num_channels, but they have no fixed partners.
+  bool has_halves;     // Whether its calls send and receive in separate launches. Always, with a
+                       // network.
 
   constexpr int num_nodes() const { return num_ranks / ranks_per_node; }
   constexpr int local_experts() const { return num_experts / num_ranks; }

@@ -55,6 +55,9 @@ class CudaBackend:
         if not self._is_latency(sizes):
             routes, *counts = call("", [expert_ids], results)
             return *counts, routes
+        if not self.shape.has_halves:
+            sent, received, *counts = call("_both", [expert_ids], [route_types[0], *results])
+            return *counts, sent, received
         sent, receipt = call("_send", [expert_ids], [route_types[0], _words(RECEIPT_BYTES)])
         received, *counts = call("_receive", [sent, receipt, expert_ids], results)
         return *counts, sent, received
@@ -88,8 +91,9 @@ class CudaBackend:
         by_token: jax.Array | None = None,
     ) -> jax.Array:
         result = _Result((sizes.num_tokens, *rows.shape[1:]), rows.dtype)
-        # On one node the kernel fetches the weights itself, and XLA drops the call that sent them.
-        fetches = by_token is not None and not (self._is_latency(sizes) or self.shape.has_network)
+        # A whole call on one node moves the weights itself, and XLA drops the call that sent them.
+        apart = self.shape.has_halves if self._is_latency(sizes) else self.shape.has_network
+        fetches = by_token is not None and not apart
         data = [x for x in (rows, by_token if fetches else weights) if x is not None]
         pieces = self._pack(sizes, PackedRow.of([_row_bytes(rows)]))
         return self._move(
@@ -117,8 +121,7 @@ class CudaBackend:
     def _pack(self, sizes: Sizes, row: PackedRow) -> NDArray[np.int64]:
         if not self._is_latency(sizes):
             return packing.as_table(packing.for_throughput(row, self.shape, self.shape.has_network))
-        early, resent, later = packing.for_latency(row, self.shape, sizes.num_tokens)
-        return packing.as_table([early, *resent, *later])
+        return packing.as_table(packing.for_latency(row, self.shape, sizes.num_tokens))
 
     def _move(
         self,
@@ -134,6 +137,8 @@ class CudaBackend:
 
         if not self._is_latency(sizes):
             return call("", [*routes, *data], results)
+        if not self.shape.has_halves:
+            return call("_both", [*routes, *data], results)
         # A dispatch reads only what this rank sent, so it can leave before the plan is answered.
         known = routes[:1] if name.startswith("dispatch") else routes
         receipt = call("_send", [*known, *data], _words(RECEIPT_BYTES))

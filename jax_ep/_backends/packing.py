@@ -56,25 +56,14 @@ class PackedRow(NamedTuple):
         return rows
 
 
-class LatencyRows(NamedTuple):
-    early: PackedRow  # All that the send half sends.
-    resent: list[PackedRow]  # The same bytes on the spare set, if the send half found no other.
-    later: list[PackedRow]  # The rest, on the spare set.
-
-
 def for_throughput(row: PackedRow, buffers: Buffers, has_network: bool) -> list[PackedRow]:
     return row.split(buffers.row_bytes if has_network else MAX_SLOT_BYTES)
 
 
-def for_latency(row: PackedRow, buffers: Buffers, num_tokens: int) -> LatencyRows:
-    def slot_bytes(row_bytes: int) -> int:
-        """Fewer tokens leave room for wider rows."""
-        room = row_bytes * buffers.latency_tokens // num_tokens
-        return min(MAX_SLOT_BYTES, room // LINE_BYTES * LINE_BYTES)
-
-    early, *others = row.split(slot_bytes(buffers.row_bytes))
-    spare = slot_bytes(buffers.spare_row_bytes)
-    return LatencyRows(early, early.split(spare), [p for each in others for p in each.split(spare)])
+def for_latency(row: PackedRow, buffers: Buffers, num_tokens: int) -> list[PackedRow]:
+    """Fewer tokens leave room for wider rows. A send half sends only the first packed row."""
+    room = buffers.row_bytes * buffers.latency_tokens // num_tokens
+    return row.split(min(MAX_SLOT_BYTES, room // LINE_BYTES * LINE_BYTES))
 
 
 def as_table(rows: Sequence[PackedRow]) -> NDArray[np.int64]:

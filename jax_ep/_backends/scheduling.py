@@ -35,8 +35,8 @@ def serial() -> Iterator[None]:
 
 
 def annotations(operation: str, half: str, overlap: bool) -> dict[str, str]:
-    """The frontend attributes for a half of a call, or with "" for a whole one."""
-    if half:
+    """The frontend attributes for a half of a call, or for a whole one of either mode."""
+    if half in ("_send", "_receive"):
         send, receive = (_EARLY, _LATE) if overlap else (_LATE, _EARLY)
         return send if half == "_send" else receive
     if not (overlap and OVERLAPS_CUSTOM_CALLS and _has_one_collective_stream()):
@@ -53,7 +53,7 @@ def _has_one_collective_stream() -> bool:
         rf"--{_SEVERAL_STREAMS}(=(true|1))?(\s|$)", os.environ.get("XLA_FLAGS", ""), re.IGNORECASE
     ):
         warnings.warn(
-            f"jax_ep's throughput calls overlap nothing, because --{_SEVERAL_STREAMS} could run "
+            f"jax_ep's whole calls overlap nothing, because --{_SEVERAL_STREAMS} could run "
             "two of them at once. Take it out of XLA_FLAGS.",
             stacklevel=1,
         )

@@ -80,7 +80,8 @@ class XlaBackend:
         weights: jax.Array | None,
         by_token: jax.Array | None = None,
     ) -> jax.Array:
-        row = _Routes(*routes).row
+        """In the order of csrc/protocol/sum_order.h."""
+        holder, row, _ = routes
         flat = rows.reshape(sizes.num_rows, -1)
 
         def term(row: jax.Array) -> jax.Array:
@@ -88,12 +89,17 @@ class XlaBackend:
             return values if weights is None else _pick(weights, row)[..., None] * values
 
         partials = _add_in_order(term(row[..., k]) for k in range(self.config.top_k))
-        arrived = _as_bits(self._exchange, partials.astype(rows.dtype)).astype(jnp.float32)
-        me = lax.axis_index(self.config.axis_name)
-        total = _add_in_order(  # This rank's own part crosses no link, so it is not rounded.
-            jnp.where(rank == me, partials[rank], arrived[rank])
-            for rank in range(self.config.num_ranks)
-        )
+        arrived = _as_bits(self._exchange, partials.astype(rows.dtype))  # [rank, token, column]
+        terms = arrived[jnp.maximum(holder, 0), jnp.arange(sizes.num_tokens)[:, None]]
+        sums = _first_of_each(holder, terms.astype(jnp.float32))
+        if (node_size := self.config.ranks_per_node) and node_size < self.config.num_ranks:
+            node = holder // node_size
+            by_node = _add_in_order(
+                jnp.where((node == node[:, k, None])[..., None], sums[:, k, None], 0)
+                for k in range(self.config.top_k)
+            )
+            sums = _first_of_each(node, _rounded(by_node, rows.dtype))
+        total = _add_in_order(sums[:, k] for k in range(self.config.top_k))
         return total.astype(rows.dtype).reshape(sizes.num_tokens, *rows.shape[1:])
 
     def dispatch_weights(self, sizes: Sizes, routes: Routes, weights: jax.Array) -> jax.Array:
@@ -125,6 +131,17 @@ def _as_bits(move: Any, x: jax.Array) -> jax.Array:
         return move(x)
     bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
     return lax.bitcast_convert_type(move(bits), x.dtype)
+
+
+def _first_of_each(keys: jax.Array, values: jax.Array) -> jax.Array:
+    """Keeps `values[t, k]` where `keys[t, k]` is new to token t and not -1. The rest are zeros."""
+    is_repeat = jnp.tril(keys[:, :, None] == keys[:, None, :], -1).any(-1)
+    return jnp.where(((keys >= 0) & ~is_repeat)[..., None], values, 0)
+
+
+def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
+    """XLA may drop a plain conversion there and back."""
+    return _as_bits(lax.optimization_barrier, x.astype(dtype)).astype(x.dtype)
 
 
 def _add_in_order(terms: Any) -> jax.Array:

@@ -38,6 +38,7 @@ class Config:
     num_sms: int | None
     timeout: float
     counters: bool = False
+    overlap: bool = False
 
     @property
     def num_ranks(self) -> int:
@@ -66,7 +67,8 @@ def make_config(mesh: Mesh, axis_name: Any, **options: Any) -> Config:
             options[name] = positive_int(name, options[name])
     one_of("backend", options["backend"], ("auto", "cuda", "xla"))
     one_of("mode", options["mode"], ("auto", "throughput", "latency"))
-    options["counters"] = flag("counters", options.get("counters", False))
+    for name in ("counters", "overlap"):
+        options[name] = flag(name, options.get(name, False))
     options |= {"dtype": _dtype(options["dtype"]), "timeout": _timeout(options["timeout"])}
     config = Config(mesh, as_axes("axis_name", axis_name, mesh), **options)
 

@@ -16,8 +16,7 @@ inline constexpr int kScaleBlock = 128;  // FP8 values that share a scale.
 inline constexpr int kRowPipeSlots = 8;
 inline constexpr int kMaxRoundTokens = 32;  // RoundTokens has a bit for each.
 
-// Buffer sets, with the spare. Two for rows take turns, so that a credit travels beside the next
-// call's rows and costs no time.
+// Buffer sets, where calls have halves. Send halves can hold all but one.
 inline constexpr int kRowSets = 3;
 inline constexpr int kControlSets = 5;  // For plan and the weights.
 

@@ -148,8 +148,9 @@ def collect_weights(values: jax.Array, plan: Plan) -> jax.Array:
 def combine(rows: ArrayLike, plan: Plan, weights: ArrayLike | None = None) -> jax.Array:
     """Returns `y[t] = sum(weights[t, k] * rows[row of (t, k)] for k in range(K))`.
 
-    Sums run in float32, in a fixed order. Padding rows, and the weights of unused or dropped
-    assignments, never reach a result or a gradient. A token with no rows gives zeros.
+    Sums run in float32, and a token's bits depend on neither its rank, the batch nor the mode.
+    Padding rows, and the weights of unused or dropped assignments, never reach a result or a
+    gradient. A token with no rows gives zeros.
 
     Args:
         rows: [capacity, ...] of bfloat16, float16 or float32.

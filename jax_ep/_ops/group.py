@@ -41,12 +41,15 @@ class Group:
         backend: "cuda" for the kernels, or "xla" for plain collectives on any device. "auto" takes
             the kernels if they can serve every rank, and warns if GPUs end up without them.
         mode: "throughput" for training and prefill, "latency" for decoding, or "auto", which
-            across nodes holds buffers for both and chooses by a call's tokens.
+            holds buffers for both and takes the faster for a call's tokens.
         ranks_per_node: A divisor of the number of ranks. By default it is discovered. A smaller
             value sends local peers over the network path.
         dtype: See `hidden`.
-        num_sms: The most SMs that a call may occupy. By default a call that nothing can overlap
-            takes all but those that XLA's collectives need.
+        num_sms: The most SMs that a call may occupy. By default, all but those that XLA's
+            collectives need; or 16, in throughput mode across nodes or with `overlap`.
+        overlap: Whether other work is meant to run beside the calls within a node, too. A
+            throughput call then takes few SMs, and a latency call holds none while it waits.
+            Alone, both are slower. Across nodes, calls always behave so.
         timeout: Seconds that a wait for a peer may last.
         counters: Whether the kernels time their waits and count loads, for `counters()`.
     """
@@ -67,6 +70,7 @@ class Group:
         num_sms: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         counters: bool = False,
+        overlap: bool = False,
     ) -> None:
         if not isinstance(mesh, Mesh):
             raise TypeError(
@@ -92,6 +96,7 @@ class Group:
                 num_sms=num_sms,
                 timeout=timeout,
                 counters=counters,
+                overlap=overlap,
             )
             return self._config.describe() | {"tuning": str(dataclasses.asdict(tuning.current()))}
 

@@ -1,5 +1,6 @@
 """Opens and closes the native side of a group. All processes take part."""
 
+import collections
 from typing import Any, NamedTuple
 
 import jax
@@ -18,24 +19,21 @@ _OLDEST_GPU = 8  # Compute capability.
 
 def make_shape(config: Config, ranks_per_node: int, gpus: grids.Gpus) -> Any:
     nodes = config.num_ranks // ranks_per_node
-    channels = grids.choose(config.num_sms, gpus, ranks=config.num_ranks, nodes=nodes).throughput
+    overlaps = config.overlap or nodes > 1  # A network leaves the SMs time for other work.
+    channels, blocks = grids.choose(config.num_sms, gpus, overlaps=overlaps)
+    buffers = tuning.current().buffers(
+        config, nodes=nodes, channels=channels, ranks_per_gpu=gpus.ranks
+    )
     shape = extension.load().Shape(
         num_ranks=config.num_ranks,
         ranks_per_node=ranks_per_node,
         num_experts=config.num_experts,
         top_k=config.top_k,
         num_channels=channels,
+        latency_blocks=blocks,
+        has_halves=overlaps,
         shared_bytes=gpus.shared_bytes,
-        **tuning.current()
-        .buffers(
-            row_bytes=config.hidden * config.dtype.itemsize,
-            max_tokens=config.max_tokens,
-            mode=config.mode,
-            ranks=config.num_ranks,
-            nodes=nodes,
-            channels=channels,
-        )
-        ._asdict(),
+        **buffers._asdict(),
     )
     shape.check_limits()
     return shape
@@ -84,7 +82,7 @@ class Connection:
         offers = rendezvous.attempt("look at their GPUs", self._offer).values()
         self.id = THIS_PROCESS.last_group_id = 1 + max(offer["last_id"] for offer in offers)
         uuids, sms, shared = zip(*(gpu for offer in offers for gpu in offer["gpus"]), strict=True)
-        gpus = grids.Gpus(min(sms), min(shared), are_shared=len(set(uuids)) < len(uuids))
+        gpus = grids.Gpus(min(sms), min(shared), ranks=max(collections.Counter(uuids).values()))
 
         simulates_network = self._tuning.simulation is not None
         self._windows = windows.choose(config, rendezvous, simulates_network=simulates_network)

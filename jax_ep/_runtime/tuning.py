@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax_ep._core.checks import round_up
+from jax_ep._core.config import Config
 from jax_ep._core.constants import (
     LINE_BYTES,
     MAX_ROUND_TOKENS,
     MAX_SLOT_BYTES,
-    MIN_SLOT_BYTES,
     ROW_PIPE_SLOTS,
 )
 
@@ -35,7 +35,6 @@ class Buffers(NamedTuple):
     combine_ring_bytes: int
     round_tokens: int
     latency_tokens: int
-    spare_row_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,25 +44,40 @@ class Tuning:
     combine_ring_bytes: int = 224 * 1024
     message_bytes: int = 168 * 1024  # Unless the pipes would then outgrow their budget.
     pipe_budget_bytes: int = 350_000_000
-    # Across nodes, mode="auto" takes the latency mode up to here. Its buffers grow with this times
-    # the ranks. On one node the throughput kernels are the faster at 128 tokens too.
+    # Up to here, mode="auto" takes the latency mode. Its buffers grow with this times the ranks.
     auto_latency_tokens: int = 128
-    spare_set_bytes: int = 120_000_000
+    # A latency call with no halves writes all its sums before it reads any. Once those of a GPU's
+    # ranks outgrow its L2, throughput mode's rings are the faster, and serve in either mode.
+    latency_sum_bytes: int = 50_000_000
 
     bulk_copies: bool = True  # False forces the vector path that sm_80 takes.
     calls_made: int = 0  # Where the call counter starts.
     counts_launches: bool = False
     simulation: Simulation | None = None
 
+    def latency_tokens(self, config: Config, *, nodes: int, ranks_per_gpu: int) -> int:
+        """The most tokens in a call that takes the latency kernels."""
+        if config.mode == "throughput":
+            return 0
+        most = config.max_tokens
+        most = min(most, self.auto_latency_tokens) if config.mode == "auto" else most
+        if nodes > 1:
+            return most
+        # Within a node halves are never the faster, and a lone rank has no trip to save.
+        if config.mode == "auto" and (config.overlap or config.num_ranks == 1):
+            return 0
+        if config.overlap:
+            return most
+        sums = min(config.top_k, config.num_ranks) * ranks_per_gpu
+        return min(most, self.latency_sum_bytes // (sums * _row_bytes(config)))
+
     def buffers(
-        self, *, row_bytes: int, max_tokens: int, mode: str, ranks: int, nodes: int, channels: int
+        self, config: Config, *, nodes: int, channels: int, ranks_per_gpu: int = 1
     ) -> Buffers:
-        row = _clamp(round_up(row_bytes, LINE_BYTES), 1024, MAX_SLOT_BYTES)
-        small = min(self.auto_latency_tokens, max_tokens) if nodes > 1 else 0
-        latency = {"throughput": 0, "latency": max_tokens, "auto": small}[mode]
+        row, max_tokens = _row_bytes(config), config.max_tokens
+        latency = self.latency_tokens(config, nodes=nodes, ranks_per_gpu=ranks_per_gpu)
         messages = 2 * ROW_PIPE_SLOTS * channels * max(nodes - 1, 1)  # Leaving and arriving.
         message = min(self.message_bytes, self.pipe_budget_bytes // messages)
-        spare_row = self.spare_set_bytes // (ranks * max(latency, 1)) // LINE_BYTES * LINE_BYTES
         return Buffers(
             row_bytes=row,
             throughput_tokens=max_tokens if max_tokens > latency else 0,
@@ -73,8 +87,11 @@ class Tuning:
                 message // row, 1, min(MAX_ROUND_TOKENS, -(-max_tokens // channels))
             ),
             latency_tokens=latency,
-            spare_row_bytes=_clamp(spare_row, MIN_SLOT_BYTES, row),
         )
+
+
+def _row_bytes(config: Config) -> int:
+    return _clamp(round_up(config.hidden * config.dtype.itemsize, LINE_BYTES), 1024, MAX_SLOT_BYTES)
 
 
 def _clamp(value: int, low: int, high: int) -> int:

@@ -91,8 +91,7 @@ def test_a_row_crosses_once_for_each_node_or_rank_with_little_else(ranks):
 def test_traffic_is_exact_for_split_rows_idle_channels_and_unused_ids(ranks):
     case = Case(2, 1, tokens=5, hidden=9004, experts=6, top_k=3, num_sms=4)
     ids = ranks.random.integers(-1, 6, (2, 5, 3), np.int32)
-    with tuning.override(spare_set_bytes=40_000):
-        check_traffic(ranks, case, ids, capacity=30)
+    check_traffic(ranks, case, ids, capacity=30)
 
 
 @pytest.mark.ranks(2, setups=[Setup(mode, 1, hostile=True) for mode in MODES])

@@ -159,19 +159,48 @@ def test_ids_of_any_integer_type_keep_their_meaning(ranks, dtype, odd_ones):
         ranks.check_round_trip(group, [ids], hidden=8, capacity=12)
 
 
-def test_combine_rounds_at_most_once_for_each_link(ranks):
-    group = ranks.group(num_experts=2 * ranks.size, top_k=4, hidden=8, max_tokens=1)
-    # Two rows at home and two at the next rank. In bfloat16, 256 + 1 is 256.
-    home, away = 2 * np.arange(ranks.size), 2 * np.roll(np.arange(ranks.size), 1)
-    ids = np.stack([home, home + 1, away, away + 1], -1)[:, None].astype(np.int32)
-    weights = np.tile(np.float32([256, 1, -250, -2]), (ranks.size, 1, 1))
+def test_a_token_gets_the_same_bits_on_every_rank_and_in_every_place(ranks):
+    """Both modes and both back ends answer to one definition, so they agree with each other."""
+    tokens, top_k, experts = 24, 7, 2 * ranks.size
+    group = ranks.group(num_experts=experts, top_k=top_k, hidden=1100, max_tokens=tokens)
+    # The kernels fuse each product with its sum and XLA need not, so the products are exact.
+    ids = ranks.random.integers(-1, experts, (tokens, top_k), np.int32)
+    weights = ranks.random.normal(size=ids.shape) * 2.0 ** ranks.random.integers(-9, 9, ids.shape)
+    weights = weights.astype(jnp.bfloat16).astype(np.float32)
+    x = ranks.random.normal(size=(tokens, 1100)).astype(jnp.bfloat16)
+    # Narrow rows and wide ones take different paths. Only float32 shows the order of every sum.
+    xs = [x, x[:, :40].astype(np.float16), x[:, :40].astype(np.float32), x.astype(np.float32)]
+    order = np.stack([ranks.random.permutation(tokens) for _ in range(ranks.size)])
 
-    def add(ids, weights):
-        return jax_ep.combine(
-            jnp.ones((4, 8), jnp.bfloat16), jax_ep.plan(ids, group, capacity=4), weights
-        )
+    def there_and_back(xs, ids, weights):
+        plan = jax_ep.plan(ids, group)
+        return [jax_ep.combine(rows, plan, weights) for rows in jax_ep.dispatch(xs, plan)]
 
-    ranks.assert_equal(ranks.run(add, ids, weights), np.full((ranks.size, 1, 8), 5, jnp.bfloat16))
+    holders, node_size = ids // 2, ranks.setup.ranks_per_node or ranks.size
+    expected = [oracle.sum_in_order(x, weights, holders, node_size)[order] for x in xs]
+    actual = ranks.run(there_and_back, [x[order] for x in xs], ids[order], weights[order])
+    ranks.assert_equal(actual, expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.ranks(8, setups=[Setup("latency"), Setup("latency", 2, hostile=True)])
+def test_the_modes_agree_to_the_bit_whatever_the_batch(ranks):
+    options = {"num_experts": 32, "top_k": 8, "hidden": 256, "max_tokens": 16}
+    groups = [ranks.group(**options, mode=mode) for mode in ("latency", "throughput")]
+    ids = ranks.expert_ids(16, 8, experts=32)
+    weights = ranks.random.normal(size=ids.shape).astype(np.float32)
+    x = ranks.random.normal(size=(8, 16, 256)).astype(np.float32)
+
+    def bits(group, x, ids, weights):
+        plan = jax_ep.plan(ids, group)
+        # Most of the sums in float16 round to a zero of either sign.
+        rows = jax_ep.dispatch([x, x.astype(jnp.bfloat16), (x * 1e-7).astype(jnp.float16)], plan)
+        return [jax_ep.combine(each, plan, weights)[:3].view(jnp.uint8) for each in rows]
+
+    decoded, trained = ranks.run(
+        lambda *xs: (bits(groups[0], *(x[:3] for x in xs)), bits(groups[1], *xs)), x, ids, weights
+    )
+    ranks.assert_equal(decoded, trained)
 
 
 @pytest.mark.ranks(2)

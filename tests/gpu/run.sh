@@ -33,10 +33,11 @@ bench() {
     XLA_PYTHON_CLIENT_PREALLOCATE=true XLA_PYTHON_CLIENT_MEM_FRACTION=0.105 \
     timeout 600 python3 -m jax_ep launch -n 8 --share-gpu tests/gpu/in_one_job.py \
     "bench --call=dispatch,combine,plan,fp8,quantized,round-trip,backward" \
-    "$both --call=round-trip --sweep=tokens=128,1" \
+    "$both --mode=throughput --call=round-trip --sweep=tokens=128,1" \
+    "bench --no-baselines --mode=latency --call=round-trip,fp8-round-trip --sweep=tokens=128,1" \
     "$both --sweep=num-sms=4,8 --sweep=zero-tail=yes" \
     "$both $nodes --sweep=link-rate=50,12.5 --sweep=ranks-per-node=2 --sweep=top-k=2" \
-    "$both --ranks-per-node=4 --tokens=128 --link-delay=0 --sweep=link-delay=0,200" \
+    "$both --call=round-trip --ranks-per-node=4 --tokens=128 --link-delay=0 --sweep=link-delay=0,200" \
     "bench --call=dispatch,combine --sweep=model=qwen3,mixtral,gpt-oss,granite --plot=docs/models.svg" \
     "bench --no-baselines --call=round-trip,experts,layer" \
     "bench --no-baselines --call=decode --mode=throughput --sweep=tokens=1,16,128" \

@@ -37,8 +37,12 @@ std::vector<cudaGraphExec_t> record(World& world) {
   return graphs;
 }
 
-void graphs_replay_with_new_routing(bool latency) {
-  World world({.ranks = 2, .tokens = 20, .hidden = 64, .nodes = 2, .latency = latency});
+void graphs_replay_with_new_routing(Kernels kernels) {
+  World world({.ranks = 2,
+               .tokens = 20,
+               .hidden = 64,
+               .nodes = serve(kernels, 2) ? 2 : 1,
+               .kernels = kernels});
   const std::vector<cudaGraphExec_t> graphs = record(world);
   for (int replay = 0; replay < 100; ++replay) {
     world.draw_inputs();
@@ -74,7 +78,11 @@ void two_calls_at_once_are_a_fault() {
 }
 
 void more_sends_than_buffer_sets_are_received_in_any_order(int nodes, int hidden) {
-  World world({.ranks = 4, .tokens = 9, .hidden = hidden, .nodes = nodes, .latency = true});
+  World world({.ranks = 4,
+               .tokens = 9,
+               .hidden = hidden,
+               .nodes = nodes,
+               .kernels = Kernels::kLatencyInHalves});
   for (const Operation operation : {kDispatch, kCombine, kDispatchWeights}) {
     world.draw_inputs();
     world.enqueue_all();
@@ -94,13 +102,25 @@ void more_sends_than_buffer_sets_are_received_in_any_order(int nodes, int hidden
   }
 }
 
+// Its first blocks would wait for ever for rows that they had left to later ones.
+void a_latency_grid_may_outnumber_the_sms(int tokens) {
+  const int blocks = 8 * describe_device(0).num_sms;
+  rounds_are_exact({.ranks = 1,
+                    .tokens = tokens,
+                    .hidden = 2048,
+                    .kernels = Kernels::kLatency,
+                    .timeout = 2,
+                    .latency_blocks = blocks},
+                   2);
+}
+
 // Returns the first thing that goes wrong on a network with a fault.
-std::string first_problem(PlantedFault fault, bool latency) {
+std::string first_problem(PlantedFault fault, Kernels kernels) {
   World world({.ranks = 4,
                .tokens = 200,
                .hidden = 512,
                .nodes = 2,
-               .latency = latency,
+               .kernels = kernels,
                .fault = fault,
                .timeout = 0.2});
   for (int round = 0; round < 5; ++round) {
@@ -111,25 +131,24 @@ std::string first_problem(PlantedFault fault, bool latency) {
   return "";
 }
 
-void the_hostile_network_exposes_each_fault(bool latency) {
-  EXPECT(first_problem(PlantedFault::kNone, latency) == "");
-  EXPECT(first_problem(PlantedFault::kSignalFirst, latency) == "wrong rows");
-  EXPECT(first_problem(PlantedFault::kReuseSource, latency) == "wrong rows");
-  EXPECT(first_problem(PlantedFault::kSkipCredit, latency) != "");
-  EXPECT(has(first_problem(PlantedFault::kLoseCredit, latency), "waited 0.2 s"));
-  EXPECT(has(first_problem(PlantedFault::kForeignSource, latency), "outside the heap"));
+void the_hostile_network_exposes_each_fault(Kernels kernels) {
+  EXPECT(first_problem(PlantedFault::kNone, kernels) == "");
+  EXPECT(first_problem(PlantedFault::kSignalFirst, kernels) == "wrong rows");
+  EXPECT(first_problem(PlantedFault::kReuseSource, kernels) == "wrong rows");
+  EXPECT(first_problem(PlantedFault::kSkipCredit, kernels) != "");
+  EXPECT(has(first_problem(PlantedFault::kLoseCredit, kernels), "waited 0.2 s"));
+  EXPECT(has(first_problem(PlantedFault::kForeignSource, kernels), "outside the heap"));
 }
 
-void a_missing_rank_is_named_and_results_are_poisoned(int nodes, bool latency) {
+void a_missing_rank_is_named_and_results_are_poisoned(int nodes, Kernels kernels) {
   World world(
-      {.ranks = 3, .tokens = 20, .hidden = 64, .nodes = nodes, .latency = latency, .timeout = 0.2});
+      {.ranks = 3, .tokens = 20, .hidden = 64, .nodes = nodes, .kernels = kernels, .timeout = 0.2});
   world.draw_inputs();
   world.enqueue_all();
   world.expect_right_results();
   for (const Operation operation : {kDispatch, kCombine}) {
     for (int rank : {0, 2}) {
-      if (latency) world[rank].enqueue(operation, Half::kSend);
-      world[rank].enqueue(operation, latency ? Half::kReceive : Half::kWhole);
+      for (const Half half : world[rank].test.halves()) world[rank].enqueue(operation, half);
     }
   }
   synchronize(0);
@@ -141,13 +160,13 @@ void a_missing_rank_is_named_and_results_are_poisoned(int nodes, bool latency) {
   }
 }
 
-void different_calls_are_a_mismatch(int nodes, bool latency) {
+void different_calls_are_a_mismatch(int nodes, Kernels kernels) {
   World world(
-      {.ranks = 2, .tokens = 20, .hidden = 64, .nodes = nodes, .latency = latency, .timeout = 1});
+      {.ranks = 2, .tokens = 20, .hidden = 64, .nodes = nodes, .kernels = kernels, .timeout = 1});
   world.draw_inputs();
   world.enqueue_all();
-  world[0].enqueue(kDispatch, latency ? Half::kReceive : Half::kWhole);
-  world[1].enqueue(kCombine, latency ? Half::kReceive : Half::kWhole);
+  world[0].enqueue(kDispatch, world[0].test.halves().back());
+  world[1].enqueue(kCombine, world[0].test.halves().back());
   synchronize(0);
   // The first to notice sends nothing more, so the other may only find it missing.
   EXPECT(has(world.fault(0), "met rank 1 in combine") ||
@@ -155,12 +174,13 @@ void different_calls_are_a_mismatch(int nodes, bool latency) {
   EXPECT(all_nan(world[0].rows) && all_nan(world[1].y));
 }
 
-void run_cases(bool latency, bool bulk, bool small) {
-  std::printf("latency %d, bulk copies %d\n", latency, bulk);
+void run_cases(Kernels kernels, bool bulk, bool small) {
+  std::printf("kernels %d, bulk copies %d\n", int(kernels), bulk);
   const auto run = [&](int ranks, int nodes, int tokens, int hidden, int rounds) {
+    if (!serve(kernels, nodes)) return;
     std::printf("  %d ranks on %d nodes, %d tokens of %d\n", ranks, nodes, tokens, hidden);
     std::fflush(stdout);
-    rounds_are_exact({ranks, tokens, hidden, nodes, latency, bulk}, rounds);
+    rounds_are_exact({ranks, tokens, hidden, nodes, kernels, bulk}, rounds);
   };
   run(1, 1, 9, 33, 1);
   run(3, 1, 21, 2048, 2);
@@ -180,8 +200,8 @@ int main(int argc, char** argv) {
   using namespace jax_ep::test;
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", true);  // A hardware queue for each rank.
   const bool small = argc > 1 && argv[1] == std::string("small");
-  for (const bool latency : {false, true}) {
-    for (const bool bulk : {true, false}) run_cases(latency, bulk, small);
+  for (const Kernels kernels : kAllKernels) {
+    for (const bool bulk : {true, false}) run_cases(kernels, bulk, small);
   }
   if (small) return 0;
   for (const int nodes : {1, 2}) {
@@ -190,11 +210,14 @@ int main(int argc, char** argv) {
   }
   for (const bool closed : {false, true}) RUN(a_replayed_graph_names_the_fault(closed));
   RUN(two_calls_at_once_are_a_fault());
-  for (const bool latency : {false, true}) {
-    RUN(graphs_replay_with_new_routing(latency));
-    RUN(the_hostile_network_exposes_each_fault(latency));
+  for (const int tokens : {1, 601}) RUN(a_latency_grid_may_outnumber_the_sms(tokens));
+  for (const Kernels kernels : kAllKernels) {
+    RUN(graphs_replay_with_new_routing(kernels));
+    if (serve(kernels, 2)) RUN(the_hostile_network_exposes_each_fault(kernels));
     for (const int nodes : {1, 3})
-      RUN(a_missing_rank_is_named_and_results_are_poisoned(nodes, latency));
-    for (const int nodes : {1, 2}) RUN(different_calls_are_a_mismatch(nodes, latency));
+      if (serve(kernels, nodes))
+        RUN(a_missing_rank_is_named_and_results_are_poisoned(nodes, kernels));
+    for (const int nodes : {1, 2})
+      if (serve(kernels, nodes)) RUN(different_calls_are_a_mismatch(nodes, kernels));
   }
 }

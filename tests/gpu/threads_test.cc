@@ -24,32 +24,30 @@ void block_in_driver() {
 }
 
 // Runs a layer with a thread for each rank. `launch` makes one call of one rank.
-void run_threads(World& world, bool latency,
-                 const std::function<void(int rank, Operation, Half)>& launch) {
+void run_threads(World& world, const std::function<void(int rank, Operation, Half)>& launch) {
   world.draw_inputs();
   std::vector<std::jthread> threads;
   for (int rank = 0; rank < kRanks; ++rank) {
     threads.emplace_back([&, rank] {
       for (const Operation operation : kOperations) {
-        if (latency) launch(rank, operation, Half::kSend);
-        launch(rank, operation, latency ? Half::kReceive : Half::kWhole);
+        for (const Half half : world[rank].test.halves()) launch(rank, operation, half);
       }
     });
   }
 }
 
-Case gated_case(bool latency, bool gated = true) {
+Case gated_case(Kernels kernels, bool gated = true) {
   return {.ranks = kRanks,
           .tokens = 20,
           .hidden = 3000,  // Two pieces, so that a call has several launches.
-          .latency = latency,
+          .kernels = kernels,
           .timeout = gated ? 20 : 0.5,
           .gated = gated};
 }
 
-void a_rank_may_block_in_the_driver_between_calls(bool latency, bool gated) {
-  World world(gated_case(latency, gated));
-  run_threads(world, latency, [&](int rank, Operation operation, Half half) {
+void a_rank_may_block_in_the_driver_between_calls(Kernels kernels, bool gated) {
+  World world(gated_case(kernels, gated));
+  run_threads(world, [&](int rank, Operation operation, Half half) {
     if (rank == kLateRank) block_in_driver();
     world[rank].enqueue(operation, half);
   });
@@ -58,10 +56,10 @@ void a_rank_may_block_in_the_driver_between_calls(bool latency, bool gated) {
 }
 
 // As if a thread outside the group had taken the driver's lock between two ranks' launches.
-void a_launch_may_wait_for_the_kernels_of_the_other_ranks(bool latency) {
-  World world(gated_case(latency));
+void a_launch_may_wait_for_the_kernels_of_the_other_ranks(Kernels kernels) {
+  World world(gated_case(kernels));
   int calls = 0, attempts = 0;
-  run_threads(world, latency, [&](int rank, Operation operation, Half half) {
+  run_threads(world, [&](int rank, Operation operation, Half half) {
     const Rank& own = world[rank];
     bool blocks = rank == kLateRank;
     if (blocks) ++calls;
@@ -77,8 +75,8 @@ void a_launch_may_wait_for_the_kernels_of_the_other_ranks(bool latency) {
 }
 
 void launches_that_are_always_slow_get_through() {
-  World world(gated_case(false));
-  run_threads(world, false, [&](int rank, Operation operation, Half half) {
+  World world(gated_case(Kernels::kThroughput));
+  run_threads(world, [&](int rank, Operation operation, Half half) {
     const Rank& own = world[rank];
     const auto enqueue = [&](cudaStream_t, const DeviceHandle& handle) {
       std::this_thread::sleep_for(60ms);
@@ -89,13 +87,13 @@ void launches_that_are_always_slow_get_through() {
   world.expect_right_results();
 }
 
-void another_thread_may_use_the_driver_all_the_time(bool latency) {
-  World world(gated_case(latency));
+void another_thread_may_use_the_driver_all_the_time(Kernels kernels) {
+  World world(gated_case(kernels));
   const std::jthread other([](std::stop_token stop) {
     while (!stop.stop_requested()) block_in_driver();
   });
   for (int round = 0; round < 50; ++round) {
-    run_threads(world, latency, [&](int rank, Operation operation, Half half) {
+    run_threads(world, [&](int rank, Operation operation, Half half) {
       world[rank].enqueue(operation, half);
     });
     world.expect_right_results();
@@ -122,11 +120,11 @@ void a_thread_that_never_comes_is_named() {
 int main() {
   using namespace jax_ep::test;
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", true);  // A hardware queue for each rank.
-  for (const bool latency : {false, true}) {
+  for (const Kernels kernels : kAllKernels) {
     for (const bool gated : {false, true})
-      RUN(a_rank_may_block_in_the_driver_between_calls(latency, gated));
-    RUN(a_launch_may_wait_for_the_kernels_of_the_other_ranks(latency));
-    RUN(another_thread_may_use_the_driver_all_the_time(latency));
+      RUN(a_rank_may_block_in_the_driver_between_calls(kernels, gated));
+    RUN(a_launch_may_wait_for_the_kernels_of_the_other_ranks(kernels));
+    RUN(another_thread_may_use_the_driver_all_the_time(kernels));
   }
   RUN(launches_that_are_always_slow_get_through());
   RUN(a_thread_that_never_comes_is_named());

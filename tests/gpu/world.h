@@ -27,17 +27,34 @@ constexpr Operation kOperations[] = {Operation::kPlan, Operation::kDispatch,
                                      Operation::kDispatchWeights, Operation::kCombine,
                                      Operation::kCollectWeights};
 
+// Which kernels run.
+enum class Kernels { kThroughput, kLatencyInHalves, kLatency };
+constexpr Kernels kAllKernels[] = {Kernels::kThroughput, Kernels::kLatencyInHalves,
+                                   Kernels::kLatency};
+
+// Whether they can serve so many nodes.
+constexpr bool serve(Kernels kernels, int nodes) {
+  return nodes == 1 || kernels != Kernels::kLatency;
+}
+
 struct Case {
   int ranks;
   int tokens;
   int hidden;
   int nodes = 1;  // A hostile network joins them.
-  bool latency = false;
+  Kernels kernels = Kernels::kThroughput;
   bool bulk_copies = true;
   PlantedFault fault = PlantedFault::kNone;
   double timeout = 20;
   bool gated = false;  // Each rank then needs a thread.
+  int latency_blocks = 4;
 
+  bool latency() const { return kernels != Kernels::kThroughput; }
+  // The launches of one call.
+  std::vector<Half> halves() const {
+    if (kernels == Kernels::kLatencyInHalves) return {Half::kSend, Half::kReceive};
+    return {latency() ? Half::kBoth : Half::kWhole};
+  }
   int rows() const { return ranks * tokens * kTopK; }
 };
 
@@ -78,7 +95,7 @@ struct Rank {
   const size_t assignments = test.tokens * kTopK;
   Array<int32_t> ids{assignments}, demand{kLocalExperts}, counts{kLocalExperts},
       sizes{kLocalExperts};
-  Array<std::byte> routes{test.latency
+  Array<std::byte> routes{test.latency()
                               ? latency::SentRoutes(shape, test.tokens).bytes()
                               : throughput::Routes(shape, test.tokens, test.rows()).bytes()};
   Array<std::byte> received{latency::ReceivedRoutes(shape, test.tokens).bytes()};
@@ -89,13 +106,11 @@ struct Rank {
   Endpoint endpoint;
   cudaStream_t stream;
 
-  // Every piece but the last is as wide as it may be. A set holds a whole number of spare ones.
+  // Every piece but the last is as wide as it may be.
   std::vector<PackedRow> packed(const Array<float>& from, const Array<float>& to) const {
     const int64_t bytes = sizeof(float) * test.hidden;
-    const int64_t widest = shape.has_network() || test.latency ? shape.row_bytes : kMaxSlotBytes;
-    const int64_t each = test.latency ? shape.spare_row_bytes : widest;
+    const int64_t each = shape.has_network() || test.latency() ? shape.row_bytes : kMaxSlotBytes;
     std::vector<Piece> pieces;
-    if (test.latency) pieces.push_back({0, 0, 0, std::min(bytes, widest)});
     for (int64_t begin = 0; begin < bytes; begin += each)
       pieces.push_back({std::ssize(pieces), 0, begin, std::min(each, bytes - begin)});
     return pack({{{from.bytes(), to.bytes(), bytes, bytes}}}, pieces);
@@ -129,6 +144,8 @@ struct Rank {
       case Operation::kDispatchWeights:
         return launch(WeightsOp{weights.data(), row_weights.data(), false});
       case Operation::kCombine:
+        if (half == Half::kBoth && test.tokens % 2 != 0)  // Some cases try each form of weights.
+          return launch(CombineOp{packed(rows, y), Element::kFloat32, weights.data(), true});
         return launch(CombineOp{packed(rows, y), Element::kFloat32, row_weights.data()});
       case Operation::kCollectWeights:
         return launch(WeightsOp{row_weights.data(), returned.data(), true});
@@ -147,12 +164,13 @@ class World {
                       .num_channels = kChannels,
                       .shared_bytes = describe_device(0).shared_bytes,
                       .row_bytes = 8192,
-                      .throughput_tokens = test.latency ? 0 : test.tokens,
+                      .throughput_tokens = test.latency() ? 0 : test.tokens,
                       .dispatch_ring_bytes = 2 * kMaxSlotBytes,
                       .combine_ring_bytes = 2 * kMaxSlotBytes,
                       .round_tokens = 3,
-                      .latency_tokens = test.latency ? test.tokens : 0,
-                      .spare_row_bytes = 4096};
+                      .latency_tokens = test.latency() ? test.tokens : 0,
+                      .latency_blocks = test.latency_blocks,
+                      .has_halves = test.kernels == Kernels::kLatencyInHalves};
     const testing::Simulation network{.hostile = true, .latency_ns = 2000, .fault = test.fault};
     for (int rank = 0; rank < test.ranks; ++rank) {
       EXPECT(enable_peer_access(0, 0));
@@ -201,8 +219,7 @@ class World {
 
   void enqueue_all() {
     for (const Operation operation : kOperations) {
-      if (test_.latency) enqueue(operation, Half::kSend);
-      enqueue(operation, test_.latency ? Half::kReceive : Half::kWhole);
+      for (const Half half : test_.halves()) enqueue(operation, half);
     }
   }
 

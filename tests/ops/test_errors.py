@@ -44,6 +44,7 @@ def lower(mesh, function):
         ({"mode": "fast"}, ValueError, "`mode` is 'fast'"),
         ({"ranks_per_node": 2}, ValueError, "Use one of [1, 3]"),
         ({"dtype": "bf16"}, TypeError, "`dtype` is 'bf16'"),
+        ({"overlap": "yes"}, TypeError, "`overlap` is 'yes'"),
         ({"num_sms": -1}, ValueError, "`num_sms` is -1"),
         ({"timeout": float("inf")}, ValueError, "`timeout` is inf"),
         ({"timeout": None}, ValueError, "`timeout` is None"),

@@ -46,9 +46,9 @@ def test_narrow_arrays_share_a_launch_and_a_wide_one_is_cut_evenly():
     assert table.reshape(-1, 4).tolist() == [[0, 0, 0, 10112], [1, 0, 10112, 9888], [1, 1, 0, 100]]
 
 
-def test_the_spare_set_can_carry_all_of_a_latency_call():
-    buffers = Buffers(1024, 0, 0, 0, 1, latency_tokens=8, spare_row_bytes=256)
-    early, resent, later = for_latency(PackedRow.of([3000]), buffers, num_tokens=4)
-    assert (early.bytes, max(row.bytes for row in resent + later)) == (1536, 512)
-    assert_covered_in_order([early, *later], [3000])
-    assert_covered_in_order([*resent, *later], [3000])
+def test_fewer_tokens_leave_room_for_wider_rows_in_latency_mode():
+    buffers = Buffers(1024, 0, 0, 0, 1, latency_tokens=8)
+    for tokens, widths in [(8, [1024, 1024, 952]), (4, [1536, 1464]), (1, [3000])]:
+        rows = for_latency(PackedRow.of([3000]), buffers, tokens)
+        assert [row.pieces[0].bytes for row in rows] == widths
+        assert_covered_in_order(rows, [3000])

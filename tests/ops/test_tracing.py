@@ -80,17 +80,17 @@ def test_checkpoint_over_eight_layers_saves_no_rows(ranks, group, names, plans):
     )
 
 
-def cuda_group(ranks, mode, gated=False):
+def cuda_group(ranks, mode, gated=False, one_node=False):
     if not extension.is_built():
         pytest.skip("jax_ep was built without CUDA")
     group = ranks.group(num_experts=2 * ranks.size, top_k=K, hidden=H, max_tokens=T, mode=mode)
-    shape = make_shape(group._config, ranks_per_node=1, gpus=Gpus(132, 227 * 1024))
+    shape = make_shape(group._config, ranks.size if one_node else 1, Gpus(132, 227 * 1024))
     group._backend = CudaBackend(group._config, 1, shape, gated)  # The module needs no driver.
     return group
 
 
-def lowered_for_cuda(ranks, mode, function, gated=False):
-    group = cuda_group(ranks, mode, gated)
+def lowered_for_cuda(ranks, mode, function, **options):
+    group = cuda_group(ranks, mode, **options)
     program = jax.jit(ranks.mapped(functools.partial(function, group)))
     traced = program.trace(*ranks.layer_inputs(group, T, K, H))
     return traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -103,8 +103,8 @@ def everything(group, x, ids, weights, scales):
 
 def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
     text = "".join(
-        lowered_for_cuda(ranks, mode, everything, gated)
-        for mode in ("throughput", "auto")
+        lowered_for_cuda(ranks, mode, everything, gated=gated, one_node=one_node)
+        for mode, one_node in [("throughput", False), ("auto", False), ("auto", True)]
         for gated in (False, True)
     )
     targets = set(re.findall(r"custom_call @(jax_ep_\w+)", text))
@@ -112,10 +112,13 @@ def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
     assert not re.search(r"all_(gather|to_all|reduce)|has_side_effect = true", text)
 
 
-@pytest.mark.parametrize(("mode", "count"), [("throughput", 7), ("latency", 14)])
-def test_the_handlers_accept_the_types_that_the_back_end_gives(ranks, mode, count):
+@pytest.mark.parametrize(
+    ("mode", "one_node", "count"),
+    [("throughput", False, 7), ("latency", False, 14), ("latency", True, 7)],
+)
+def test_the_handlers_accept_the_types_that_the_back_end_gives(ranks, mode, one_node, count):
     """On a CPU, a handler's first argument, the CUDA stream, must be the only one that it lacks."""
-    backend = cuda_group(ranks, mode)._backend
+    backend = cuda_group(ranks, mode, one_node=one_node)._backend
     sizes = make_sizes(backend.config, T, CAPACITY, 1, "ragged")
     for name, handler in extension.load().ffi_handlers().items():
         jax.ffi.register_ffi_target(name, handler, platform="cpu")

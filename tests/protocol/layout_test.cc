@@ -14,7 +14,7 @@ constexpr int kHopperShared = 227 * 1024, kAdaShared = 99 * 1024;
 Shape make_shape(int ranks, int experts, int top_k, int tokens, int shared = kHopperShared,
                  int nodes = 1) {
   return {ranks,  ranks / nodes, experts,    top_k, 16, shared, 14336,
-          tokens, 8 * 14336,     16 * 14336, 8,     0,  14336};
+          tokens, 8 * 14336,     16 * 14336, 8,     0,  16,     true};
 }
 
 void stamps_rise_across_every_wrap() {

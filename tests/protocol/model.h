@@ -139,6 +139,7 @@ class Machine {
 // As transport/transport.cuh, for one rank in one call.
 struct Transport {
   static std::byte* send_buffer(int, const Put& request) { return request.from; }
+  static uint64_t look(Flag& flag) { return flag.seen; }
 
   Machine& machine;
   int rank;

@@ -188,7 +188,9 @@ def run_out_of_memory(ranks):
     earlier = ranks.group(**SMALL)
     _check_layer(ranks, earlier)
     try:
-        ranks.group(**SMALL | {"hidden": 8192, "max_tokens": 2**21 - 1, "mode": "latency"})
+        ranks.group(
+            **SMALL | {"hidden": 8192, "max_tokens": 2**21 - 1, "mode": "latency"}, overlap=True
+        )
     except RuntimeError as error:
         print(f"raised: {error}")
     _check_layer(ranks, earlier)

@@ -103,6 +103,18 @@ def test_every_throughput_call_shares_the_stream_of_the_collectives(tmp_path):
     assert set(re.findall(r"stream=(\S+),", thunks)) == {"communication_stream[0]"}
 
 
+def test_without_overlap_a_latency_layer_on_one_node_is_three_whole_calls():
+    example, mesh = shared_expert.EXAMPLE, parts.h100_mesh(8)
+    size = example.size._replace(tokens=16)
+    group = parts.make_group(mesh, size, "auto", overlap=False)
+    compiled = example.program(mesh, group).lower(*example.shapes(mesh, size)).compile(QUICKLY)
+    transfers = jax_ep.overlap_report(compiled).transfers
+    assert [(each.operation, each.mode) for each in transfers] == [
+        (operation, "latency") for operation in ("plan", "dispatch", "combine")
+    ]
+    assert_hidden(compiled, *SHARED)
+
+
 def test_a_send_that_finds_no_buffer_is_reported_as_exposed():
     def dispatches(group, layer, x):
         plan, _ = parts.route(group, layer, x)
@@ -123,7 +135,7 @@ def test_a_compile_only_group_opens_nothing_and_takes_hosts_for_nodes(gpus, monk
     with parts.make_group(parts.h100_mesh(gpus), shared_expert.EXAMPLE.size, "auto") as group:
         assert (group.backend, group.num_ranks, group.buffer_bytes) == ("cuda", gpus, 0)
         assert "compile-only" in group.transport
-        # Only a group that spans nodes takes the latency mode by itself.
+        # With `overlap`, only a group that spans nodes takes the latency mode by itself.
         assert group._backend.shape.latency_tokens == (0 if gpus == 8 else 128)
 
 

@@ -105,7 +105,11 @@ def test_the_baselines_over_links_give_the_same_rows(make, monkeypatch):
 
 def test_a_sweep_times_each_case_and_draws_it(tmp_path):
     options = ["--tokens=4", "--hidden=32", "--experts=8", "--top-k=2", "--no-baselines"]
-    options += ["--call=quantized,backward", "--call=layer,decode", "--sweep=tokens=2, 4"]
+    options += [
+        "--call=quantized,backward",
+        "--call=layer,decode,fp8-round-trip",
+        "--sweep=tokens=2, 4",
+    ]
     files = ["--json", tmp_path / "r.json", "--plot", tmp_path / "r.svg"]
     run([*JAX_EP, "bench", "--platform=cpu", *options, *files], JAX_NUM_CPU_DEVICES="2")
     reports = json.loads((tmp_path / "r.json").read_text())
@@ -114,7 +118,7 @@ def test_a_sweep_times_each_case_and_draws_it(tmp_path):
         "tokens=4": 4,
     }
     labels = [row["call"] for row in reports["tokens=2"]["results"]]
-    assert labels == ["plan + quantised", "backward", "layer", "decode step"]
+    assert labels == ["plan + quantised", "backward", "layer", "decode step", "FP8 round trip"]
     assert "tokens=4" in (tmp_path / "r.svg").read_text()
 
 

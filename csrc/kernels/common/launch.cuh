@@ -1,4 +1,4 @@
-// The one way to launch a kernel: a block for each channel.
+// The one way to launch a kernel: every kernel of a mode has the same grid.
 #pragma once
 
 #include "csrc/kernels/ops.h"
@@ -18,7 +18,8 @@ template <typename... Parameters>
 cudaError_t launch(const LaunchContext& context, void (*kernel)(Parameters...), int threads,
                    int shared_bytes, const std::type_identity_t<Parameters>&... arguments) {
   cudaLaunchAttribute priority = highest_priority();
-  const dim3 blocks(context.handle.shape.num_channels);
+  const Shape& shape = context.handle.shape;
+  const dim3 blocks(context.half == Half::kWhole ? shape.num_channels : shape.latency_blocks);
   const size_t bytes = shared_bytes + kStageAlignment;
   const cudaLaunchConfig_t config{blocks, dim3(threads), bytes, context.stream, &priority, 1};
   return cudaLaunchKernelEx(&config, kernel, arguments...);

@@ -20,6 +20,14 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+// Hides an array's address from the compiler, which then cannot keep the array in registers.
+template <typename T>
+__device__ T* in_local_memory(T* array) {
+  size_t address = __cvta_generic_to_local(array);
+  asm volatile("" : "+l"(address));
+  return static_cast<T*>(__cvta_local_to_generic(address));
+}
+
 // A barrier in shared memory. Each use is one phase, and users track the phase's parity.
 class Barrier {
  public:
@@ -84,6 +92,11 @@ __device__ inline void bulk_store(void* global, const void* shared, int bytes, R
   cuda::ptx::cp_async_bulk_commit_group();
 }
 
+// Asks L2 for bytes that ordinary loads will want. They are aligned as for a bulk copy.
+__device__ inline void bulk_prefetch(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 // This thread's bulk stores have read their sources.
 __device__ inline void await_bulk_reads() {
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
@@ -108,6 +121,7 @@ __device__ inline void fence_global_proxy() {
 inline constexpr bool kHasBulkCopies = false;
 __device__ inline void bulk_load(void*, const void*, int, Barrier&, Reuse) { __trap(); }
 __device__ inline void bulk_store(void*, const void*, int, Reuse) { __trap(); }
+__device__ inline void bulk_prefetch(const void*, int) {}
 __device__ inline void await_bulk_reads() {}
 __device__ inline void await_bulk_writes() {}
 __device__ inline void fence_shared_proxy() {}

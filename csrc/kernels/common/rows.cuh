@@ -57,29 +57,42 @@ __device__ void quantize_in_place(std::byte* buffer, int count, float* scales, b
   constexpr int kPerPass = kPerLane * kWarpSize;
   constexpr int kMaxPasses = kMaxSlotBytes / 2 / kPerPass;
   static_assert(kMaxPasses == 2 * kLanesPerBlock);
-  // The scales go where values still lie, so the lanes of a block take turns to hold them.
-  float early = 0, late = 0;
+  const int passes = ceil_div(count, kPerPass), turn = this_lane() % kLanesPerBlock;
+  const auto first_of = [](int pass) { return pass * kPerPass + this_lane() * kPerLane; };
+  const auto load = [&](int pass) {
+    struct alignas(16) Values {
+      Scalar values[kPerLane];
+    } loaded = {};
+    if (first_of(pass) < count)
+      loaded = reinterpret_cast<Values*>(buffer)[first_of(pass) / kPerLane];
+    return loaded;
+  };
   if (count + this_lane() < round_up(count, kPerLane))
     reinterpret_cast<Scalar*>(buffer)[count + this_lane()] = 0.0f;
   __syncwarp();
 
-  for (int pass = 0; pass * kPerPass < count; ++pass) {
-    const int first = pass * kPerPass + this_lane() * kPerLane;
-    struct alignas(16) Values {
-      Scalar values[kPerLane];
-    } loaded = {};
-    if (first < count) loaded = reinterpret_cast<Values*>(buffer)[first / kPerLane];
-
-    uint32_t amax = largest_magnitude(loaded.values);
+  // The lanes of a block take turns to hold its scales, so each divides only twice.
+  uint32_t early_amax = 0, late_amax = 0;
+#pragma unroll 2
+  for (int pass = 0; pass < passes; ++pass) {
+    uint32_t amax = largest_magnitude(load(pass).values);
 #pragma unroll
     for (int reach = 1; reach < kLanesPerBlock; reach *= 2) {
       amax = max(amax, __shfl_xor_sync(kAllLanes, amax, reach));
     }
-    const float scale = fp8_scale(amax, power_of_two);
-    if (pass % kLanesPerBlock == this_lane() % kLanesPerBlock)
-      (pass < kLanesPerBlock ? early : late) = scale;
+    if (pass == turn) early_amax = amax;
+    if (pass == turn + kLanesPerBlock) late_amax = amax;
+  }
+  const float early = fp8_scale(early_amax, power_of_two),
+              late = fp8_scale(late_amax, power_of_two);
+  const Divisor by_early(early), by_late(late);
 
-    const Divisor divisor(scale);
+#pragma unroll 1
+  for (int pass = 0; pass < passes; ++pass) {
+    const int first = first_of(pass);
+    const auto loaded = load(pass);
+    const Divisor divisor = of_lane(pass < kLanesPerBlock ? by_early : by_late,
+                                    this_lane() - turn + pass % kLanesPerBlock);
     struct alignas(16) {
       __nv_fp8x2_storage_t pairs[kPerLane / 2];
     } packed;
@@ -92,8 +105,9 @@ __device__ void quantize_in_place(std::byte* buffer, int count, float* scales, b
     if (first < count) reinterpret_cast<decltype(packed)*>(buffer)[first / kPerLane] = packed;
   }
 
+  // Only now, since the scales go where values lay.
   constexpr int kBlocksPerPass = kWarpSize / kLanesPerBlock;
-  const int block = this_lane() % kLanesPerBlock * kBlocksPerPass + this_lane() / kLanesPerBlock;
+  const int block = turn * kBlocksPerPass + this_lane() / kLanesPerBlock;
   if (block * kScaleBlock < count) scales[block] = early;
   if ((block + kWarpSize) * kScaleBlock < count) scales[block + kWarpSize] = late;
 }

@@ -1,120 +1,142 @@
-// Combine. The send half folds the rows that another rank's token has here into one. The receive
-// half sums those that come back with this rank's own rows, which therefore are never rounded.
-#include "csrc/kernels/common/pipeline.cuh"
+// Combine. A rank folds the rows that each token has here into one, and sends that to the token's
+// rank, which sums what comes back. protocol/sum_order.h has the order.
 #include "csrc/kernels/common/rows.cuh"
-#include "csrc/kernels/latency/buffer_set.cuh"
+#include "csrc/kernels/latency/sums.cuh"
+#include "csrc/kernels/latency/weights.cuh"
 
 namespace jax_ep::latency {
 namespace {
 
 struct CombineArgs : Args {
-  PackedRows packed_rows;
-  Element element;
+  PackedRow packed;
   const float* weights;
-  Stages stages;
-  int adders;
+  bool weights_by_token;
+  Crews crews;
+  // A message is posted as soon as the few blocks that write it are done.
+  Divider writers =
+      std::clamp(blocks / handle.shape.num_ranks, 1, ceil_div(num_tokens, crews.count));
+  Divider writing_crews = writers * crews.count;
+  int part_peers = ceil_div<int>(handle.shape.num_ranks, blocks);
+  int crew_tokens = ceil_div(ceil_div<int>(num_tokens, blocks), crews.count);
+  // With few tokens, several blocks sum the same ones, and take turns at their strips.
+  Divider summers = std::max(blocks / ceil_div(num_tokens, crews.count), 1);
+
+  __device__ const Columns& columns() const { return packed.parts[0]; }
+
+  // The calling crew's share of `entries`, in whole tokens.
+  __device__ Range share_to_fold(Range entries, int writer) const {
+    const Range share =
+        even_share(entries.size(), writer * crews.count + crews.own(), writing_crews);
+    const auto round_down = [&](int i) {
+      return entries.begin + i -
+             (0 < i && i < entries.size() ? incoming[entries.begin + i].earlier : 0);
+    };
+    return {round_down(share.begin), round_down(share.end)};
+  }
+
+  __device__ Range terms_of(Range some_crews) const {
+    return assignments_of({min(some_crews.begin * crew_tokens, num_tokens),
+                           min(some_crews.end * crew_tokens, num_tokens)});
+  }
 };
 
-// The block becomes one pipeline. Each stage calls `feed(feeder, team)`, which deals the batches.
-template <typename Feed>
-__device__ void run_pipeline(const CombineArgs& args, Feed feed) {
-  __shared__ StageSync syncs[kMaxPipelineStages];
-  const int stages = args.stages.count, warp = this_warp();
-  if (threadIdx.x < stages) syncs[threadIdx.x].init(args.adders);
-  __syncthreads();
-  if (warp >= stages) {
-    return run_adder(args.element, args.stages, syncs, {0, stages}, {warp - stages, args.adders},
-                     [](const BatchHeader&) {});
-  }
-  Producer producer(args.stages, syncs, warp, args.handle);
-  producer.stage.order_against_signals();  // The block has waited for its buffer set.
-  producer.stop(feed(producer, Team{warp, stages}));
-}
+template <bool kHalves>
+__device__ void send(const CombineArgs& args, const Exchange<kHalves>& exchange, int part) {
+  const BufferSet<kHalves> buffers = exchange.rows(), control = exchange.control();
+  const bool sends_weights = !kHalves && args.weights_by_token;
+  // The first part has the weights, since the other ranks' parts wait for them. So it is the last
+  // to be given rows.
+  if (sends_weights && part == 0) send_weights(args, control, args.weights, args.all_ranks());
 
-__device__ float weight_of(const CombineArgs& args, BatchLane lane, int row) {
-  return args.weights && lane.is_taken() && row >= 0 ? args.weights[row] : 1.0f;
-}
-
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
-    combine_send_kernel(const __grid_constant__ CombineArgs args) {
-  __shared__ Call::State state;
-  const RowBuffers buffers(args, state);
-  const PackedRow& packed = args.packed_rows.on(buffers);
-  const size_t bytes = packed.bytes;
-  const auto put_for = [&](int peer) {
-    const Range slots = args.sources()[peer].slots;
-    return buffers.to_source(peer, slots.begin * bytes, slots.size() * bytes);
+  const int turn = args.blocks - 1 - part, first_peer = turn / args.writers * args.part_peers;
+  const Range peers{first_peer, min(first_peer + args.part_peers, args.handle.shape.num_ranks)};
+  if (peers.size() <= 0) return;
+  const size_t bytes = args.packed.bytes;
+  const auto put_for = [&](int peer) -> Put {
+    const Range slots = args.sources[peer].slots;
+    std::byte* to = buffers.is_near(peer) ? buffers.by_rank(args.handle.rank)
+                                          : buffers.back() + slots.begin * bytes;
+    return {to, buffers.by_rank(peer), slots.size() * bytes, true};
+  };
+  const auto term_at = [&](int i) {
+    const auto [row, slot, request, rank, earlier, closes] = args.incoming[i];
+    Term term;
+    if (row >= 0) term.from = args.columns().input(row);
+    if (row >= 0 && args.weights)
+      term.weight = sends_weights ? weights_from(control, rank) + request : args.weights + row;
+    if (closes) term.to = buffers.send_buffer(rank, put_for(rank)) + slot * bytes;
+    return term;
   };
 
-  if (buffers.await_room()) {
-    run_pipeline(args, [&](Producer& producer, Team team) {
-      const auto fold_rows = [&](const Incoming& entry, BatchLane lane) {
-        producer.load_rows(lane, entry.row >= 0, packed.parts[0], entry.row);
-        std::byte* slot = buffers.send_buffer(entry.rank, put_for(entry.rank)) + entry.slot * bytes;
-        producer.add(lane,
-                     {weight_of(args, lane, entry.row), entry.row >= 0, entry.closes != 0, -1});
-        producer.stage.store_each(producer.copy(lane, entry.closes, slot, bytes),
-                                  ptx::Reuse::kShort);
-      };
-      return deal_batches(
-          args.incoming(), share_of_block(args, args.sources()[args.handle.rank].incoming), team,
-          args.stages.batch, [&](const Incoming& entry) { return entry.rank != args.handle.rank; },
-          fold_rows);
-    });
-  }
-  buffers.post(put_for);
+  args.crews.sum<false>(args.share_to_fold(args.incoming_from(peers), turn % args.writers), term_at,
+                        [&] { return !sends_weights || control.await_messages(peers); });
+  buffers.post(peers, put_for, args.writers);
 }
 
+template <bool kHalves>
+__device__ void receive(const CombineArgs& args, const BufferSet<kHalves>& buffers, int part) {
+  const size_t bytes = args.packed.bytes;
+  const int first_crew = part / args.summers * args.crews.count,
+            crew = first_crew + args.crews.own();
+  const auto term_at = [&](int i) {
+    const Outgoing each = args.outgoing[i];
+    Term term;
+    if (each.is_first) {
+      const std::byte* slots = buffers.is_near(each.rank)
+                                   ? buffers.by_rank(each.rank)
+                                   : buffers.back() + args.headers[each.rank].slots.begin * bytes;
+      term.from = slots + each.slot * bytes;
+    }
+    if (each.is_last) term.to = args.columns().output(i / args.top_k);
+    term.ends_inner = each.ends_node;
+    return term;
+  };
+  // Within a node, a block's tokens need nearly all of the ranks.
+  const auto await_senders = [&] {
+    if (!kHalves) return buffers.await_messages(args.all_ranks());
+    return buffers.await_messages(
+        args.terms_of({first_crew, first_crew + args.crews.count}),
+        [&](int i) { return args.outgoing[i].is_first ? args.outgoing[i].rank : kNoPeer; });
+  };
+
+  const bool has_strip = args.crews.strip() % args.summers == part % args.summers;
+  args.crews.sum<kHalves>(args.terms_of({crew, crew + has_strip}), term_at, await_senders);
+  if (kHalves) buffers.await_other_messages();
+}
+
+template <bool kHalves>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
-    combine_receive_kernel(const __grid_constant__ CombineArgs args) {
-  __shared__ Call::State state;
-  const RowBuffers buffers(args, state);
-  const PackedRow& packed = args.packed_rows.on(buffers);
-  const int me = args.handle.rank, top_k = args.handle.shape.top_k;
-
-  if (buffers.await_messages()) {
-    const Range tokens = args.handle.shape.tokens_of(blockIdx.x, args.num_tokens);
-    const Incoming* own = args.incoming() + args.sources()[me].incoming.begin;
-    const Columns& columns = packed.parts[0];
-    run_pipeline(args, [&](Producer& producer, Team team) {
-      const auto add_terms = [&](const Outgoing& each, BatchLane lane) {
-        const bool is_back = lane.is_taken() && each.is_first && each.rank != me;
-        const size_t slot = is_back ? args.headers()[each.rank].slots.begin + each.slot : 0;
-        const int row = lane.is_taken() && each.rank == me ? own[each.request].row : -1;
-        producer.load_rows(lane, row >= 0, columns, row);
-        producer.stage.load_each(producer.copy<const std::byte>(
-            lane, is_back, buffers.returned() + slot * packed.bytes, packed.bytes));
-        producer.add(lane, {weight_of(args, lane, row), is_back || row >= 0, each.is_last, -1});
-        std::byte* to = columns.output(lane.index / top_k);
-        producer.stage.store_each(producer.copy(lane, each.is_last, to, columns.bytes),
-                                  ptx::Reuse::kStream);
-      };
-      return deal_batches(
-          args.outgoing(), {tokens.begin * top_k, tokens.end * top_k}, team, args.stages.batch,
-          [&](const Outgoing& each) { return each.is_first || each.rank == me || each.is_last; },
-          add_terms);
-    });
-  }
-  if (!buffers.release()) poison(args.packed_rows.early, args.num_tokens);
+    combine_kernel(const __grid_constant__ CombineArgs args) {
+  __shared__ ExchangeState state;
+  prefetch_arguments(args);
+  const bool sends_weights = !kHalves && args.weights_by_token;
+  const Exchange<kHalves> exchange(
+      args, sends_weights ? Contents::kControlAndRows : Contents::kRows, state);
+  if (!exchange.run([&](int part) { send(args, exchange, part); },
+                    [&](int part) { receive(args, exchange.rows(), part); }))
+    poison(args.packed, args.num_tokens);
 }
 
-const bool kListed = list_kernels(combine_send_kernel, combine_receive_kernel);
+const bool kListed = list_kernels(combine_kernel<false>, combine_kernel<true>);
 
 }  // namespace
 
 cudaError_t enqueue(const LaunchContext& context, const CombineOp& op) {
-  const Shape& shape = context.handle.shape;
+  const auto kernel =
+      context.handle.shape.has_halves ? combine_kernel<true> : combine_kernel<false>;
   return enqueue_rows(
-      context, op.packed_rows, [&](bool sends, SendPolicy policy, const PackedRows& packed_rows) {
-        const int bytes = packed_rows.early.stage_bytes();
-        const int adders = adders_for(bytes);
-        const Stages stages = stages_for(shape, bytes, kMaxWarps - adders, kMaxBatch);
-        const Signature signature =
-            signature_of(Operation::kCombine, context, packed_rows.early, int(op.element));
-        const auto kernel = sends ? combine_send_kernel : combine_receive_kernel;
-        return launch(context, kernel, (stages.count + adders) * kWarpSize, stages.shared_bytes(),
-                      {Args::of(context, signature, policy), packed_rows, op.element, op.weights,
-                       stages, adders});
+      context, op.packed_rows,
+      [&](const PackedRow& packed) {
+        return signature_of(Operation::kCombine, context, packed,
+                            2 * int(op.element) + op.weights_by_token);
+      },
+      [&](const Args& args, const PackedRow& packed) {
+        const Columns& columns = packed.parts[0];
+        const uintptr_t alignment =
+            uintptr_t(columns.from) | uintptr_t(columns.to) | columns.stride | columns.bytes;
+        const Crews crews{op.element, int(columns.bytes), alignment % kVectorBytes == 0};
+        return launch(context, kernel, crews.threads(), 0,
+                      {args, packed, op.weights, op.weights_by_token, crews});
       });
 }
 

@@ -1,82 +1,103 @@
-// Dispatch. Each token is loaded once, and stored once for each rank that it chose.
+// Dispatch. A rank loads each token once. It offers one copy to its node, whose ranks read it from
+// there, and puts one into the message to each far rank that the token chose.
 #include "csrc/kernels/common/rows.cuh"
-#include "csrc/kernels/latency/buffer_set.cuh"
+#include "csrc/kernels/latency/exchange.cuh"
 
 namespace jax_ep::latency {
 namespace {
 
 struct DispatchArgs : Args {
-  PackedRows packed_rows;
+  PackedRow packed;
   int stage_bytes;
   bool zero_tail;
+  int part_tokens = ceil_div<int>(num_tokens, blocks);
+  int writers = ceil_div(num_tokens, part_tokens);
 };
 
-__global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
-    dispatch_send_kernel(const __grid_constant__ DispatchArgs args) {
-  __shared__ Call::State state;
-  __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
-  const RowBuffers buffers(args, state);
-  const PackedRow& packed = args.packed_rows.on(buffers);
-  const size_t bytes = packed.bytes;
-  const int top_k = args.handle.shape.top_k;
-  const auto put_for = [&](int peer) {
-    const Range slots = args.headers()[peer].slots;
-    return buffers.to_experts(slots.begin * bytes, slots.size() * bytes);
+// A token is for several peers, so all messages are complete at about the same time.
+template <bool kHalves>
+__device__ void send(const DispatchArgs& args, const BufferSet<kHalves>& buffers, Stage& stage,
+                     int part) {
+  if (part >= args.writers) return;
+  const size_t bytes = args.packed.bytes;
+  const auto put_for = [&](int peer) -> Put {
+    const Range slots = args.headers[peer].slots;
+    return {buffers.by_rank(args.handle.rank), buffers.out() + slots.begin * bytes,
+            slots.size() * bytes, true};
   };
 
-  if (buffers.await_room()) {
-    Stage stage(stage_buffer(this_warp(), args.stage_bytes), loaded[this_warp()], args.handle);
-    for_each_in_team({0, args.num_tokens}, all_warps_of_grid(), [&](int token) {
-      load_token(stage, packed, token);
+  const Range tokens{part * args.part_tokens, min((part + 1) * args.part_tokens, args.num_tokens)};
+  for_each_in_team(tokens, all_warps_of_block(), [&](int token) {
+    load_token(stage, args.packed, token);
+    // The far ranks come first, so that their routes are read while the token loads.
+    if (kHalves) {
       deal(
-          args.outgoing(), {token * top_k, (token + 1) * top_k}, Team{},
-          [](const Outgoing& outgoing) { return outgoing.is_first; },
-          [&](const Outgoing& outgoing, int) {
-            std::byte* message = buffers.send_buffer(outgoing.rank, put_for(outgoing.rank));
-            stage.store_slot(message + outgoing.slot * bytes, bytes, ptx::Reuse::kShort);
+          args.outgoing, args.assignments_of({token, token + 1}), Team{},
+          [&](const Outgoing& each) { return each.is_first && !buffers.is_near(each.rank); },
+          [&](const Outgoing& each, int) {
+            std::byte* message = buffers.send_buffer(each.rank, put_for(each.rank));
+            stage.store_slot(message + each.slot * bytes, bytes, ptx::Reuse::kShort);
           });
-      stage.await_loads();
-    });
-  }
-  buffers.post(put_for);
+    }
+    stage.store_slot(buffers.offered() + token * bytes, bytes, ptx::Reuse::kShort);
+  });
+  stage.await_stores();
+  buffers.post(args.all_ranks(), put_for, args.writers);
 }
 
+// A stage waits only for the sender of its token.
+template <bool kHalves>
+__device__ void receive(const DispatchArgs& args, const BufferSet<kHalves>& buffers, Stage& stage,
+                        int part) {
+  int heard = kNoPeer;
+  deal(
+      args.incoming, even_share(args.num_incoming(), part, args.blocks), all_warps_of_block(),
+      [](const Incoming& entry) { return entry.closes != 0; },
+      [&](const Incoming& last, int index) {
+        const std::byte* slots = buffers.is_near(last.rank)
+                                     ? args.handle.at_near(last.rank, buffers.offered())
+                                     : buffers.by_rank(last.rank);
+        if (last.rank != heard && !buffers.await_message(last.rank)) return;
+        heard = last.rank;
+        stage.load_slot(slots + size_t(last.slot) * args.packed.bytes, args.packed.bytes);
+        scatter_token(stage, args.packed, args.incoming, last, index);
+      });
+  pad(args.packed, args.extents, args.local_experts, args.zero_tail);
+  buffers.await_other_messages();
+}
+
+template <bool kHalves>
 __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
-    dispatch_receive_kernel(const __grid_constant__ DispatchArgs args) {
-  __shared__ Call::State state;
+    dispatch_kernel(const __grid_constant__ DispatchArgs args) {
+  __shared__ ExchangeState state;
   __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
-  const RowBuffers buffers(args, state);
-  const PackedRow& packed = args.packed_rows.on(buffers);
+  prefetch_arguments(args);
+  Stage stage(stage_buffer(this_warp(), args.stage_bytes), loaded[this_warp()], args.handle);
+  const Exchange<kHalves> exchange(args, Contents::kRows, state);
 
-  if (buffers.await_messages()) {
-    Stage stage(stage_buffer(this_warp(), args.stage_bytes), loaded[this_warp()], args.handle);
-    deal(
-        args.incoming(), share_of_block(args), all_warps_of_block(),
-        [](const Incoming& entry) { return entry.closes != 0; },
-        [&](const Incoming& last, int index) {
-          stage.load_slot(buffers.from_rank(last.rank) + size_t(last.slot) * packed.bytes,
-                          packed.bytes);
-          scatter_token(stage, packed, args.incoming(), last, index);
-        });
-    pad(packed, args.extents(), args.handle.shape.local_experts(), args.zero_tail);
-  }
-  if (!buffers.release()) poison(args.packed_rows.early, args.num_rows);
+  if (exchange.run([&](int part) { send(args, exchange.rows(), stage, part); },
+                   [&](int part) { receive(args, exchange.rows(), stage, part); }))
+    return;
+  stage.await_stores();
+  __syncthreads();
+  poison(args.packed, args.num_rows);
 }
 
-const bool kListed = list_kernels(dispatch_send_kernel, dispatch_receive_kernel);
+const bool kListed = list_kernels(dispatch_kernel<false>, dispatch_kernel<true>);
 
 }  // namespace
 
 cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op) {
   const Shape& shape = context.handle.shape;
+  const auto kernel = shape.has_halves ? dispatch_kernel<true> : dispatch_kernel<false>;
   return enqueue_rows(
-      context, op.packed_rows, [&](bool sends, SendPolicy policy, const PackedRows& packed_rows) {
-        const int bytes = packed_rows.early.stage_bytes(),
+      context, op.packed_rows,
+      [&](const PackedRow& packed) { return signature_of(Operation::kDispatch, context, packed); },
+      [&](const Args& args, const PackedRow& packed) {
+        const int bytes = packed.stage_bytes(),
                   stages = max_stages(shape, bytes, kMaxDispatchWarps);
-        const Signature signature = signature_of(Operation::kDispatch, context, packed_rows.early);
-        const auto kernel = sends ? dispatch_send_kernel : dispatch_receive_kernel;
         return launch(context, kernel, stages * kWarpSize, stages * bytes,
-                      {Args::of(context, signature, policy), packed_rows, bytes, op.zero_tail});
+                      {args, packed, bytes, op.zero_tail});
       });
 }
 

@@ -1,81 +1,66 @@
-// Moves one number for each assignment to its row, and back. A message has one for each request.
+// Moves one number for each assignment to its row, and back.
+#include "csrc/kernels/common/layout.cuh"
 #include "csrc/kernels/common/rows.cuh"
-#include "csrc/kernels/latency/buffer_set.cuh"
+#include "csrc/kernels/latency/weights.cuh"
 
 namespace jax_ep::latency {
 namespace {
-
-constexpr int kThreads = 1024;
 
 struct WeightsArgs : Args {
   WeightsOp op;
 };
 
-__device__ float* floats(std::byte* message) { return reinterpret_cast<float*>(message); }
-
-__global__ void __launch_bounds__(kThreads)
-    weights_send_kernel(const __grid_constant__ WeightsArgs args) {
-  __shared__ Call::State state;
-  const ControlBuffers buffers(args, state);
-  const auto put_for = [&](int peer) {
-    const size_t each = buffers.bytes_by_rank();
-    return args.op.collects
-               ? buffers.to_source(peer, args.handle.rank * each,
-                                   args.sources()[peer].incoming.size() * sizeof(float))
-               : buffers.to_experts(peer * each, args.headers()[peer].requests * sizeof(float));
-  };
-  const auto message_to = [&](int peer) {
-    return floats(buffers.send_buffer(peer, put_for(peer)));
-  };
-
-  if (const bool sends = buffers.await_room(); sends && args.op.collects) {
-    for_each_by_threads_of_grid({0, args.num_incoming()}, [&](int i) {
-      const Incoming entry = args.incoming()[i];
-      message_to(entry.rank)[entry.request] = entry.row < 0 ? 0.0f : args.op.from[entry.row];
-    });
-  } else if (sends) {
-    for_each_by_threads_of_grid({0, args.assignments()}, [&](int i) {
-      const Outgoing outgoing = args.outgoing()[i];
-      if (outgoing.rank >= 0) message_to(outgoing.rank)[outgoing.request] = args.op.from[i];
-    });
-  }
-  buffers.post(put_for);
+template <bool kHalves>
+__device__ void send(const WeightsArgs& args, const BufferSet<kHalves>& buffers, Range peers) {
+  if (peers.size() == 0) return;
+  if (!args.op.collects) return send_weights(args, buffers, args.op.from, peers);
+  for_each_by_threads(args.incoming_from(peers), [&](int i) {
+    const Incoming entry = args.incoming[i];
+    weights_to(buffers, entry.rank)[entry.request] = entry.row < 0 ? 0.0f : args.op.from[entry.row];
+  });
+  buffers.post(peers, [&](int peer) {
+    return buffers.control_message(peer, args.sources[peer].incoming.size() * sizeof(float));
+  });
 }
 
-__global__ void __launch_bounds__(kThreads)
-    weights_receive_kernel(const __grid_constant__ WeightsArgs args) {
-  __shared__ Call::State state;
-  const ControlBuffers buffers(args, state);
-
-  if (const bool receives = buffers.await_messages(); receives && args.op.collects) {
+template <bool kHalves>
+__device__ void receive(const WeightsArgs& args, const BufferSet<kHalves>& buffers) {
+  if (!buffers.await_messages(args.all_ranks())) return;
+  if (args.op.collects) {
     for_each_by_threads_of_grid({0, args.assignments()}, [&](int i) {
-      const Outgoing each = args.outgoing()[i];
-      args.op.to[i] =
-          each.rank < 0
-              ? 0.0f
-              : floats(buffers.returned() + each.rank * buffers.bytes_by_rank())[each.request];
+      const Outgoing each = args.outgoing[i];
+      args.op.to[args.assignment_of(i, each)] =
+          each.rank < 0 ? 0.0f : weights_from(buffers, each.rank)[each.request];
     });
-  } else if (receives) {
+  } else {
     for_each_by_threads_of_grid({0, args.num_incoming()}, [&](int i) {
-      const Incoming entry = args.incoming()[i];
-      if (entry.row >= 0)
-        args.op.to[entry.row] = floats(buffers.from_rank(entry.rank))[entry.request];
+      const Incoming entry = args.incoming[i];
+      if (entry.row >= 0) args.op.to[entry.row] = weights_from(buffers, entry.rank)[entry.request];
     });
-    pad(args.op.to, args.extents(), args.handle.shape.local_experts());
+    pad(args.op.to, args.extents, args.local_experts);
   }
-  if (!buffers.release()) poison(args.op.to, args.op.collects ? args.assignments() : args.num_rows);
 }
 
-const bool kListed = list_kernels(weights_send_kernel, weights_receive_kernel);
+template <bool kHalves>
+__global__ void __launch_bounds__(kMaxPlanThreads)
+    weights_kernel(const __grid_constant__ WeightsArgs args) {
+  __shared__ ExchangeState state;
+  prefetch_arguments(args);
+  const Exchange<kHalves> exchange(args, Contents::kControl, state);
+  if (!exchange.run([&](int part) { send(args, exchange.control(), args.peers_of(part)); },
+                    [&](int) { receive(args, exchange.control()); }))
+    poison(args.op.to, args.op.collects ? args.assignments() : args.num_rows);
+}
+
+const bool kListed = list_kernels(weights_kernel<false>, weights_kernel<true>);
 
 }  // namespace
 
 cudaError_t enqueue(const LaunchContext& context, const WeightsOp& op) {
-  return enqueue_control(context, [&](bool sends, SendPolicy policy) {
-    const auto kernel = sends ? weights_send_kernel : weights_receive_kernel;
-    return launch(context, kernel, kThreads, 0,
-                  {Args::of(context, signature_of(context, op), policy), op});
-  });
+  const Shape& shape = context.handle.shape;
+  return launch(context, shape.has_halves ? weights_kernel<true> : weights_kernel<false>,
+                plan_threads(context.num_tokens * shape.top_k), 0,
+                {Args::of(context, signature_of(context, op)), op});
 }
 
 }  // namespace jax_ep::latency

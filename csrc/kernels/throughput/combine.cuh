@@ -1,8 +1,8 @@
 // The stages of combine's two pipelines. combine.cu has the outline.
 #pragma once
 
-#include "csrc/kernels/common/pipeline.cuh"
 #include "csrc/kernels/throughput/network_staging.cuh"
+#include "csrc/kernels/throughput/pipeline.cuh"
 
 namespace jax_ep::throughput {
 
@@ -37,7 +37,7 @@ class FoldStage {
     channel_.await_handshake();
     const float weight = lane.is_taken() && channel_.ok() ? weight_of(entry) : 0;
     announce();  // The last batch's sums, so that their stores overlap this batch's loads.
-    producer_.add(lane, {weight, true, entry.closes != 0, -1});
+    producer_.add(lane, {weight, true, entry.closes ? kCloses : 0, -1});
     store_sums(entry, lane);
   }
 
@@ -83,14 +83,16 @@ class FoldStage {
 
 // A term of a sum, in as few registers as may be.
 struct SumTerm {
-  int row;  // Or its row in a message.
-  int ticket;
+  int row;          // Or its row in a message.
+  int ticket;       // Or for a row of this rank, its assignment.
   int destination;  // A token of the channel, or a row in a message.
   int step;
   uint32_t source : 13;  // A rank of this node, or another node.
   uint32_t home : 13;    // The token's node.
   Term term : 3;
-  uint32_t closes : 3;
+  uint32_t steps : 3;
+
+  __device__ bool closes() const { return steps & kCloses; }
 };
 
 template <bool kNetwork>
@@ -99,17 +101,18 @@ struct SumTerms {
 
   __device__ SumTerm operator[](int index) const {
     const Outgoing entry = args.outgoing()[index];
-    const Item item = args.item<kNetwork>(index / args.handle.shape.top_k);
+    const int top_k = args.handle.shape.top_k, number = index / top_k;
+    const Item item = args.item<kNetwork>(number);
     const bool remote = kNetwork && entry.term == Term::kRemote;
     const bool stays = !kNetwork || item.node == args.handle.node;
     return {remote ? entry.message_row : entry.row,
-            entry.ticket,
+            entry.term == Term::kOwnRow ? number * top_k + entry.position : entry.ticket,
             stays ? item.token : item.message_row,
             item.step,
             uint32_t(remote ? entry.node : entry.rank),
             uint32_t(item.node),
             entry.term,
-            entry.closes};
+            entry.steps};
   }
 };
 
@@ -144,7 +147,8 @@ class SumStage {
     const float weight = load_own_rows(each, lane);
     channel_.await_handshake();
     load_partial_sums(each, lane);
-    producer_.add(lane, {weight, each.term != Term::kZero, each.closes != 0, each.ticket});
+    const int ticket = each.term == Term::kOwnRow ? -1 : each.ticket;
+    producer_.add(lane, {weight, each.term != Term::kZero, int(each.steps), ticket});
     store_sums(each, lane);
   }
 
@@ -157,7 +161,7 @@ class SumStage {
   __device__ float load_own_rows(const SumTerm& each, BatchLane lane) {
     const bool is_own = lane.is_taken() && each.term == Term::kOwnRow;
     producer_.load_rows(lane, is_own, args_.columns(), each.row);
-    return is_own && args_.weights ? args_.weights[args_.weights_by_token ? lane.index : each.row]
+    return is_own && args_.weights ? args_.weights[args_.weights_by_token ? each.ticket : each.row]
                                    : 1.0f;
   }
 
@@ -181,16 +185,16 @@ class SumStage {
   }
 
   __device__ void store_sums(const SumTerm& each, BatchLane lane) {
-    if (!any(lane, each.closes)) return;
+    if (!any(lane, each.closes())) return;
     const bool leaves = kNetwork && each.home != args_.handle.node;
     std::byte* to = args_.columns().output(args_.tokens().begin + each.destination);
-    if (kNetwork && any(lane, each.closes && leaves)) {
+    if (kNetwork && any(lane, each.closes() && leaves)) {
       std::byte* slot = staging_.leaving(step_, each.home, each.destination);
       if (leaves) to = slot;
       producer_.stage.order_against_signals();
     }
     const int bytes = leaves ? args_.packed.bytes : args_.columns().bytes;
-    producer_.stage.store_each(producer_.copy(lane, each.closes && to, to, bytes),
+    producer_.stage.store_each(producer_.copy(lane, each.closes() && to, to, bytes),
                                ptx::Reuse::kStream);
   }
 

@@ -1,5 +1,6 @@
 // The second half of plan: the ranks of a node agree on every row. See plan.cuh.
 #include "csrc/kernels/throughput/choose.cuh"
+#include "csrc/protocol/sum_order.h"
 
 namespace jax_ep::throughput {
 namespace {
@@ -139,7 +140,9 @@ __device__ void list_outgoing(const PlanArgs& args, const Channel& channel,
         is_real
             ? channel.choices(handle.local_rank)[number * handle.shape.top_k + thread.position()]
             : Choice{Choice::kNoExpert, 0, 0};
-    Outgoing entry{-1, -1, int16_t(args.local_rank_of(choice)), -1, 0, Term::kNone, 0};
+    Outgoing entry{
+        -1,          -1, int8_t(args.local_rank_of(choice)), uint8_t(thread.position()), -1, 0,
+        Term::kNone, 0};
     if (entry.rank >= 0) {
       const Quota* quotas = channel.quotas(handle.local_rank) + item.node * args.node_experts;
       entry.row = row_of(choice, quotas[args.node_expert_of(choice)]);
@@ -162,12 +165,20 @@ __device__ void list_outgoing(const PlanArgs& args, const Channel& channel,
       if (entry.rank >= 0) entry.ticket = choice.ticket;
     }
 
-    thread.show(entry.term != Term::kNone);
+    const Reach reach = entry.rank == handle.local_rank ? Reach::kOwnRank
+                        : entry.rank >= 0               ? Reach::kOwnNode
+                        : entry.node >= 0               ? Reach::kOtherNode
+                                                        : Reach::kNowhere;
+    thread.show(2 * int(reach) + (entry.term != Term::kNone));
     if (!is_real) return;
-    const bool is_last = !thread.any_after([](int has_term) { return has_term; });
-    if (is_last && entry.term == Term::kNone && thread.position() == 0) entry.term = Term::kZero;
-    entry.closes = is_last && entry.term != Term::kNone;
-    args.outgoing(number)[thread.position()] = entry;
+    const auto [place, steps] = place_in_sum(thread.position(), args.top_k, [&](int position) {
+      return SumKey{Reach(thread.key_at(position) / 2), thread.key_at(position) % 2 != 0};
+    });
+    entry.steps = steps;
+    if (place == 0 && entry.term == Term::kNone &&
+        thread.count([](int key) { return key % 2; }) == 0)
+      entry.term = Term::kZero, entry.steps = kCloses;
+    args.outgoing(number)[place] = entry;
   });
 }
 

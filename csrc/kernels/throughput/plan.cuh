@@ -7,6 +7,7 @@
 // same channel of its peers, and no block waits for one that has yet to get an SM on its own GPU.
 #pragma once
 
+#include "csrc/kernels/common/item_thread.cuh"
 #include "csrc/kernels/common/layout.cuh"
 #include "csrc/kernels/throughput/relay.cuh"
 
@@ -37,58 +38,6 @@ struct PlanArgs : Args {
     const int expert = node_expert_of(choice);
     return expert < 0 ? -1 : expert / local_experts;
   }
-};
-
-inline constexpr int kItemKeyBytes = kMaxPlanThreads * sizeof(int16_t);
-
-// A thread's assignment, among those of the items that the block is working on.
-class ItemThread {
- public:
-  // `keys` has an element for each thread, in shared memory.
-  __device__ ItemThread(const Divider& top_k, int16_t* keys)
-      : top_k_(top_k), item_(int(threadIdx.x) / top_k), keys_(keys + item_ * top_k) {}
-
-  // All threads call `visit(index, is_real)` together, until each of the range has had its turn.
-  template <typename Visit>
-  __device__ void for_each_item(Range range, Visit visit) const {
-    const int at_once = int(blockDim.x) / top_k_;
-#pragma unroll 1
-    for (int base = range.begin; base < range.end; base += at_once) {
-      visit(base + item_, item_ < at_once && base + item_ < range.end);
-    }
-  }
-
-  __device__ int position() const { return threadIdx.x - item_ * top_k_; }
-
-  // Shows a key to the other positions of the item. The whole block takes part.
-  __device__ void show(int key) const {
-    __syncthreads();
-    keys_[position()] = key;
-    __syncthreads();
-  }
-
-  // Whether `holds` for a key that the positions before this one, or after it, have shown.
-  template <typename Holds>
-  __device__ bool any_before(Holds holds) const {
-    return any({0, position()}, holds);
-  }
-  template <typename Holds>
-  __device__ bool any_after(Holds holds) const {
-    return any({position() + 1, top_k_}, holds);
-  }
-
- private:
-  template <typename Holds>
-  __device__ bool any(Range positions, Holds holds) const {
-    bool found = false;
-#pragma unroll 1
-    for (int i = positions.begin; i < positions.end; ++i) found |= holds(keys_[i]);
-    return found;
-  }
-
-  const Divider& top_k_;
-  const int item_;
-  int16_t* const keys_;
 };
 
 // The whole block takes part.

@@ -18,7 +18,8 @@ __device__ void for_each_outgoing(const Args& args, Visit visit) {
   const int top_k = args.handle.shape.top_k;
   const Range items = args.spans().items;
   for_each_by_threads({items.begin * top_k, items.end * top_k}, [&](int i) {
-    visit(args.items()[i / top_k], i % top_k, args.outgoing()[i], i);
+    const Outgoing entry = args.outgoing()[i];
+    visit(args.items()[i / top_k], entry.position, entry, i - i % top_k + entry.position);
   });
 }
 

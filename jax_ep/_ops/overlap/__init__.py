@@ -11,7 +11,7 @@ from jax_ep._core.constants import CONTROL_SETS, ROW_SETS
 from jax_ep._ops.overlap.hlo import Instruction, Module
 from jax_ep._ops.overlap.report import OverlapReport, Transfer
 
-_TARGET = re.compile(r"jax_ep_(\w+?)(_send|_receive|)(?:_gated)?")
+_TARGET = re.compile(r"jax_ep_(\w+?)(_send|_receive|_both|)(?:_gated)?")
 _GEMM_TARGET = re.compile(r"__cublas\$.*(gemm|matmul).*", re.IGNORECASE)
 _GROUPED_GEMM = "jax_ep_gemm_"
 _GEMMS = ("dot", "ragged-dot", "scaled-dot")
@@ -87,6 +87,7 @@ def _spans(module: Module, sequence: list[Instruction]) -> Iterator[_Span]:
     for index, instruction in enumerate(sequence):
         sources = [origins.get(name, name) for name in instruction.operands]
         operation, half = _call_of(module, instruction)
+        mode = "latency" if half else "throughput"
         if instruction.opcode in _VIEWS:
             origins[instruction.name] = sources[0]
         elif instruction.opcode.endswith("-done") and sources[0] in travelling:
@@ -105,9 +106,9 @@ def _spans(module: Module, sequence: list[Instruction]) -> Iterator[_Span]:
             else:
                 yield _Span(operation, "latency", index, index, "its send half is elsewhere")
         elif operation and instruction.opcode == "custom-call":
-            yield _Span(operation, "throughput", index, index, "it runs on the compute stream")
+            yield _Span(operation, mode, index, index, "it runs on the compute stream")
         elif operation:
-            travelling[instruction.name] = _Span(operation, "throughput", index, index)
+            travelling[instruction.name] = _Span(operation, mode, index, index)
 
 
 def _call_of(module: Module, instruction: Instruction) -> tuple[str, str]:
@@ -125,7 +126,7 @@ def _has_buffer_set(operation: str, travelling: dict[str, _Span]) -> bool:
         span.mode == "latency" and not span.note and (span.operation in CONTROL_CALLS) == is_control
         for span in travelling.values()
     )
-    return taken < (CONTROL_SETS if is_control else ROW_SETS) - 1  # One is the spare.
+    return taken < (CONTROL_SETS if is_control else ROW_SETS) - 1  # One always stays free.
 
 
 def _is_work(module: Module, instruction: Instruction) -> bool:

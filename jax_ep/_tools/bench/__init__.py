@@ -99,7 +99,11 @@ class Benchmark:
         self._announce("timing a copy")
         words = _COPY_WORDS.get(jax.devices()[0].platform, 2**20)
         arrays = self._work.random((words,), jnp.float32, count=4)
-        return 8 * words / min(max(self._timer(way, arrays)) for way in (jnp.copy, jnp.negative))
+        return (
+            8
+            * words
+            / min(max(self._timer(way, arrays, in_turn=False)) for way in (jnp.copy, jnp.negative))
+        )
 
     @functools.cached_property
     def _dense_rate(self) -> float:
@@ -107,13 +111,13 @@ class Benchmark:
         self._announce("timing a dense GEMM")
         side = _DENSE_SIDE.get(jax.devices()[0].platform, 256)
         arrays = self._work.random((side, side), count=2)
-        return 2 * side**3 / max(self._timer(lambda x: x @ x, arrays))
+        return 2 * side**3 / max(self._timer(lambda x: x @ x, arrays, in_turn=False))
 
     def _time(
         self, way: ways.Way, names: tuple[str, ...], group: Group | None = None
     ) -> Iterator[dict[str, Any]]:
         self._announce(f"checking the results of {way.name}")
-        own = count_wrong_values(self._work, way, fp8="fp8" in names)
+        own = count_wrong_values(self._work, way, fp8=any("fp8" in name for name in names))
         counts = self._rendezvous.gather("check results", own)
         if wrong := {process: count for process, count in counts.items() if count}:
             raise RuntimeError(

@@ -79,6 +79,20 @@ def round_trip(work: Workload, way: Way) -> Timed:
     return Timed("round trip", 2 * work.floor_bytes(), there_and_back, chains)
 
 
+def fp8_round_trip(work: Workload, way: Way) -> Timed:
+    """Other rows go back, in bfloat16, as they would from FP8 experts."""
+
+    def there_and_back(x: jax.Array, rows: jax.Array, weights: jax.Array, ids: jax.Array) -> Any:
+        plan = way.plan(ids)
+        values, scales = api.dispatch_fp8(x, plan, zero_tail=work.case.zero_tail)
+        values, scales, rows = lax.optimization_barrier((values, scales, rows))
+        return values, scales, way.combine(rows, plan, weights)
+
+    chains = [_tokens(work), _rows(work), _weights(work), work.expert_ids]
+    floor = work.floor_bytes(fp8=True) + work.floor_bytes()
+    return Timed("FP8 round trip", floor, there_and_back, chains)
+
+
 def backward(work: Workload, way: Way) -> Timed:
     """From the gradient of a round trip's result to those of its tokens and weights."""
 
@@ -168,6 +182,7 @@ BY_NAME = {
         combine,
         plan,
         round_trip,
+        fp8_round_trip,
         backward,
         experts,
         layer,

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._tools.bench.workload import Workload
@@ -81,14 +81,13 @@ class Timer:
 
 
 def _in_turn(call: Callable[..., Any], arguments: list[Any]) -> list[Any]:
-    """Makes the last of several arguments depend on the previous result, as a model's layers do.
+    """Holds each call's arguments back until the previous call has ended, as a model's layers do.
 
-    Otherwise calls in latency mode would hide each other's trips.
+    Otherwise calls that have halves would hide each other's trips. The barrier is no kernel.
     """
     results: list[Any] = []
-    for *others, last in arguments:
-        if results and others:
-            previous = jax.tree.leaves(results[-1])[-1].ravel()[0]
-            last = jnp.where((previous > 1) & (previous < -1), 0, last)
-        results.append(call(*others, last))
+    for each in arguments:
+        if results:
+            each, results[-1] = lax.optimization_barrier((each, results[-1]))
+        results.append(call(*each))
     return results

@@ -44,7 +44,8 @@ class Case:
     @property
     def timed_calls(self) -> tuple[str, ...]:
         usual = self.calls or ("dispatch", "combine", "plan")
-        return tuple("fp8" if self.fp8 and name == "dispatch" else name for name in usual)
+        in_fp8 = {"dispatch": "fp8", "round-trip": "fp8-round-trip"} if self.fp8 else {}
+        return tuple(in_fp8.get(name, name) for name in usual)
 
 
 @functools.cache

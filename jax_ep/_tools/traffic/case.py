@@ -48,14 +48,7 @@ class Case:
         )
 
     def buffers(self, mode: str) -> tuning.Buffers:
-        return tuning.current().buffers(
-            row_bytes=self.hidden * DTYPE.itemsize,
-            max_tokens=self.tokens,
-            mode=mode,
-            ranks=self.ranks,
-            nodes=self.nodes,
-            channels=self.num_sms,
-        )
+        return tuning.current().buffers(self.config(mode), nodes=self.nodes, channels=self.num_sms)
 
     def buffer_bytes(self, mode: str) -> int:
         """As `Group.buffer_bytes`. Only the CUDA module knows the layout."""

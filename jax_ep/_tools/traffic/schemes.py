@@ -59,9 +59,10 @@ def throughput(case: Case, demand: Demand, call: str) -> Flows:
 
 
 def latency(case: Case, demand: Demand, call: str) -> Flows:
-    """A token goes straight to each rank. Its send half is taken to find a buffer set free."""
-    early, _, later = packing.for_latency(_row(case, call), case.buffers("latency"), case.tokens)
-    packed_rows = [early, *later]
+    """A token goes straight to each rank."""
+    # Within a node the buffers may be for fewer tokens, but the same rows cross the same links.
+    buffers = case.buffers("latency")._replace(latency_tokens=case.tokens)
+    packed_rows = packing.for_latency(_row(case, call), buffers, case.tokens)
     if call == DISPATCH:
         control = constants.PLAN_HEADER_BYTES + demand.assignments * constants.REQUEST_BYTES
     else:
