@@ -11,7 +11,7 @@ from jax_ep._core.constants import CONTROL_SETS, ROW_SETS
 from jax_ep._ops.overlap.hlo import Instruction, Module
 from jax_ep._ops.overlap.report import OverlapReport, Transfer
 
-_TARGET = re.compile(r"jax_ep_(?!gemm_)(\w+?)(_send|_receive|)(?:_gated)?")
+_TARGET = re.compile(r"jax_ep_(?!gemm_)(\w+?)(_send|_receive|_both|)(?:_gated)?")
 _GEMM_TARGET = re.compile(r"__cublas\$.*(gemm|matmul).*|jax_ep_gemm_.*", re.IGNORECASE)
 _GEMMS = ("dot", "ragged-dot", "scaled-dot")
 _CONTROL_FLOW = ("while", "conditional", "call")
@@ -86,6 +86,7 @@ def _spans(module: Module, sequence: list[Instruction]) -> Iterator[_Span]:
     for index, instruction in enumerate(sequence):
         sources = [origins.get(name, name) for name in instruction.operands]
         operation, half = _call_of(module, instruction)
+        mode = "latency" if half else "throughput"
         if instruction.opcode in _VIEWS:
             origins[instruction.name] = sources[0]
         elif instruction.opcode.endswith("-done") and sources[0] in travelling:
@@ -104,9 +105,9 @@ def _spans(module: Module, sequence: list[Instruction]) -> Iterator[_Span]:
             else:
                 yield _Span(operation, "latency", index, index, "its send half is elsewhere")
         elif operation and instruction.opcode == "custom-call":
-            yield _Span(operation, "throughput", index, index, "it runs on the compute stream")
+            yield _Span(operation, mode, index, index, "it runs on the compute stream")
         elif operation:
-            travelling[instruction.name] = _Span(operation, "throughput", index, index)
+            travelling[instruction.name] = _Span(operation, mode, index, index)
 
 
 def _call_of(module: Module, instruction: Instruction) -> tuple[str, str]:
@@ -124,7 +125,7 @@ def _has_buffer_set(operation: str, travelling: dict[str, _Span]) -> bool:
         span.mode == "latency" and not span.note and (span.operation in CONTROL_CALLS) == is_control
         for span in travelling.values()
     )
-    return taken < (CONTROL_SETS if is_control else ROW_SETS) - 1  # One is the spare.
+    return taken < (CONTROL_SETS if is_control else ROW_SETS) - 1  # One always stays free.
 
 
 def _is_work(module: Module, instruction: Instruction) -> bool:
