@@ -46,8 +46,9 @@ bench() {
   # One rank with the whole GPU: its share of DeepSeek-V3's layer, of Qwen3-30B's, and decoding.
   layer="bench --no-baselines --call=mlp,mlp-step"
   timeout 300 python3 tests/gpu/in_one_job.py \
-    "$layer --experts=32 --sweep=tokens=4096,128" \
+    "$layer --call=mlp-fp8 --experts=32 --sweep=tokens=4096,128" \
     "$layer --experts=16 --hidden=2048 --width=768 --tokens=8192"
+  timeout 300 python3 tests/gpu/time_products.py
 }
 
 [ $# -gt 0 ] || set -- build test bench
