@@ -20,6 +20,7 @@ class BlockScaled(NamedTuple):
 
     @classmethod
     def quantize(cls, kernels: jax.Array) -> "BlockScaled":
+        kernels = kernels.astype(jnp.float32)
         by_row = (
             abs(fp8.pad_to_blocks(kernels)).reshape(*kernels.shape[:-1], -1, SCALE_BLOCK).max(-1)
         )

@@ -4,11 +4,11 @@ import sys
 
 import jax
 
-import jax_ep
 from jax_ep._tools.cli import app
+from jax_ep._tools.cli.options import choose_devices
 
 if __name__ == "__main__":
-    jax_ep.initialize()
+    choose_devices(None)
     for command in sys.argv[1:]:
         if jax.process_index() == 0:
             print(f"\n$ jax-ep {command}")

@@ -124,11 +124,11 @@ def test_a_sweep_times_each_case_and_draws_it(tmp_path):
 
 def test_a_whole_layer_is_timed_against_its_gemms(tmp_path):
     options = ["--tokens=64", "--hidden=32", "--width=16", "--experts=2", "--top-k=2"]
-    options += ["--call=mlp,mlp-step", "--no-baselines", "--json", tmp_path / "r.json"]
+    options += ["--call=mlp,mlp-step,mlp-fp8", "--no-baselines", "--json", tmp_path / "r.json"]
     output = run([*JAX_EP, "bench", "--platform=cpu", *options], JAX_NUM_CPU_DEVICES="1")
     rows = json.loads((tmp_path / "r.json").read_text())["results"]
     flops = [row["tflop_per_s"] * row["average_us"] * 1e6 for row in rows]
-    assert flops == pytest.approx([passes * 6 * 128 * 32 * 16 for passes in (1, 3)])
+    assert flops == pytest.approx([passes * 6 * 128 * 32 * 16 for passes in (1, 3, 1)])
     assert all(row["floor_multiple"] > 0 for row in rows)
     assert "TFLOP/s" in output
 
