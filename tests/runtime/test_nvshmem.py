@@ -41,7 +41,8 @@ def test_with_no_path_between_hosts_groups_within_them_get_the_kernels():
     output = launch("gpu", 4, SCRIPTS, "have_no_path_between_hosts", timeout=90, **no_path)
     assert output.count("] exact") == output.count("cuda by peer memory") == 8
     assert output.count("host1 (processes [2, 3]): NVSHMEM could not start") == 8
-    assert output.count("common init failed") == 4  # NVSHMEM's words: nothing tried it twice.
+    # Nothing tried it twice. These are NVSHMEM's words, which vary with its version.
+    assert max(map(output.count, ("detect topo failed", "common init failed"))) == 4
     has_nic = any(Path("/sys/class/infiniband").glob("*"))
     assert ("The job spans 2 hosts, but this one has no RDMA NIC" in output) != has_nic
 
