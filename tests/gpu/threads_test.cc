@@ -36,10 +36,13 @@ void run_threads(World& world, const std::function<void(int rank, Operation, Hal
   }
 }
 
+// Only a receive half gets two pieces, and so two launches. These ranks' streams may share a
+// hardware queue, where a whole call's second launch would hold up the first of the rank that it
+// waits for.
 Case gated_case(Kernels kernels, bool gated = true) {
   return {.ranks = kRanks,
           .tokens = 20,
-          .hidden = 3000,  // Two pieces, so that a call has several launches.
+          .hidden = kernels == Kernels::kLatencyInHalves ? 3000 : 2000,
           .kernels = kernels,
           .timeout = gated ? 20 : 0.5,
           .gated = gated};

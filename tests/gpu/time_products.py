@@ -2,7 +2,8 @@
 
 python tests/gpu/time_products.py [--experts 32] [--rows 32768] [--hidden 7168] [--width 2048]
 
-The products take turns, since a GPU at its power limit changes its clock from second to second.
+The products take turns, since a GPU at its power limit changes its clock from second to second. The
+dense product runs alone for over a second: in a short turn it would find the card cool.
 """
 
 import argparse
@@ -47,7 +48,6 @@ def products(experts, rows, hidden, width):
         return units * unit, compiled(operation, sizes, *operands, **options)
 
     cases = {
-        "dense": (2 * SIDE**3, compiled(jnp.dot, normal(SIDE, SIDE), normal(SIDE, SIDE))),
         "gate and up, activated": case(2, fused.activate, x, gate_up, weights, None, gating=gating),
         "down": case(1, fused.project, inner, down, None, transposed=False),
         "through down and the activation": case(
@@ -70,14 +70,14 @@ def products(experts, rows, hidden, width):
         }
 
 
-def seconds_of(call):
+def seconds_of(call, calls=CALLS):
     call()
     jax.block_until_ready(call())
     start = time.perf_counter()
-    for _ in range(CALLS):
+    for _ in range(calls):
         result = call()
     jax.block_until_ready(result)
-    return (time.perf_counter() - start) / CALLS
+    return (time.perf_counter() - start) / calls
 
 
 def main():
@@ -85,11 +85,13 @@ def main():
     for name, default in {"experts": 32, "rows": 32768, "hidden": 7168, "width": 2048}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     cases = products(**vars(parser.parse_args()))
+    square = normal(SIDE, SIDE)
+    dense = 2 * SIDE**3 / seconds_of(compiled(jnp.dot, square, square), 40 * CALLS)
+    print(f"{'dense':42} {dense / 1e12:5.0f} TFLOP/s")
     turns = [[seconds_of(call) for _, call in cases.values()] for _ in range(TURNS)]
-    seconds = np.median(turns, axis=0)
-    rates = [operations for operations, _ in cases.values()] / seconds
-    for name, each, rate in zip(cases, seconds, rates, strict=True):
-        print(f"{name:32} {each * 1e6:6.0f} us {rate / 1e12:5.0f} TFLOP/s {rate / rates[0]:5.0%}")
+    for (name, (operations, _)), each in zip(cases.items(), np.median(turns, axis=0), strict=True):
+        rate = operations / each
+        print(f"{name:32} {each * 1e6:6.0f} us {rate / 1e12:5.0f} TFLOP/s {rate / dense:5.0%}")
 
 
 if __name__ == "__main__":
