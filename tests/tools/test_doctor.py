@@ -85,6 +85,16 @@ def printed(show):
     return show(console), console.file.getvalue()
 
 
+@pytest.mark.parametrize(
+    ("capability", "built", "warns"),
+    [("9.0", "portable", True), ("9.0", "hopper", False), ("8.0", "portable", False)],
+)
+def test_a_build_without_hopper_s_gemm_is_named_on_hopper(capability, built, warns, monkeypatch):
+    monkeypatch.setattr(extension, "gemm_targets", lambda: {f"jax_ep_gemm_{built}_multiply"})
+    findings = software.check_experts([types.SimpleNamespace(compute_capability=capability)])
+    assert [each.level for each in findings] == [Level.WARNING] * warns
+
+
 def test_a_sound_host_is_described(host):
     findings = doctor.check_host(host(), None, on_gpu=True, spans_hosts=True)
     assert {each.level for each in findings} == {Level.OK}

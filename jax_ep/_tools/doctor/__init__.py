@@ -48,6 +48,8 @@ def check_host(
     machine: Machine, platform: Platform | None, *, on_gpu: bool, spans_hosts: bool
 ) -> list[Finding]:
     kernels = list(software.check_kernels(spans_hosts=spans_hosts))
+    if on_gpu:
+        kernels += software.check_experts(jax.local_devices())
     if platform is Platform.CPU:
         return [*as_notes(kernels), Finding(Level.NOTE, "GPUs", "Not checked: --platform is cpu.")]
     count = gpus.count(machine)

@@ -4,11 +4,13 @@ import importlib.metadata
 import platform
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jaxlib
 
+from jax_ep._experts import cuda
 from jax_ep._runtime import extension
 from jax_ep._runtime.windows import nvshmem
 from jax_ep._tools.doctor.findings import Finding, Level, some
@@ -64,18 +66,22 @@ def check_kernels(*, spans_hosts: bool) -> Iterator[Finding]:
         yield Finding(Level.ERROR, "kernels", str(error))
         return
     yield Finding(Level.OK, "kernels", "Built with CUDA {}.{}".format(*native.cuda_version))
-    if "jax_ep_gemm_hopper_multiply" not in extension.gemm_targets():
-        yield Finding(
-            Level.NOTE,
-            "experts",
-            "Built without Hopper's grouped GEMM, so H100s and H200s take the portable one.",
-            "Reinstall with 90 in JAX_EP_CUDA_ARCHS and, if offline, with nvidia-cutlass.",
-        )
     try:
         yield Finding(Level.OK, "NVSHMEM", nvshmem.check_version())
     except RuntimeError as error:
         remedy = "" if spans_hosts else "Groups within a host do without NVSHMEM."
         yield Finding(Level.ERROR if spans_hosts else Level.WARNING, "NVSHMEM", str(error), remedy)
+
+
+def check_experts(devices: Sequence[Any]) -> Iterator[Finding]:
+    is_hopper = all(getattr(each, "compute_capability", None) == "9.0" for each in devices)
+    if is_hopper and "hopper" not in cuda.paths_for(devices):
+        yield Finding(
+            Level.WARNING,
+            "experts",
+            "This build lacks Hopper's grouped GEMM, which is twice as fast as the portable one.",
+            "Reinstall with 90 in JAX_EP_CUDA_ARCHS and, if offline, with nvidia-cutlass.",
+        )
 
 
 def _numbers(version: str) -> list[int]:
