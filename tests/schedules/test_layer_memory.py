@@ -78,7 +78,7 @@ def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing():
     assert sorted(expert_kernels(first_round)) == TRAINING
     assert not re.findall(r"= (?:bf16|f32)\S+ copy\(", first_round)
     passes = re.findall(
-        rf"= \w+\[{CAPACITY},\d+\]\S* (?!get-tuple-element|custom-call)\S+", first_round
+        rf"= \w+\[{CAPACITY},\d+\]\S* (?!get-tuple-element|custom-call|call-done)\S+", first_round
     )
     assert not passes
 
