@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax_ep._core import fp8
 from jax_ep._experts import cuda, gemm
 from jax_ep._experts.activations import ClampedSwiGLU, Gating
-from jax_ep._experts.mlp import GatedMLP, bias_of_each_row
+from jax_ep._experts.mlp import GatedMLP, activate_rows, bias_of_each_row
 from jax_ep._experts.operation import Operation, Type
 from jax_ep._experts.weights import BlockScaled, Experts, TransposedFp8, widened
 
@@ -135,13 +135,13 @@ def _multiply_fp8(
 
 
 def _activate_fp8(sizes: Any, projected: Any, weights: Any, bias: Any, *, gating: Gating) -> Any:
-    activated = GatedMLP(gating).activated(projected, sizes, weights, bias)
+    activated = activate_rows(gating, sizes, bias, projected, weights)
     values, scales = fp8.quantize(activated, power_of_two=False)
     return values, gating.after(weights)[:, None] * scales
 
 
 def _inner(gating: Gating, sizes: Any, bias: Any, projected: Any, weights: Any) -> jax.Array:
-    activated = GatedMLP(gating).activated(projected, sizes, weights, bias)
+    activated = activate_rows(gating, sizes, bias, projected, weights)
     return (gating.after(weights)[:, None] * activated).astype(projected.dtype)
 
 

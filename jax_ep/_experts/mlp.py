@@ -35,7 +35,7 @@ class GatedMLP:
         dtype = rows.dtype
 
         def finish(projected: jax.Array) -> jax.Array:
-            activated = self.activated(projected, sizes, weights, experts.gate_up_bias)
+            activated = activate_rows(self.gating, sizes, experts.gate_up_bias, projected, weights)
             after = self.gating.after(weights)
             inner = after[:, None] * _for_product(activated, experts.down)
             y = self.grouped_gemm(inner.astype(dtype), widened(experts.down, dtype), sizes)
@@ -49,20 +49,25 @@ class GatedMLP:
         rest = finish if stage_axes().spmd else jax.checkpoint(finish)
         return rest(checkpoint_name(projected, "jax_ep.gate_up"))
 
-    def activated(
-        self, projected: jax.Array, sizes: jax.Array, weights: jax.Array, bias: jax.Array | None
-    ) -> jax.Array:
-        """In float32, and before any weight on the output."""
-        gate_up = self.gating.before(weights)[:, None] * projected.astype(jnp.float32)
-        if bias is not None:
-            gate_up += bias_of_each_row(bias, jnp.ones_like(weights), sizes)
-        return self.gating.activate(gate_up)
-
     def shared(self, expert: Experts, x: jax.Array) -> jax.Array:
         """One expert on all tokens, unweighted."""
         gate_up = _for_product(x, expert.gate_up) @ widened(expert.gate_up, x.dtype)
         inner = _for_product(self.gating.activate(gate_up.astype(jnp.float32)), expert.down)
         return inner.astype(x.dtype) @ widened(expert.down, x.dtype)
+
+
+def activate_rows(
+    gating: Gating,
+    sizes: jax.Array,
+    bias: jax.Array | None,
+    projected: jax.Array,
+    weights: jax.Array,
+) -> jax.Array:
+    """In float32, and before any weight on the output."""
+    gate_up = gating.before(weights)[:, None] * projected.astype(jnp.float32)
+    if bias is not None:
+        gate_up += bias_of_each_row(bias, jnp.ones_like(weights), sizes)
+    return gating.activate(gate_up)
 
 
 def bias_of_each_row(bias: jax.Array, factors: jax.Array, sizes: jax.Array) -> jax.Array:
