@@ -99,11 +99,8 @@ class Benchmark:
         self._announce("timing a copy")
         words = _COPY_WORDS.get(jax.devices()[0].platform, 2**20)
         arrays = self._work.random((words,), jnp.float32, count=4)
-        return (
-            8
-            * words
-            / min(max(self._timer(way, arrays, in_turn=False)) for way in (jnp.copy, jnp.negative))
-        )
+        times = [max(self._timer(way, arrays, in_turn=False)) for way in (jnp.copy, jnp.negative)]
+        return 8 * words / min(times)
 
     @functools.cached_property
     def _dense_rate(self) -> float:
