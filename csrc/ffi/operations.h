@@ -91,18 +91,30 @@ struct Dispatch {
     return std::move(binding)
         .template Attr<PieceTable>("pieces")
         .template Attr<bool>("zero_tail")
+        .template Attr<bool>("scales")
         .RemainingArgs()
         .RemainingRets();
   }
 
-  static DispatchOp op(PieceTable pieces, bool zero_tail, ffi::RemainingArgs arrays,
+  static DispatchOp op(PieceTable pieces, bool zero_tail, bool scales, ffi::RemainingArgs arrays,
                        ffi::RemainingRets results) {
     Payload payload;
-    for (size_t i = 0; i < arrays.size(); ++i) {
+    for (size_t i = 0; i < (scales ? 1 : arrays.size()); ++i) {
       const Result<Rows> to = results.empty() ? Result<Rows>() : checked(results.get<Rows>(i));
       payload.arrays.push_back(columns_of(checked(arrays.get<Rows>(i)), data<std::byte>(to)));
     }
-    return {pack(payload, pieces_of(pieces)), zero_tail};
+    return {pack(payload, pieces_of(pieces)), zero_tail,
+            scales ? scaling(arrays, results) : Scaling{}};
+  }
+
+  // The one array is followed by the weights, and maybe by the rows, whose dots are a result.
+  static Scaling scaling(ffi::RemainingArgs operands, ffi::RemainingRets results) {
+    Scaling scaling{checked(operands.get<Floats>(1)).typed_data(),
+                    element_of(checked(operands.get<Rows>(0)))};
+    if (operands.size() == 2) return scaling;
+    scaling.rows = columns_of(checked(operands.get<Rows>(2)), nullptr).from;
+    scaling.dots = checked(results.get<Floats>(1))->typed_data();
+    return scaling;
   }
 };
 

@@ -42,10 +42,24 @@ struct PlanOp {
   constexpr int aligned(int rows) const { return (rows + alignment - 1) / alignment * alignment; }
 };
 
+// Makes a dispatch of one array the transpose of a weighted combine.
+struct Scaling {
+  const float* weights = nullptr;  // One for each row of the result. Null if nothing is scaled.
+  Element element = {};
+  const std::byte* rows = nullptr;  // Laid out as the result. If there are any, each one's dot
+  float* dots = nullptr;            // product with its unscaled token goes here.
+  bool adds = false;                // Whether `dots` holds those of earlier columns.
+
+  constexpr Scaling from_byte(ptrdiff_t column) const {
+    return {weights, element, rows ? rows + column : nullptr, dots, column > 0};
+  }
+};
+
 // In latency mode the send half sends only the first packed row, and the receive half the rest.
 struct DispatchOp {
   std::vector<PackedRow> packed_rows;
   bool zero_tail;
+  Scaling scaling = {};  // Only in throughput mode.
 };
 
 struct CombineOp {

@@ -26,6 +26,11 @@ class Backend(Protocol):
     ) -> Sequence[jax.Array]:
         """No array is empty, and each element is at least a byte wide."""
 
+    def dispatch_scaled(
+        self, sizes: Sizes, routes: Routes, x: jax.Array, weights: jax.Array, *rows: jax.Array
+    ) -> Sequence[jax.Array]:
+        """`scaling.scale_and_dot` of the rows of `x`, with a zeroed tail. `rows` is optional."""
+
     def dispatch_fp8(
         self, sizes: Sizes, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
     ) -> Sequence[jax.Array]:

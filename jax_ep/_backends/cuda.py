@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 from numpy.typing import NDArray
 
-from jax_ep._backends import Routes, packing, scheduling
+from jax_ep._backends import Routes, packing, scaling, scheduling
 from jax_ep._backends.packing import PackedRow
 from jax_ep._core import fp8
 from jax_ep._core.config import Config, Sizes
@@ -67,9 +67,21 @@ class CudaBackend:
     ) -> Sequence[jax.Array]:
         results = [_Result((sizes.num_rows, *x.shape[1:]), x.dtype) for x in arrays]
         pieces = self._pack(sizes, PackedRow.of(map(_row_bytes, arrays)))
-        return self._move(
-            "dispatch", sizes, routes, arrays, results, pieces=pieces, zero_tail=zero_tail
-        )
+        options = {"pieces": pieces, "zero_tail": zero_tail, "scales": False}
+        return self._move("dispatch", sizes, routes, arrays, results, **options)
+
+    def dispatch_scaled(
+        self, sizes: Sizes, routes: Routes, x: jax.Array, weights: jax.Array, *rows: jax.Array
+    ) -> Sequence[jax.Array]:
+        if self._is_latency(sizes):
+            return scaling.scale_and_dot(self.dispatch(sizes, routes, [x], True)[0], weights, *rows)
+        results = [
+            _Result((sizes.num_rows, *x.shape[1:]), x.dtype),
+            *[_Result((sizes.num_rows,), np.float32)] * len(rows),
+        ]
+        pieces = self._pack(sizes, PackedRow.of([_row_bytes(x)]))
+        options = {"pieces": pieces, "zero_tail": True, "scales": True}
+        return self._move("dispatch", sizes, routes, [x, weights, *rows], results, **options)
 
     def dispatch_fp8(
         self, sizes: Sizes, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool

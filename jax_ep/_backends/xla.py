@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ep._backends import Routes
+from jax_ep._backends import Routes, scaling
 from jax_ep._core import fp8
 from jax_ep._core.checks import round_up
 from jax_ep._core.collectives import all_gather, all_to_all
@@ -65,6 +65,11 @@ class XlaBackend:
     ) -> Sequence[jax.Array]:
         token = _Routes(*routes).origin // self.config.top_k
         return [_as_bits(lambda bits: _pick(self._gather(bits), token), x) for x in arrays]
+
+    def dispatch_scaled(
+        self, sizes: Sizes, routes: Routes, x: jax.Array, weights: jax.Array, *rows: jax.Array
+    ) -> Sequence[jax.Array]:
+        return scaling.scale_and_dot(self.dispatch(sizes, routes, [x], True)[0], weights, *rows)
 
     def dispatch_fp8(
         self, sizes: Sizes, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool

@@ -67,6 +67,13 @@ def dispatch(
     ]
 
 
+def dispatch_scaled(
+    call: Params, routes: Routes, x: jax.Array, weights: jax.Array, *rows: jax.Array
+) -> list[jax.Array]:
+    """The transpose of a weighted combine: the rows' gradient, and the weights' if given `rows`."""
+    return call.bind(dispatch_scaled_p, *routes, x, weights, *rows)
+
+
 def dispatch_fp8(
     call: Params, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
 ) -> list[jax.Array]:
@@ -188,6 +195,17 @@ def _run_dispatch(
     return [_from_bytes(each, x.dtype) for each, x in zip(rows, arrays, strict=True)]
 
 
+def _run_dispatch_scaled(call: Params, *operands: jax.Array) -> Sequence[jax.Array]:
+    routes, data = call.split(operands)
+    return call.backend.dispatch_scaled(call.sizes, routes, *data)
+
+
+def _scaled_results(call: Params, avals: Sequence[Any]) -> list[Any]:
+    x, weights, *rows = call.split(avals)[1]
+    dots = [(weights.shape, jnp.float32)] * len(rows)
+    return [((call.sizes.num_rows, *x.shape[1:]), x.dtype), *dots]
+
+
 def _run_dispatch_fp8(
     call: Params, *operands: jax.Array, zero_tail: bool, power_of_two: bool = False
 ) -> list[jax.Array]:
@@ -243,6 +261,7 @@ dispatch_p = _primitive(
         ((call.sizes.num_rows, *x.shape[1:]), x.dtype) for x in call.split(avals)[1]
     ],
 )
+dispatch_scaled_p = _primitive("dispatch_scaled", _run_dispatch_scaled, _scaled_results)
 dispatch_fp8_p = _primitive("dispatch_fp8", _run_dispatch_fp8, _fp8_results)
 combine_p = _primitive("combine", _run_combine, _combine_results)
 combine_weighted_p = _primitive("combine_weighted", _run_combine_weighted, _combine_results)

@@ -5,7 +5,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
+from jax_ep._backends import scaling
 from jax_ep._core.checks import SUMMABLE
 from jax_ep._core.jax_compat import varying_axes
 from jax_ep._core.vmap import batch_by_looping
@@ -26,6 +28,8 @@ from jax_ep._ops.primitives import (
     dispatch,
     dispatch_fp8_p,
     dispatch_p,
+    dispatch_scaled,
+    dispatch_scaled_p,
     dispatch_weights_p,
     plan_p,
     terms_of,
@@ -86,7 +90,7 @@ def _has_stages(operands: Sequence[Any]) -> bool:
     return any(any(jax.typeof(x).sharding.spec) for x in operands)
 
 
-for _each in (plan_p, dispatch_fp8_p, dispatch_weights_p, collect_weights_p):
+for _each in (plan_p, dispatch_scaled_p, dispatch_fp8_p, dispatch_weights_p, collect_weights_p):
     batching.primitive_batchers[_each] = functools.partial(_batch_one_by_one, _each)
 batching.primitive_batchers[dispatch_p] = _batch_dispatch
 batching.primitive_batchers[combine_p] = _batch_combine
@@ -156,21 +160,55 @@ def _combine_transpose(cotangents: Any, *operands: Any, call: Params, weighted: 
     routes, data = call.split(operands)
     if _is_zero(cotangents[0]):
         return [None] * len(operands)
-    (spread,) = dispatch(call, routes, cotangents, zero_tail=True)
     if not weighted:
-        return [*[None] * len(routes), *[spread] * len(data)]
+        return [*[None] * len(routes), *dispatch(call, routes, cotangents, True) * len(data)]
 
-    # A weight's gradient is a dot product taken where its row lies, so no [T, K, H] array exists.
-    wide, columns = spread.astype(jnp.float32), tuple(range(call.stage_dims + 1, spread.ndim))
-    results: list[Any] = [None] * len(routes)
-    for rows, weights in terms_of(data, weighted):
-        if ad.is_undefined_primal(rows):
-            results += [(wide * jnp.expand_dims(weights, columns)).astype(spread.dtype), None]
-        elif ad.is_undefined_primal(weights):
-            results += [None, (wide * rows.astype(jnp.float32)).sum(columns)]
-        else:
-            results += [None, None]
-    return results
+    # In a first derivative one term's rows are unknown, and at most the next term's weights.
+    known = [x for x in data if not ad.is_undefined_primal(x)]
+    if [ad.is_undefined_primal(x) for x in data] in ([True, False], [True, False, False, True]):
+        gradients = dispatch_scaled(call, routes, *cotangents, *known)
+    else:
+        (spread,) = dispatch(call, routes, cotangents, zero_tail=True)
+        gradients = [
+            scaling.scale(spread, weights)
+            if ad.is_undefined_primal(rows)
+            else scaling.dot(spread, rows, call.stage_dims + 1)
+            for rows, weights in terms_of(data, weighted)
+            if ad.is_undefined_primal(rows) or ad.is_undefined_primal(weights)
+        ]
+    return _at_unknowns(operands, gradients)
+
+
+def _at_unknowns(operands: Sequence[Any], gradients: Iterable[Any]) -> list[Any]:
+    each = iter(gradients)
+    return [next(each) if ad.is_undefined_primal(x) else None for x in operands]
+
+
+def _dispatch_scaled_jvp(primals: Any, tangents: Any, *, call: Params) -> Any:
+    """The product rule, on a plain dispatch."""
+    (routes, data), (_, dots) = call.split(primals), call.split(tangents)
+    moving = [not _is_zero(dot) for dot in dots]
+    points, directions = (list(itertools.compress(each, moving)) for each in (data, dots))
+    return jax.jvp(_in_steps(call, routes, data, moving), points, directions)
+
+
+def _dispatch_scaled_transpose(cotangents: Any, *operands: Any, call: Params) -> list[Any]:
+    routes, data = call.split(operands)
+    moving = [ad.is_undefined_primal(x) for x in data]
+    zeros = [ad.instantiate_zeros(ad.Zero(x.aval)) for x in itertools.compress(data, moving)]
+    _, pull_back = jax.vjp(_in_steps(call, routes, data, moving), *zeros)
+    return _at_unknowns(operands, pull_back(list(map(ad.instantiate_zeros, cotangents))))
+
+
+def _in_steps(call: Params, routes: Any, data: Sequence[Any], moving: list[bool]) -> Any:
+    """`dispatch_scaled` from other operations, as a function of the operands that are `moving`."""
+
+    def run(*values: jax.Array) -> list[jax.Array]:
+        each = iter(values)
+        x, *others = (next(each) if moves else x for x, moves in zip(data, moving, strict=True))
+        return scaling.scale_and_dot(*dispatch(call, routes, [x], zero_tail=True), *others)
+
+    return run
 
 
 def _make_linear(primitive: Primitive, transpose: Primitive) -> None:
@@ -191,6 +229,8 @@ def _make_linear(primitive: Primitive, transpose: Primitive) -> None:
 
 ad.primitive_jvps[dispatch_p] = _dispatch_jvp
 ad.primitive_transposes[dispatch_p] = _dispatch_transpose
+ad.primitive_jvps[dispatch_scaled_p] = _dispatch_scaled_jvp
+ad.primitive_transposes[dispatch_scaled_p] = _dispatch_scaled_transpose
 ad.primitive_jvps[dispatch_fp8_p] = _dispatch_fp8_jvp
 ad.primitive_jvps[combine_p] = _combine_jvp
 ad.primitive_transposes[combine_p] = _combine_transpose

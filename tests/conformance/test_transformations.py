@@ -103,6 +103,35 @@ def test_forward_mode_and_second_derivatives(ranks, group, inputs):
     ranks.assert_equal(ranks.run(derivatives, *inputs, dx, dw, cotangent), expected)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(jnp.bfloat16, 8200), (jnp.float16, 11), (jnp.float32, 1152)]
+)
+def test_the_backward_pass_of_combine_for_any_row(ranks, dtype, width):
+    """The first row travels in two pieces. What padding holds reaches no gradient."""
+    options = {"hidden": width, "dtype": dtype, "max_tokens": T}
+    group = ranks.group(num_experts=L * ranks.size, top_k=K, **options)
+    _, ids, weights, _ = ranks.layer_inputs(group, T, K, H)
+    y, x = (ranks.small_integers(T, width, dtype=dtype) for _ in range(2))
+    truth = Routing(ids, L * ranks.size, 15)
+    is_filled = truth.dispatch_weights(np.ones_like(weights)) > 0
+    rows = np.where(is_filled[..., None], truth.dispatch(x), np.array(np.nan, dtype))
+
+    def backward(y, ids, weights, rows):
+        plan = jax_ep.plan(ids, group, capacity=15)
+        _, in_both = jax.vjp(lambda r, w: jax_ep.combine(r, plan, w), rows, weights)
+        _, in_rows = jax.vjp(lambda r: jax_ep.combine(r, plan, weights), rows)
+        _, in_weights = jax.vjp(lambda w: jax_ep.combine(rows, plan, w), weights)
+        again = jax.linear_transpose(in_both, y)((jnp.zeros_like(rows), weights))
+        return in_both(y), (*in_rows(y), *in_weights(y)), again
+
+    scaled = (truth.dispatch(y) * truth.dispatch_weights(weights)[..., None]).astype(dtype)
+    dots = (y.astype(np.float32) * x.astype(np.float32)).sum(-1, keepdims=True) * truth.is_kept
+    gain = (weights * truth.is_kept).sum(-1, keepdims=True)
+    expected = (scaled, dots), (scaled, dots), ((x * gain).astype(dtype),)
+    ranks.assert_equal(ranks.run(backward, y, ids, weights, rows), expected)
+
+
 def test_gradients_through_scan_with_checkpoint(ranks, group):
     x, ids, weights, scales = ranks.layer_inputs(group, T, K, H, rounds=(3,))
     x, cotangent = x[:, 0], x[:, 1]

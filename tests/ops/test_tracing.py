@@ -46,7 +46,8 @@ def test_the_backward_pass_is_one_dispatch_and_one_combine(ranks, group):
     jaxpr = jax.make_jaxpr(ranks.mapped(step))(*ranks.layer_inputs(group, T, K, H))
     assert calls_in(jaxpr) == {
         "plan": 1,
-        "dispatch": 2,
+        "dispatch": 1,
+        "dispatch_scaled": 1,
         "combine": 2,
         "dispatch_weights": 1,
         "collect_weights": 1,
@@ -114,7 +115,7 @@ def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
 
 @pytest.mark.parametrize(
     ("mode", "one_node", "count"),
-    [("throughput", False, 7), ("latency", False, 14), ("latency", True, 7)],
+    [("throughput", False, 8), ("latency", False, 14), ("latency", True, 7)],
 )
 def test_the_handlers_accept_the_types_that_the_back_end_gives(ranks, mode, one_node, count):
     """On a CPU, a handler's first argument, the CUDA stream, must be the only one that it lacks."""
@@ -131,6 +132,8 @@ def test_the_handlers_accept_the_types_that_the_back_end_gives(ranks, mode, one_
         backend.collect_weights(sizes, routes, by_row)
         backend.combine(sizes, routes, rows, by_row)
         backend.combine(sizes, routes, rows, None)
+        if mode == "throughput":
+            backend.dispatch_scaled(sizes, routes, x, by_row, rows)
 
     inputs = [each[0] for each in ranks.layer_inputs(cuda_group(ranks, mode), T, K, H)[:3]]
     equations = jax.make_jaxpr(calls)(*inputs).eqns

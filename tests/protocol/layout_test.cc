@@ -2,6 +2,8 @@
 #include <climits>
 #include <stdexcept>
 
+#include "csrc/protocol/combine_teams.h"
+#include "csrc/protocol/dispatch_teams.h"
 #include "csrc/protocol/limits.h"
 #include "csrc/protocol/packed_row.h"
 #include "tests/expect.h"

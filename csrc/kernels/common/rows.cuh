@@ -119,14 +119,21 @@ __device__ inline void store_row(Stage& stage, const PackedRow& packed, int row)
   for (const Columns& columns : packed) stage.store_row(columns, row);
 }
 
-// Writes the stage's token to each of its rows. `last` is at `index` in `incoming`.
-template <typename Incoming>
-__device__ void scatter_token(Stage& stage, const PackedRow& packed, const Incoming* incoming,
-                              const Incoming& last, int index) {
+// The whole warp calls `visit(row)` for each of a token's rows. `last` is at `index` in `incoming`.
+template <typename Incoming, typename Visit>
+__device__ void for_each_row(const Incoming* incoming, const Incoming& last, int index,
+                             Visit visit) {
   deal(
       incoming, {index + 1 - last.closes, index + 1}, Team{},
       [](const Incoming& entry) { return entry.row >= 0; },
-      [&](const Incoming& entry, int) { store_row(stage, packed, entry.row); });
+      [&](const Incoming& entry, int) { visit(entry.row); });
+}
+
+// Writes the stage's token to each of those rows.
+template <typename Incoming>
+__device__ void scatter_token(Stage& stage, const PackedRow& packed, const Incoming* incoming,
+                              const Incoming& last, int index) {
+  for_each_row(incoming, last, index, [&](int row) { store_row(stage, packed, row); });
   stage.await_loads();
 }
 

@@ -57,6 +57,14 @@ __device__ void prefetch_arguments(const Args& args) {
   if (sum == -1) __nanosleep(0);  // A use, which keeps the loads.
 }
 
+template <typename To, typename From>
+__device__ To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
 template <typename Value>
 __device__ Value of_lane(Value value, int lane) {
   uint32_t words[sizeof(Value) / 4];

@@ -3,6 +3,8 @@
 // it to each row that needs it.
 #include "csrc/kernels/common/rows.cuh"
 #include "csrc/kernels/throughput/network_staging.cuh"
+#include "csrc/kernels/throughput/scaling.cuh"
+#include "csrc/protocol/dispatch_teams.h"
 
 namespace jax_ep::throughput {
 namespace {
@@ -11,6 +13,7 @@ struct DispatchArgs : Args {
   PackedRow packed;
   DispatchTeams teams;
   bool zero_tail;
+  Scaling scaling;
 };
 
 // An item's assignments, shared out among the lanes. The first of each is loaded at once, since a
@@ -68,6 +71,10 @@ class Assignments {
   const Target first_;
 };
 
+__device__ void scale_into(const DispatchArgs& args, const Stage& stage, int row) {
+  store_scaled(stage, args.packed.parts[0], args.scaling, row);
+}
+
 __device__ void export_tokens(const DispatchArgs& args, const NetworkStaging& staging,
                               Progress& progress, Stage& stage, Team team) {
   for_each_in_team({0, args.tokens().size()}, team, [&](int token) {
@@ -97,7 +104,7 @@ __device__ void load_item(const DispatchArgs& args, const NetworkStaging& stagin
   stage.load_slot(staging.arrived(item.step, item.node, item.message_row), args.packed.bytes);
 }
 
-template <bool kNetwork>
+template <bool kNetwork, bool kScales>
 __device__ void send(const DispatchArgs& args, const Channel& channel,
                      const NetworkStaging& staging, Progress& progress, Stage& stage, Team team) {
   const Ring ring = args.teams.ring;
@@ -122,12 +129,15 @@ __device__ void send(const DispatchArgs& args, const Channel& channel,
       stage.await_stores();
     }
     stage.await_loads();
-    next.for_each_row(own, [&](int row) { store_row(stage, args.packed, row); });
+    // A plain store is only queued, so it can run beside the signal's fence. Scaling takes long.
+    if (!kScales) next.for_each_row(own, [&](int row) { store_row(stage, args.packed, row); });
     next.for_each_peer(
         own, [&](int peer) { channel.signal(channel.to(peer).ready[slot], Ring::done(number)); });
+    if (kScales) next.for_each_row(own, [&](int row) { scale_into(args, stage, row); });
   });
 }
 
+template <bool kScales>
 __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage& stage, Team team) {
   const Ring ring = args.teams.ring;
   const auto take_item = [&](const Incoming& last, int index) {
@@ -138,8 +148,10 @@ __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage&
     // After a fault the peer may be gone, and its window with it.
     if (!__all_sync(kAllLanes, channel.ok())) return;
     stage.load_slot(channel.ring(peer) + ring.offset(number), args.packed.bytes);
-    scatter_token(stage, args.packed, args.incoming(), last, index);
+    kScales ? stage.await_loads() : scatter_token(stage, args.packed, args.incoming(), last, index);
     if (this_lane() == 0) channel.credit(channel.to(peer).freed[slot], Ring::done(number));
+    if (kScales)
+      for_each_row(args.incoming(), last, index, [&](int row) { scale_into(args, stage, row); });
   };
   deal(
       args.incoming(), args.spans().incoming, team,
@@ -147,7 +159,7 @@ __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage&
 }
 
 // Warps in order: senders, exporters, receivers, and those that serve the pipes.
-template <bool kNetwork>
+template <bool kNetwork, bool kScales>
 __device__ void play_role(const DispatchArgs& args, const Channel& channel, Progress& progress,
                           const PipeMemory& pipes) {
   __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
@@ -161,17 +173,17 @@ __device__ void play_role(const DispatchArgs& args, const Channel& channel, Prog
 
   Stage stage(stage_memory() + teams.offset_of(warp), loaded[warp], args.handle);
   if (warp < senders.end) {
-    send<kNetwork>(args, channel, staging, progress, stage, {warp, teams.senders});
+    send<kNetwork, kScales>(args, channel, staging, progress, stage, {warp, teams.senders});
   } else if (kNetwork && warp < exporters.end) {
     export_tokens(args, staging, progress, stage, {warp - exporters.begin, teams.exporters});
   } else {
-    receive(args, channel, stage, {warp - exporters.end, teams.receivers});
+    receive<kScales>(args, channel, stage, {warp - exporters.end, teams.receivers});
   }
   progress.begin(Progress::kDone);
 }
 
 // Without the network's code, everything fits in registers.
-template <bool kNetwork>
+template <bool kNetwork, bool kScales>
 __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
     dispatch_kernel(const __grid_constant__ DispatchArgs args) {
   __shared__ Channel::State state;
@@ -181,17 +193,25 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
   progress.reset();
   const Channel channel(args.handle, args.signature, state);
 
+  const bool has_dots = kScales && args.scaling.dots;
   if (kNetwork) NetworkStaging::prepare(channel, pipes);
   if (channel.all_ok()) {
-    play_role<kNetwork>(args, channel, progress, pipes);
+    play_role<kNetwork, kScales>(args, channel, progress, pipes);
     pad(args.packed, args.extents(), channel.shape().local_experts(), args.zero_tail);
+    if (has_dots) pad(args.scaling.dots, args.extents(), channel.shape().local_experts());
     if (kNetwork)
       advance_pipes(args.handle, args.handle.layout.row_pipes, args.schedule().rounds());
   }
-  if (!channel.finish()) poison(args.packed, args.num_rows);
+  if (channel.finish()) return;
+  poison(args.packed, args.num_rows);
+  if (has_dots) poison(args.scaling.dots, args.num_rows);
 }
 
-const bool kListed = list_kernels(dispatch_kernel<false>, dispatch_kernel<true>);
+// By whether there is a network, and whether the rows are scaled.
+constexpr decltype(&dispatch_kernel<false, false>) kKernels[2][2] = {
+    {dispatch_kernel<false, false>, dispatch_kernel<false, true>},
+    {dispatch_kernel<true, false>, dispatch_kernel<true, true>}};
+const bool kListed = list_kernels(kKernels[0][0], kKernels[0][1], kKernels[1][0], kKernels[1][1]);
 
 }  // namespace
 
@@ -200,9 +220,11 @@ cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op) {
   for (const PackedRow& packed : op.packed_rows) {
     if (!packed.fits(slot_limit(shape))) return cudaErrorInvalidValue;
     const DispatchTeams teams = dispatch_teams(shape, packed);
+    const ptrdiff_t column =
+        op.scaling.weights ? packed.parts[0].to - op.packed_rows[0].parts[0].to : 0;
     const DispatchArgs args{Args::of(context, signature_of(Operation::kDispatch, context, packed)),
-                            packed, teams, op.zero_tail};
-    const auto kernel = shape.has_network() ? dispatch_kernel<true> : dispatch_kernel<false>;
+                            packed, teams, op.zero_tail, op.scaling.from_byte(column)};
+    const auto kernel = kKernels[shape.has_network()][op.scaling.weights != nullptr];
     const cudaError_t error =
         launch(context, kernel, teams.warps() * kWarpSize, teams.shared_bytes(), args);
     if (error) return error;

@@ -6,8 +6,8 @@
 
 #include "csrc/kernels/common/stage.cuh"
 #include "csrc/kernels/common/vector_sum.cuh"
+#include "csrc/protocol/combine_teams.h"
 #include "csrc/protocol/sum_order.h"
-#include "csrc/protocol/teams.h"
 
 namespace jax_ep::throughput {
 
