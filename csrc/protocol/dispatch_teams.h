@@ -7,44 +7,38 @@ namespace jax_ep {
 
 struct DispatchTeams {
   Ring ring;         // A multiple of `senders` slots, so that each slot has one sender.
-  int source_bytes;  // The buffer of a sender or exporter. A receiver's is one slot.
+  int source_bytes;  // The buffer of a sender. A receiver's is one slot.
   int senders;
   int receivers;
-  int exporters;  // They copy this rank's tokens into messages for other nodes.
-  int helpers;    // They serve the pipes.
+  int helpers;  // They serve the pipes.
 
-  constexpr int stages() const { return senders + receivers + exporters; }
+  constexpr int stages() const { return senders + receivers; }
   constexpr int warps() const { return stages() + helpers; }
   constexpr int offset_of(int stage) const {
-    const int sources = std::min(stage, senders + exporters);
+    const int sources = std::min(stage, senders);
     return sources * source_bytes + (stage - sources) * ring.slot_bytes;
   }
   constexpr int shared_bytes() const { return offset_of(stages()); }
 };
 
 inline DispatchTeams dispatch_teams(const Shape& shape, const PackedRow& packed) {
-  // In receives. A sender also waits for its store to land and for a fence, and may quantise.
-  constexpr double kSendCost = 1.75, kRelayCost = 2.25, kQuantizeCost = 2.5;
-  const double loads = 1 + (packed.quantized.count > 0 ? kQuantizeCost : 0);
-  const double sends = kSendCost + kRelayCost * expected_relays(shape) + loads - 1;
+  // In receives. A sender also waits for its store to land and for a fence, and may quantise. For
+  // each token that it relays, it writes one of its own into a message.
+  constexpr double kSendCost = 1.75, kRelayCost = 2.5, kQuantizeCost = 2.5;
+  const double sends = kSendCost + kRelayCost * expected_relays(shape) +
+                       (packed.quantized.count > 0 ? kQuantizeCost : 0);
   const double receives = expected_receives(shape);
   const int slot_bytes = round_up(packed.bytes, 128);
   const int slots = std::min(kMaxSlots, shape.dispatch_ring_bytes / slot_bytes);
 
   const int warps = kMaxDispatchWarps - network_warps(shape);
   const int stages = max_stages(shape, packed.stage_bytes(), warps);
-  const int exporters =
-      shape.has_network()
-          ? share_of(stages - 1, loads + expected_relays(shape) / 2, sends + receives)
-          : 0;
-  const int senders = std::min(slots, share_of(stages - exporters, sends, receives));
-  const int room =
-      shape.shared_bytes - kStaticSharedBytes - (senders + exporters) * packed.stage_bytes();
+  const int senders = std::min(slots, share_of(stages, sends, receives));
+  const int room = shape.shared_bytes - kStaticSharedBytes - senders * packed.stage_bytes();
   return {{slots / senders * senders, slot_bytes},
           packed.stage_bytes(),
           senders,
-          std::min(warps - exporters - senders, room / slot_bytes),
-          exporters,
+          std::min(warps - senders, room / slot_bytes),
           network_warps(shape)};
 }
 

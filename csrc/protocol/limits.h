@@ -33,8 +33,9 @@ inline void check_limits(const Shape& shape) {
     return bytes % kLineBytes == 0 && kMinSlotBytes <= bytes && bytes <= kMaxSlotBytes;
   };
   if (std::min(shape.dispatch_ring_bytes, shape.combine_ring_bytes) < kMaxSlotBytes ||
-      !is_slot(shape.row_bytes) || shape.round_tokens < 1 || shape.round_tokens > kMaxRoundTokens) {
-    throw std::invalid_argument("The rings, rows or rounds of this tuning are out of range.");
+      !is_slot(shape.row_bytes) || shape.round_tokens < 1 || shape.round_tokens > kMaxRoundTokens ||
+      shape.pipe_slots < kMinPipeSlots || shape.pipe_slots > kMaxPipeSlots) {
+    throw std::invalid_argument("The rings, rows or pipes of this tuning are out of range.");
   }
 }
 

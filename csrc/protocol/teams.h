@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "csrc/protocol/packed_row.h"
+#include "csrc/protocol/pipes.h"
 #include "csrc/protocol/ring.h"
 #include "csrc/wire/shape.h"
 
@@ -22,9 +23,6 @@ inline constexpr int kPlanBytesPerExpert = 24;   // In the tables of plan's shar
 constexpr int max_stages(const Shape& shape, int slot_bytes, int warps) {
   return std::min(warps, (shape.shared_bytes - kStaticSharedBytes) / slot_bytes);
 }
-
-// The warps that serve a channel's pipes. The last kind is a team.
-enum PipeWarp { kRoomWatcher, kMessageWatcher, kAcknowledger, kFirstPoster };
 
 constexpr int posters(const Shape& shape) { return shape.num_nodes() > 4 ? 2 : 1; }
 

@@ -20,11 +20,11 @@ struct alignas(16) Incoming {
 
 // A token that a rank offers to its node: its own, or one from another node.
 struct alignas(16) Item {
-  int32_t token;  // Counted from the channel's first, on the token's own rank.
+  int32_t token;  // Of the rank's own: counted from the channel's first.
   int32_t step;
-  int32_t visit;  // How many tokens came down its pipe before it.
+  int32_t visit;  // Of another node's: how many tokens cross its pipe before it,
   int16_t node;
-  int16_t message_row;  // In its message.
+  int16_t pipe_row;  // and its `PipeRow`.
 };
 
 // What an assignment adds to its item's sum in combine.
@@ -42,8 +42,8 @@ struct alignas(16) Outgoing {
   int32_t ticket;  // On the first of an item's assignments to each other rank; else -1.
   int8_t rank;     // Its local rank, or -1.
   uint8_t position;
-  int16_t node;         // Where an assignment of this rank's own goes, if to another node; else -1.
-  int16_t message_row;  // The token's row in its message from there.
+  int16_t node;      // Where an assignment of this rank's own goes, if to another node; else -1.
+  int16_t pipe_row;  // The token's `PipeRow` in the pipe to there.
   Term term;
   uint8_t steps;  // A mask of `SumStep`.
 };

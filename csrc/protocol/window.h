@@ -61,9 +61,10 @@ struct NodeLayout {
 struct PipeLayout {
   int slots;
   size_t slot_bytes;
-  Region<uint64_t> rounds_done;  // [channel][1]
-  Region<Flags> flags;           // [channel][other node, slot]
-  Region<std::byte> staging;     // [channel][other node, slot, byte]
+  Region<uint64_t> calls_done;  // [channel][1]
+  Region<Flags> flags;          // [channel][other node, slot]
+  Region<SlotUses> uses;        // [channel][other node, slot]
+  Region<std::byte> staging;    // [channel][other node, slot, byte]
   Region<std::byte> receive_buffer;
 };
 
@@ -118,7 +119,7 @@ class WindowBuilder {
     if (shape_.throughput_tokens > 0) {
       const int tokens = shape_.tokens_per_channel(shape_.throughput_tokens);
       layout.node = node(tokens);
-      layout.row_pipes = pipes(kRowPipeSlots, size_t(shape_.round_tokens) * shape_.row_bytes);
+      layout.row_pipes = pipes(shape_.pipe_slots, size_t(shape_.round_tokens) * shape_.row_bytes);
       layout.control_pipes = pipes(kControlPipeSlots, PlanMessage(shape_, tokens).choices.end());
     }
     if (const size_t tokens = shape_.latency_tokens) {
@@ -168,6 +169,7 @@ class WindowBuilder {
             slot_bytes,
             add<uint64_t>(channels(), 1),
             add<Flags>(channels(), mailboxes),
+            add<SlotUses>(channels(), mailboxes),
             add<std::byte>(channels(), mailboxes * slot_bytes),
             add<std::byte>(channels(), mailboxes * slot_bytes)};
   }

@@ -78,11 +78,11 @@ void bind_symmetric_heap(nb::module_& m) {
 
 void bind_shape(nb::module_& m) {
   nb::class_<Shape>(m, "Shape")
-      .def(nb::init<int, int, int, int, int, int, int, int, int, int, int, int, int, bool>(),
+      .def(nb::init<int, int, int, int, int, int, int, int, int, int, int, int, int, int, bool>(),
            "num_ranks"_a, "ranks_per_node"_a, "num_experts"_a, "top_k"_a, "num_channels"_a,
            "shared_bytes"_a, "row_bytes"_a, "throughput_tokens"_a, "dispatch_ring_bytes"_a,
-           "combine_ring_bytes"_a, "round_tokens"_a, "latency_tokens"_a, "latency_blocks"_a,
-           "has_halves"_a)
+           "combine_ring_bytes"_a, "round_tokens"_a, "pipe_slots"_a, "latency_tokens"_a,
+           "latency_blocks"_a, "has_halves"_a)
       .def("check_limits", check_limits)
       .def_prop_ro("has_network", &Shape::has_network)
       .def_ro("latency_tokens", &Shape::latency_tokens)

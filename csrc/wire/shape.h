@@ -74,7 +74,8 @@ struct Shape {
   int throughput_tokens;  // The most in one call. 0 if the group does not use the mode.
   int dispatch_ring_bytes;
   int combine_ring_bytes;
-  int round_tokens;  // A channel's tokens that share one message to another node.
+  int round_tokens;  // The tokens in a round, and the rows in a full message to another node.
+  int pipe_slots;    // The messages that a channel may have under way to one node.
 
   int latency_tokens;
   int latency_blocks;  // As num_channels, but they have no fixed partners.

@@ -16,7 +16,8 @@ inline constexpr int kScaleBlock = 128;  // FP8 values that share a scale.
 // Each run of this many of an expert's columns adds a term to the gradient of a router's weight.
 inline constexpr int kColumnsPerTerm = 128;
 
-inline constexpr int kRowPipeSlots = 8;
+inline constexpr int kMinPipeSlots = 4;  // Of a pipe of rows. Fewer would leave its link idle.
+inline constexpr int kMaxPipeSlots = 32;
 inline constexpr int kMaxRoundTokens = 32;  // RoundTokens has a bit for each.
 
 // Buffer sets, where calls have halves. Send halves can hold all but one.

@@ -17,7 +17,7 @@ MAX_PARTS = _VALUES["kMaxParts"]
 SCALE_BLOCK = _VALUES["kScaleBlock"]
 COLUMNS_PER_TERM = _VALUES["kColumnsPerTerm"]
 
-ROW_PIPE_SLOTS = _VALUES["kRowPipeSlots"]
+MIN_PIPE_SLOTS = _VALUES["kMinPipeSlots"]
 MAX_ROUND_TOKENS = _VALUES["kMaxRoundTokens"]
 ROW_SETS = _VALUES["kRowSets"]
 CONTROL_SETS = _VALUES["kControlSets"]

@@ -12,7 +12,7 @@ from jax_ep._core.constants import (
     LINE_BYTES,
     MAX_ROUND_TOKENS,
     MAX_SLOT_BYTES,
-    ROW_PIPE_SLOTS,
+    MIN_PIPE_SLOTS,
 )
 
 
@@ -34,6 +34,7 @@ class Buffers(NamedTuple):
     dispatch_ring_bytes: int
     combine_ring_bytes: int
     round_tokens: int
+    pipe_slots: int
     latency_tokens: int
 
 
@@ -42,8 +43,9 @@ class Tuning:
     # docs/performance.md derives these three from a link's rate and delay. Each is for one SM.
     dispatch_ring_bytes: int = 80 * 1024  # Across nodes a rank also relays, and has twice this.
     combine_ring_bytes: int = 224 * 1024
-    message_bytes: int = 168 * 1024  # Unless the pipes would then outgrow their budget.
-    pipe_budget_bytes: int = 350_000_000
+    message_bytes: int = 112 * 1024
+    pipe_slots: int = 8  # The messages that one SM may have under way to one node.
+    pipe_budget_bytes: int = 400_000_000  # Beyond it pipes lose slots, and then messages shrink.
     # Up to here, mode="auto" takes the latency mode. Its buffers grow with this times the ranks.
     auto_latency_tokens: int = 128
     # A latency call with no halves writes all its sums before it reads any. Once those of a GPU's
@@ -76,16 +78,17 @@ class Tuning:
     ) -> Buffers:
         row, max_tokens = _row_bytes(config), config.max_tokens
         latency = self.latency_tokens(config, nodes=nodes, ranks_per_gpu=ranks_per_gpu)
-        messages = 2 * ROW_PIPE_SLOTS * channels * max(nodes - 1, 1)  # Leaving and arriving.
-        message = min(self.message_bytes, self.pipe_budget_bytes // messages)
+        pipes = 2 * channels * max(nodes - 1, 1)  # Leaving and arriving.
+        pipe_rows = self.pipe_budget_bytes // (pipes * row)
+        message_rows = min(self.message_bytes // row, pipe_rows // MIN_PIPE_SLOTS)
+        message_rows = _clamp(message_rows, 1, min(MAX_ROUND_TOKENS, -(-max_tokens // channels)))
         return Buffers(
             row_bytes=row,
             throughput_tokens=max_tokens if max_tokens > latency else 0,
             dispatch_ring_bytes=self.dispatch_ring_bytes * min(nodes, 2),
             combine_ring_bytes=self.combine_ring_bytes,
-            round_tokens=_clamp(
-                message // row, 1, min(MAX_ROUND_TOKENS, -(-max_tokens // channels))
-            ),
+            round_tokens=message_rows,
+            pipe_slots=_clamp(pipe_rows // message_rows, MIN_PIPE_SLOTS, self.pipe_slots),
             latency_tokens=latency,
         )
 

@@ -10,6 +10,7 @@ from harness import Setup, layer
 from oracle import DenseLayer
 
 import jax_ep
+from jax_ep._core.constants import MIN_PIPE_SLOTS
 from jax_ep._runtime import tuning
 from jax_ep._tools.bench import routing
 from jax_ep._tools.traffic import demand
@@ -92,6 +93,29 @@ def test_traffic_is_exact_for_split_rows_idle_channels_and_unused_ids(ranks):
     case = Case(2, 1, tokens=5, hidden=9004, experts=6, top_k=3, num_sms=4)
     ids = ranks.random.integers(-1, 6, (2, 5, 3), np.int32)
     check_traffic(ranks, case, ids, capacity=30)
+
+
+def uneven_ids(ranks, tokens):
+    """Most tokens go to rank 0. The rare others keep a message open while that pipe goes round."""
+    ids = ranks.random.integers(0, 8, (8, tokens, 2), np.int32)
+    return np.where(ranks.random.random(ids.shape) < 0.1, ids, 0)
+
+
+@pytest.mark.ranks(8, setups=[Setup("throughput", 1)])
+def test_traffic_is_exact_for_full_sparse_and_empty_pipes(ranks):
+    case = Case(8, 1, tokens=200, hidden=512, experts=8, top_k=2, num_sms=2)
+    ids = uneven_ids(ranks, 200)
+    ids[5] = -1
+    with tuning.override(message_bytes=3 * 1024, pipe_slots=MIN_PIPE_SLOTS):
+        check_traffic(ranks, case, ids, capacity=3200)
+
+
+@pytest.mark.ranks(8, setups=[Setup("throughput", size, hostile=True) for size in (1, 2)])
+def test_the_shortest_pipes_carry_any_routing(ranks):
+    with tuning.override(pipe_slots=MIN_PIPE_SLOTS):
+        group = ranks.group(num_experts=8, top_k=2, hidden=64, max_tokens=200, num_sms=2)
+    ids = [uneven_ids(ranks, 200) for _ in range(3)]
+    ranks.check_round_trip(group, [*ids, 0 * ids[0], ranks.expert_ids(200, 2, experts=8)], 64, 3200)
 
 
 @pytest.mark.ranks(2, setups=[Setup(mode, 1, hostile=True) for mode in MODES])

@@ -168,6 +168,7 @@ class World {
                       .dispatch_ring_bytes = 2 * kMaxSlotBytes,
                       .combine_ring_bytes = 2 * kMaxSlotBytes,
                       .round_tokens = 3,
+                      .pipe_slots = test.nodes % 4 == 0 ? kMinPipeSlots : 7,
                       .latency_tokens = test.latency() ? test.tokens : 0,
                       .latency_blocks = test.latency_blocks,
                       .has_halves = test.kernels == Kernels::kLatencyInHalves};

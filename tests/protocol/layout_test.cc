@@ -15,8 +15,8 @@ constexpr int kHopperShared = 227 * 1024, kAdaShared = 99 * 1024;
 
 Shape make_shape(int ranks, int experts, int top_k, int tokens, int shared = kHopperShared,
                  int nodes = 1) {
-  return {ranks,  ranks / nodes, experts,    top_k, 16, shared, 14336,
-          tokens, 8 * 14336,     16 * 14336, 8,     0,  16,     true};
+  return {ranks,     ranks / nodes, experts, top_k, 16, shared, 14336, tokens,
+          8 * 14336, 16 * 14336,    8,       8,     0,  16,     true};
 }
 
 void stamps_rise_across_every_wrap() {
@@ -100,7 +100,6 @@ void teams_fit_the_block_for_every_row(const Shape& shape) {
       EXPECT(fits(teams, shape.dispatch_ring_bytes) && teams.receivers > 0);
       EXPECT(teams.warps() <= kMaxDispatchWarps);
       EXPECT(teams.senders > 0 && teams.ring.num_slots % teams.senders == 0);
-      EXPECT((teams.exporters > 0) == shape.has_network());
     }
     const CombineTeams teams = combine_teams(shape, {.bytes = bytes});
     EXPECT(fits(teams, shape.combine_ring_bytes) && teams.fold_stages > 0);

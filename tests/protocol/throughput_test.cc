@@ -1,8 +1,10 @@
 // One channel of dispatch and combine, with the warps' roles of csrc/kernels/throughput.
-#include <bit>
 #include <climits>
+#include <deque>
 #include <map>
+#include <ranges>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "csrc/protocol/pipes.h"
@@ -14,110 +16,198 @@
 namespace jax_ep::model {
 namespace {
 
-constexpr int kTopK = 4, kRoundTokens = 2, kStages = 2;
+constexpr int kTopK = 4, kStages = 2;
 constexpr Ring kRing{2 * kStages, 1};
 
 struct Item {
-  Schedule::Entry entry;
+  int node;
+  int token;  // On its own rank.
+  int step;
+  int pipe_row;
   std::vector<int> peers;  // The other ranks of the node that want it.
   int first_ticket;
 };
 
 struct Incoming {
   int relay;
-  int turn;
+  int item;
   int ticket;
 };
 
+using Chosen = std::vector<std::vector<std::set<int>>>;  // [rank][token]: ranks.
+
 // What plan would work out.
 struct Routing {
-  int tokens;
-  std::vector<std::vector<std::set<int>>> chosen;  // [rank][token]
-  std::vector<std::vector<Item>> items;            // [rank]
-  std::vector<std::vector<Incoming>> incoming;     // [rank]
+  const Shape& shape;
+  const Chosen chosen;
+  const int tokens = chosen[0].size();
+  const Schedule schedule{shape, tokens};
+  // Each has an entry for each rank.
+  std::vector<std::vector<RoundTokens>> leaving{chosen.size()}, arriving{chosen.size()};
+  std::vector<std::vector<Item>> items{chosen.size()};
+  std::vector<std::vector<Incoming>> incoming{chosen.size()};
+
+  Routing(const Shape& shape, Chosen chosen) : shape(shape), chosen(std::move(chosen)) {
+    find_visits();
+    list_items();
+  }
+
+  int node_of(int rank) const { return rank / shape.ranks_per_node; }
+  int relay_of(int rank, int node) const {
+    return node * shape.ranks_per_node + rank % shape.ranks_per_node;
+  }
+  Visits own(int rank) const { return {shape, schedule.rounds(), leaving[rank].data()}; }
+  Visits relayed(int rank) const { return {shape, schedule.rounds(), arriving[rank].data()}; }
+
+  std::set<int> other_nodes(int rank, int token) const {
+    std::set<int> nodes;
+    for (const int each : chosen[rank][token]) nodes.insert(node_of(each));
+    nodes.erase(node_of(rank));
+    return nodes;
+  }
+
+ private:
+  std::map<std::pair<int, int>, std::vector<int>> crossing_;  // [source, node]: tokens.
+
+  void find_visits() {
+    const int nodes = shape.num_nodes();
+    for (auto& each : arriving) each.resize(schedule.rounds() * nodes);
+    for (int rank = 0; rank < shape.num_ranks; ++rank) {
+      for (int round = 0; round < schedule.rounds(); ++round) {
+        for (int node = 0; node < nodes; ++node)
+          leaving[rank].push_back({0, int(crossing_[{rank, node}].size())});
+        for (int bit = 0, token = round * shape.round_tokens;
+             bit < shape.round_tokens && token < tokens; ++bit, ++token) {
+          for (const int node : other_nodes(rank, token)) {
+            leaving[rank][round * nodes + node].tokens |= 1u << bit;
+            crossing_[{rank, node}].push_back(token);
+          }
+        }
+        for (int node = 0; node < nodes; ++node) {
+          arriving[relay_of(rank, node)][round * nodes + node_of(rank)] =
+              leaving[rank][round * nodes + node];
+        }
+      }
+    }
+  }
+
+  // Its token is outside the call if the entry holds none.
+  Item item_at(int index, int relay) {
+    if (!shape.has_network()) return {0, index};
+    const Schedule::Entry entry = schedule.entry(index, node_of(relay));
+    if (entry.node == node_of(relay))
+      return {entry.node, entry.round * shape.round_tokens + entry.row, entry.step};
+    const int visit = relayed(relay).of_entry(entry);
+    if (visit == Visits::kNone) return {entry.node, -1};
+    return {entry.node, crossing_[{relay_of(relay, entry.node), node_of(relay)}].at(visit),
+            entry.step, relayed(relay).pipe_row(visit, entry.node)};
+  }
+
+  void list_items() {
+    std::vector<int> tickets(shape.num_ranks);
+    for (int index = 0; index < schedule.size(); ++index) {
+      for (int relay = 0; relay < shape.num_ranks; ++relay) {
+        Item item = item_at(index, relay);
+        if (item.token < 0 || item.token >= tokens) continue;
+        item.first_ticket = tickets[relay];
+        for (const int rank : chosen[relay_of(relay, item.node)][item.token]) {
+          if (rank == relay || node_of(rank) != node_of(relay)) continue;
+          item.peers.push_back(rank);
+          incoming[rank].push_back({relay, int(items[relay].size()), tickets[relay]++});
+        }
+        items[relay].push_back(item);
+      }
+    }
+    size_t all = size_t(shape.num_ranks) * tokens;
+    for (const auto& [pipe, visits] : crossing_) all += visits.size();
+    for (const auto& each : items) all -= each.size();
+    EXPECT(all == 0);
+  }
 };
+
+// What has been put on the network: messages of rows, and their releases.
+struct Sent {
+  int messages = 0;
+  int rows = 0;
+};
+
+struct CountingTransport : Transport {
+  Sent& sent;
+
+  void put(int peer, const Put& request, Flag& theirs, Flag& ours, uint64_t stamp) const {
+    ++sent.messages, sent.rows += request.bytes / sizeof(uint64_t);
+    Transport::put(peer, request, theirs, ours, stamp);
+  }
+};
+
+constexpr Shape cluster_of(int ranks, int per_node, int round_tokens, int pipe_slots) {
+  return {.num_ranks = ranks,
+          .ranks_per_node = per_node,
+          .round_tokens = round_tokens,
+          .pipe_slots = pipe_slots};
+}
 
 class Cluster {
  public:
-  Cluster(int ranks, int per_node, Bug bug, unsigned seed)
-      : shape_{.num_ranks = ranks, .ranks_per_node = per_node, .round_tokens = kRoundTokens},
-        mailboxes_((shape_.num_nodes() - 1) * kRowPipeSlots),
-        machine_(ranks, mailboxes_ * (sizeof(Flags) + 2 * kSlotBytes), bug, seed),
+  Cluster(const Shape& shape, Bug bug, unsigned seed)
+      : shape_(shape),
+        mailboxes_((shape.num_nodes() - 1) * shape.pipe_slots),
+        slot_bytes_(shape.round_tokens * sizeof(uint64_t)),
+        machine_(shape.num_ranks, mailboxes_ * (sizeof(Flags) + 2 * slot_bytes_), bug, seed),
         random_(seed),
-        states_(ranks) {}
+        states_(shape.num_ranks, {std::vector<SlotUses>(mailboxes_)}) {}
 
+  // Any calls, on any routings.
   Outcome run(int calls, int max_tokens, int batch = kRing.num_slots) {
-    for (int call = 0; call < calls; ++call) routings_.push_back(draw(1 + random_() % max_tokens));
-    const unsigned combines = random_();
+    std::vector<Chosen> chosen;
+    for (int call = 0; call < calls; ++call) chosen.push_back(draw(1 + random_() % max_tokens));
+    return run(chosen, random_(), batch);
+  }
+
+  // `combines` has a bit for each call.
+  Outcome run(const std::vector<Chosen>& chosen, unsigned combines, int batch = kRing.num_slots) {
+    for (const Chosen& each : chosen) routings_.emplace_back(shape_, each);
     for (int rank = 0; rank < shape_.num_ranks; ++rank) {
       machine_.spawn(rank, [=, this] {
-        for (int call = 0; call < calls; ++call)
+        for (int call = 0; call < std::ssize(routings_); ++call)
           Kernel{*this, rank, call, bool(combines >> call & 1), batch}.run();
       });
     }
     return machine_.run();
   }
 
- private:
-  static constexpr size_t kSlotBytes = kRoundTokens * sizeof(uint64_t);
+  // Even ranks dispatch, while odd ones combine.
+  Outcome run_different_calls(const Chosen& chosen) {
+    routings_.emplace_back(shape_, chosen);
+    for (int rank = 0; rank < shape_.num_ranks; ++rank)
+      machine_.spawn(rank, [=, this] { Kernel{*this, rank, 0, rank % 2 != 0, 1}.run(); });
+    return machine_.run();
+  }
 
+  Sent sent() const { return sent_; }
+
+ private:
   struct State {
-    uint64_t rounds_done = 0;
+    std::vector<SlotUses> uses;
     uint64_t ring[kRing.num_slots];
     std::map<int, Signals> from;
   };
 
-  int node_of(int rank) const { return rank / shape_.ranks_per_node; }
-  int relay_of(int rank, int node) const {
-    return node * shape_.ranks_per_node + rank % shape_.ranks_per_node;
-  }
-
-  bool visits(const Routing& routing, int source, int token, int node) const {
-    return token < routing.tokens &&
-           std::ranges::any_of(
-               routing.chosen[source][token], [&](int rank) { return node_of(rank) == node; });
-  }
-
-  // How many of a round's tokens before `token` go to `node`.
-  int before(const Routing& routing, int source, int round, int token, int node) const {
-    int count = 0;
-    for (int each = round * kRoundTokens; each < token; ++each)
-      count += visits(routing, source, each, node);
-    return count;
-  }
-
-  // Each rank is idle, sends everything to a few ranks, or sends anywhere.
-  Routing draw(int tokens) {
+  // A rank is idle, sends everything to a few ranks, or sends anywhere. Or it fills one pipe, while
+  // its rare tokens for the others keep their messages open.
+  Chosen draw(int tokens) {
     const int ranks = shape_.num_ranks;
-    Routing routing{tokens, {size_t(ranks), std::vector<std::set<int>>(tokens)}};
-    for (auto& own : routing.chosen) {
+    Chosen chosen{size_t(ranks), std::vector<std::set<int>>(tokens)};
+    for (auto& own : chosen) {
       const int reach = std::array{0, std::min(ranks, 3), ranks, ranks}[random_() % 4];
+      const int favourite = random_() % 3 == 0 ? random_() % ranks : -1;
       for (auto& token : own) {
+        if (favourite >= 0) token.insert(favourite);
+        if (favourite >= 0 && random_() % 16 != 0) continue;
         for (int k = 0; k < kTopK && reach > 0; ++k) token.insert(random_() % reach);
       }
     }
-    routing.items.resize(ranks);
-    routing.incoming.resize(ranks);
-    std::vector<int> tickets(ranks);
-    const Schedule schedule(shape_, tokens);
-    for (int index = 0; index < schedule.size(); ++index) {
-      for (int relay = 0; relay < ranks; ++relay) {
-        const Schedule::Entry entry = schedule.entry(index, node_of(relay));
-        const int source = relay_of(relay, entry.node);
-        if (!entry.exists ||
-            (source != relay && !visits(routing, source, entry.token, node_of(relay))))
-          continue;
-        Item item{entry, {}, tickets[relay]};
-        for (const int rank : routing.chosen[source][entry.token]) {
-          if (rank == relay || node_of(rank) != node_of(relay)) continue;
-          item.peers.push_back(rank);
-          routing.incoming[rank].push_back(
-              {relay, int(routing.items[relay].size()), tickets[relay]++});
-        }
-        routing.items[relay].push_back(item);
-      }
-    }
-    return routing;
+    return chosen;
   }
 
   struct Kernel {
@@ -128,22 +218,26 @@ class Cluster {
     const int batch;
 
     Machine& machine = cluster.machine_;
+    const Shape& shape = cluster.shape_;
     const Routing& routing = cluster.routings_[call];
     const std::vector<Item>& items = routing.items[rank];
-    const int node = cluster.node_of(rank);
-    const int rounds = Schedule(cluster.shape_, routing.tokens).rounds();
-    const Transport transport{
-        machine, rank, sign(combines ? Operation::kCombine : Operation::kDispatch, 1, {call})};
+    const int node = routing.node_of(rank);
+    const Order order = combines ? Order::kForwards : Order::kBackwards;
+    const CountingTransport transport{
+        {machine, rank, sign(combines ? Operation::kCombine : Operation::kDispatch, 1, {call})},
+        cluster.sent_};
     std::byte* const staging = machine.window(rank) + cluster.mailboxes_ * sizeof(Flags);
     const PipeMemory memory{reinterpret_cast<Flags*>(machine.window(rank)),
+                            cluster.states_[rank].uses.data(),
                             staging,
-                            staging + cluster.mailboxes_ * kSlotBytes,
-                            std::countr_zero(unsigned{kRowPipeSlots}),
-                            kSlotBytes,
-                            cluster.states_[rank].rounds_done};
-    const Pipes<Transport> pipes{transport, cluster.shape_, rank, node, memory};
-    int written[kStages] = {}, read[kStages] = {};  // The step that each stage has begun.
-    int with_room = 0, arrived = 0;                 // Rounds.
+                            staging + cluster.mailboxes_ * cluster.slot_bytes_,
+                            cluster.slot_bytes_,
+                            shape.pipe_slots,
+                            PipeMemory::first_slot_after(call, shape.pipe_slots)};
+    const Pipes<CountingTransport> pipes{transport, shape, rank, node, memory};
+    // The time that each stage, and each watcher, has begun.
+    std::vector<int> begun = std::vector(kStages, 0);
+    std::vector<int> watched = std::vector(kFirstPoster + 1, 0);
 
     // The call's number starts just below a wrap of the stamps' upper bits.
     uint64_t stamped(int count) const { return stamp((uint64_t{1} << 39) - 2 + call, count); }
@@ -159,68 +253,63 @@ class Cluster {
     void wait(uint64_t& word, int count) {
       machine.await([&word, wanted = stamped(count)] { return reached(word, wanted); });
     }
-    void await_more(const int& rounds, int round) {
-      machine.await([&rounds, round] { return rounds > round; });
+    void await_past(std::span<const int> times, int time) {
+      machine.await([=] { return std::ranges::min(times) > time; });
     }
+    void await_watcher(PipeWarp watcher, int time) { await_past({&watched[watcher], 1}, time); }
     uint64_t& slot(int owner, int turn) { return cluster.states_[owner].ring[kRing.slot(turn)]; }
     uint64_t tag_of(int relay, const Item& item) {
-      return tag(call, cluster.relay_of(relay, item.entry.node), item.entry.token);
+      return tag(call, routing.relay_of(relay, item.node), item.token);
     }
 
-    // `source` and `visited` say which pipe's tokens these are: they go out in dispatch, and back
-    // in combine.
-    uint64_t& row_in(std::byte* message, int source, int token, int visited) {
-      return rows_at(
-          message)[cluster.before(routing, source, token / kRoundTokens, token, visited)];
+    void write(int step, int other, int pipe_row, uint64_t row) {
+      await_watcher(kRoomWatcher, time_of(step, order));
+      *rows_at(pipes.send_buffer(other, PipeRow::place(pipe_row, order), sizeof(row))) = row;
     }
-    void write(int other, int source, int token, int visited) {
-      await_more(with_room, token / kRoundTokens);
-      row_in(pipes.send_buffer(token / kRoundTokens, other), source, token, visited) =
-          tag(call, source, token);
-    }
-    void check(int other, int source, int token, int visited) {
-      await_more(arrived, token / kRoundTokens);
-      machine.expect_data(row_in(pipes.receive_buffer(token / kRoundTokens, other), source, token,
-                                 visited) == tag(call, source, token));
-    }
-    template <typename Visit>
-    void for_each_other_node(int token, Visit visit) {
-      std::set<int> others;
-      for (const int each : routing.chosen[rank][token]) others.insert(cluster.node_of(each));
-      others.erase(node);
-      std::ranges::for_each(others, visit);
+    void check(int step, int other, int pipe_row, uint64_t row) {
+      await_watcher(kMessageWatcher, time_of(step, order));
+      machine.expect_data(*rows_at(pipes.receive_buffer(other, PipeRow::place(pipe_row, order),
+                                                        sizeof(row))) == row);
     }
 
-    void export_tokens(int stage) {
-      for (int token = stage; token < routing.tokens; token += kStages) {
-        written[stage] = token / kRoundTokens;
-        for_each_other_node(token, [&](int other) { write(other, rank, token, other); });
-      }
-      written[stage] = INT_MAX;
+    // Calls `use(node, pipe_row)` for each other node that an item of the rank's own goes to.
+    template <typename Use>
+    void for_each_visit(const Item& item, Use use) {
+      if (item.node != node) return;
+      const Visits visits = routing.own(rank);
+      for (const int other : routing.other_nodes(rank, item.token))
+        use(other, visits.pipe_row(visits.of_token(item.token, other), other));
     }
+
+    // Dispatch takes the items from the last to the first.
+    int turn_of(int item) const { return routing.tokens * shape.num_nodes() - 1 - item; }
 
     void send(int stage) {
-      for (int turn = stage; turn < std::ssize(items); turn += kStages) {
-        const auto [source_node, token, step, exists] = items[turn].entry;
-        read[stage] = step;
-        if (source_node != node)
-          check(source_node, cluster.relay_of(rank, source_node), token, node);
-        if (const int previous = kRing.predecessor(turn); previous >= 0) {
+      for (int index = std::ssize(items) - 1 - stage; index >= 0; index -= kStages) {
+        const Item& item = items[index];
+        const int turn = turn_of(index), previous = index + kRing.num_slots;
+        begun[stage] = time_of(item.step, order);
+        if (item.node != node) check(item.step, item.node, item.pipe_row, tag_of(rank, item));
+        for_each_visit(item, [&](int other, int pipe_row) {
+          write(item.step, other, pipe_row, tag_of(rank, item));
+        });
+        if (previous < std::ssize(items)) {
           for (const int peer : items[previous].peers)
-            wait(from(peer).freed[kRing.slot(turn)], Ring::done(previous));
+            wait(from(peer).freed[kRing.slot(turn)], Ring::done(kRing.predecessor(turn)));
         }
-        slot(rank, turn) = tag_of(rank, items[turn]);
-        for (const int peer : items[turn].peers)
+        slot(rank, turn) = tag_of(rank, item);
+        for (const int peer : item.peers)
           to(peer).ready[kRing.slot(turn)] = stamped(Ring::done(turn));
       }
-      read[stage] = INT_MAX;
+      begun[stage] = INT_MAX;
     }
 
     // One receiver alone is the likeliest to be stuck.
     void receive() {
-      for (const auto [relay, turn, ticket] : routing.incoming[rank]) {
+      for (const auto [relay, item, ticket] : routing.incoming[rank] | std::views::reverse) {
+        const int turn = turn_of(item);
         wait(from(relay).ready[kRing.slot(turn)], Ring::done(turn));
-        machine.expect_data(slot(relay, turn) == tag_of(relay, routing.items[relay][turn]));
+        machine.expect_data(slot(relay, turn) == tag_of(relay, routing.items[relay][item]));
         to(relay).freed[kRing.slot(turn)] = stamped(Ring::done(turn));
       }
     }
@@ -241,7 +330,7 @@ class Cluster {
       return previous < 0 || reached(from(sum.relay).consumed, stamped(Ring::done(previous)));
     }
     bool push(const Incoming& sum) {
-      slot(sum.relay, sum.ticket) = tag_of(sum.relay, routing.items[sum.relay][sum.turn]) + rank;
+      slot(sum.relay, sum.ticket) = tag_of(sum.relay, routing.items[sum.relay][sum.item]) + rank;
       to(sum.relay).ready[kRing.slot(sum.ticket)] = stamped(Ring::done(sum.ticket));
       return true;
     }
@@ -249,11 +338,11 @@ class Cluster {
     // Credit and finished sums wait until the whole batch is in. A batch ends with its step.
     void sum() {
       int terms = 0, consumed = 0;
-      std::vector<Schedule::Entry> homebound;
+      std::vector<Item> homebound;
       const auto end_batch = [&] {
         for_each_peer([&](int each) { to(each).consumed = stamped(consumed); });
         for (const auto& each : std::exchange(homebound, {}))
-          write(each.node, cluster.relay_of(rank, each.node), each.token, node);
+          write(each.step, each.node, each.pipe_row, tag_of(rank, each));
         terms = 0;
       };
       const auto add_term = [&] {
@@ -261,54 +350,56 @@ class Cluster {
         ++terms;
       };
       const auto begin = [&](int step) {
-        if (step != read[0]) end_batch();
-        std::ranges::fill(written, step), std::ranges::fill(read, step);
+        if (step != begun[0]) end_batch();
+        std::ranges::fill(begun, step);
       };
       for (const Item& item : items) {
-        begin(item.entry.step);
+        begin(item.step);
         for (int ticket = item.first_ticket; const int peer : item.peers) {
           add_term();
           wait(from(peer).ready[kRing.slot(ticket)], Ring::done(ticket));
           machine.expect_data(slot(rank, ticket) == tag_of(rank, item) + peer);
           consumed = Ring::done(ticket++);
         }
-        if (item.entry.node != node) {
-          homebound.push_back(item.entry);
-          continue;
-        }
-        for_each_other_node(item.entry.token, [&](int other) {
+        if (item.node != node) homebound.push_back(item);
+        for_each_visit(item, [&](int other, int pipe_row) {
           add_term();
-          check(other, rank, item.entry.token, other);
+          check(item.step, other, pipe_row, tag_of(rank, item));
         });
       }
       begin(INT_MAX);
     }
 
-    void await_past(const int* steps, int step) {
-      machine.await([=] { return *std::min_element(steps, steps + kStages) > step; });
-    }
+    // As Pipes::serve() needs it.
+    struct ServingWarp {
+      Kernel& kernel;
+      PipeWarp job;
 
-    void post(Team team) {
-      pipes.send_rows(rounds, team, [&](int round, int other) {
-        await_more(with_room, round);
-        await_past(written, round);
-        const int source = combines ? cluster.relay_of(rank, other) : rank;
-        return sizeof(uint64_t) * cluster.before(routing, source, round, (round + 1) * kRoundTokens,
-                                                 combines ? node : other);
-      });
-    }
+      template <typename Visit>
+      void deal(const MessageList& messages, Team team, Visit visit) const {
+        for (int index = 0, dealt = 0; index < messages.size(); ++index) {
+          const PipeMessage message = messages[index];
+          if (message.exists && dealt++ % team.size == team.member) visit(message);
+        }
+      }
+      void begin(int time) const { kernel.watched[job] = time; }
+      void await_watcher(PipeWarp watcher, int time) const { kernel.await_watcher(watcher, time); }
+      void await_stages(int time) const { kernel.await_past(kernel.begun, time); }
+    };
 
-    void acknowledge() {
-      pipes.acknowledge_rows(rounds, [&](int round) {
-        await_more(arrived, round);
-        await_past(read, round + (combines ? Schedule::kLag : 0));
-      });
+    void serve(PipeWarp job, Team team) {
+      const ServingWarp warp{*this, job};
+      pipes.serve(
+          job, team,
+          {routing.schedule, routing.own(rank), routing.relayed(rank), order, sizeof(uint64_t)},
+          warp);
+      warp.begin(INT_MAX);
     }
 
     template <typename Visit>
     void for_each_peer(Visit visit) {
-      for (int local_rank = 0; local_rank < cluster.shape_.ranks_per_node; ++local_rank)
-        visit(cluster.relay_of(local_rank, node));
+      for (int local_rank = 0; local_rank < shape.ranks_per_node; ++local_rank)
+        visit(routing.relay_of(local_rank, node));
     }
 
     void run() {
@@ -316,41 +407,86 @@ class Cluster {
       for_each_peer([&](int peer) { wait(from(peer).handshake[call % 2], 0); });
       std::vector<std::function<void()>> warps{[&] { combines ? fold() : receive(); }};
       if (combines) warps.push_back([&] { sum(); });
-      for (int i = 0; i < kStages && !combines; ++i) {
-        warps.push_back([this, i] { export_tokens(i); });
-        warps.push_back([this, i] { send(i); });
-      }
-      warps.push_back([&] { pipes.watch_room(rounds, [&](int n) { with_room = n; }); });
-      warps.push_back([&] { pipes.watch_messages(rounds, [&](int n) { arrived = n; }); });
-      warps.push_back([&] { acknowledge(); });
-      for (int i = 0, size = posters(cluster.shape_); i < size; ++i)
-        warps.push_back([=, this] { post({i, size}); });
+      for (int i = 0; i < kStages && !combines; ++i) warps.push_back([this, i] { send(i); });
+      for (const PipeWarp job : {kRoomWatcher, kMessageWatcher, kAcknowledger})
+        warps.push_back([=, this] { serve(job, {}); });
+      for (int i = 0, size = posters(shape); i < size; ++i)
+        warps.push_back([=, this] { serve(kFirstPoster, {i, size}); });
       machine.kernel(rank, warps);
-      cluster.states_[rank].rounds_done += rounds;
     }
   };
 
   const Shape shape_;
   const size_t mailboxes_;
+  const size_t slot_bytes_;
   Machine machine_;
   std::minstd_rand random_;
   std::vector<State> states_;
-  std::vector<Routing> routings_;
+  std::deque<Routing> routings_;
+  Sent sent_;
 };
 
 void every_schedule_is_exact(int ranks, int per_node, int seeds) {
   for (int seed = 1; seed <= seeds; ++seed) {
     const int batch = kRing.num_slots - (seed - 1) % kRing.num_slots;
-    EXPECT(Cluster(ranks, per_node, Bug::kNone, seed).run(4, 50, batch) == Outcome::kExact);
+    const Shape shape = cluster_of(ranks, per_node, 1 + seed % 3, kMinPipeSlots + (seed - 1) % 5);
+    EXPECT(Cluster(shape, Bug::kNone, seed).run(4, 50, batch) == Outcome::kExact);
   }
 }
 
+// Every token of every rank chooses them all.
+Chosen all_choose(const std::set<int>& chosen, int ranks, int tokens) {
+  return {size_t(ranks), std::vector(tokens, chosen)};
+}
+
+void one_node_may_take_every_token() {
+  const Chosen chosen = all_choose({2, 3}, 8, 100);
+  Cluster cluster(cluster_of(8, 2, 3, kMinPipeSlots), Bug::kNone, 1);
+  EXPECT(cluster.run({chosen, chosen}, 0b10) == Outcome::kExact);
+  // Six pipes carry 34 messages, and the other 18 an empty one. Each has a release.
+  EXPECT(cluster.sent().rows == 2 * 6 * 100 && cluster.sent().messages == 4 * (6 * 34 + 18));
+}
+
+// tests/tools/test_traffic.py requires the same figures of `jax-ep traffic`.
+void messages_stay_full_on_32_nodes(bool combines) {
+  Chosen chosen = all_choose({}, 32, 256);
+  std::minstd_rand random(1);
+  for (auto& token : chosen | std::views::join) {
+    for (int k = 0; k < 8; ++k) token.insert(random() % 32);
+  }
+  Cluster cluster(cluster_of(32, 1, 7, kMinPipeSlots), Bug::kNone, 1);
+  EXPECT(cluster.run({chosen}, combines) == Outcome::kExact);
+  EXPECT(cluster.sent().rows == 57017 && cluster.sent().messages == 17114);
+}
+
+// So each of them pays a link's delay once.
+void a_short_call_needs_no_release_of_the_one_before() {
+  const Chosen chosen = all_choose({0, 1, 2}, 3, 2 * 3);
+  Cluster cluster(cluster_of(3, 1, 3, kMinPipeSlots), Bug::kLoseCredit, 1);
+  EXPECT(cluster.run({chosen, chosen}, 0b10) == Outcome::kExact);
+}
+
+// The model takes a message of another call for wrong data.
+void different_calls_find_out_whatever_their_length() {
+  for (int tokens = 1; tokens < 40; ++tokens) {
+    Cluster cluster(cluster_of(2, 1, 2, 8), Bug::kNone, tokens);
+    EXPECT(cluster.run_different_calls(all_choose({0, 1}, 2, tokens)) == Outcome::kWrongData);
+  }
+}
+
+void a_pipe_too_short_for_its_lag_is_stuck() {
+  Cluster cluster(cluster_of(2, 1, 3, 2), Bug::kNone, 1);
+  EXPECT(cluster.run({all_choose({0, 1}, 2, 50)}, 0b1) == Outcome::kDeadlock);
+}
+
 void a_batch_longer_than_the_ring_is_stuck() {
-  EXPECT(Cluster(8, 8, Bug::kNone, 1).run(16, 50, kRing.num_slots + 1) == Outcome::kDeadlock);
+  Cluster cluster(cluster_of(8, 8, 2, kMinPipeSlots), Bug::kNone, 1);
+  EXPECT(cluster.run(16, 50, kRing.num_slots + 1) == Outcome::kDeadlock);
 }
 
 void bugs_are_found() {
-  expect_each_bug_found([](Bug bug, unsigned seed) { return Cluster(8, 2, bug, seed).run(4, 50); });
+  expect_each_bug_found(
+      [](Bug bug, unsigned seed) { return Cluster(cluster_of(8, 2, 2, 8), bug, seed).run(4, 50); });
 }
 
 }  // namespace
@@ -365,6 +501,11 @@ int main() {
   RUN(every_schedule_is_exact(16, 1, 10));
   RUN(every_schedule_is_exact(144, 72, 2));
   RUN(every_schedule_is_exact(256, 8, 2));
+  RUN(one_node_may_take_every_token());
+  for (const bool combines : {false, true}) RUN(messages_stay_full_on_32_nodes(combines));
+  RUN(a_short_call_needs_no_release_of_the_one_before());
+  RUN(different_calls_find_out_whatever_their_length());
+  RUN(a_pipe_too_short_for_its_lag_is_stuck());
   RUN(a_batch_longer_than_the_ring_is_stuck());
   RUN(bugs_are_found());
 }

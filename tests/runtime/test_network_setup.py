@@ -20,7 +20,8 @@ def window_bytes(ranks, per_node, mode, tokens, experts=256, hidden=7168):
     [
         ((8, 8, "auto", 4096), 2**26),
         ((256, 8, "latency", 128), 1.6e9),
-        ((64, 8, "throughput", 4096), 512e6),
+        ((64, 8, "throughput", 4096), 327.4e6),
+        ((256, 8, "throughput", 4096), 512e6),
         ((64, 1, "throughput", 4096), 512e6),
         ((16, 8, "auto", 2048, 448, 5120), 200e6),
     ],

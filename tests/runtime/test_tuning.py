@@ -1,4 +1,4 @@
-"""Which kernels a call takes."""
+"""Which kernels a call takes, and the sizes of their buffers."""
 
 import dataclasses
 
@@ -37,3 +37,13 @@ def test_ranks_that_share_a_gpu_share_its_cache():
     config = Case(8, 8, tokens=4096, hidden=8192, experts=8, top_k=2).config("latency")
     alone, shared = (Tuning().latency_tokens(config, nodes=1, ranks_per_gpu=n) for n in (1, 8))
     assert shared == alone // 8 > 0
+
+
+@pytest.mark.parametrize(
+    ("nodes", "slots", "rows"), [(2, 8, 12), (3, 6, 12), (5, 4, 9), (9, 4, 4), (64, 4, 1)]
+)
+def test_pipes_over_budget_lose_slots_before_their_messages_shrink(nodes, slots, rows):
+    config = Case(nodes, 1, tokens=4096, hidden=512, experts=nodes, top_k=2).config("throughput")
+    settings = Tuning(message_bytes=12 * 1024, pipe_slots=8, pipe_budget_bytes=2 * 144 * 1024)
+    buffers = settings.buffers(config, nodes=nodes, channels=1)
+    assert (buffers.pipe_slots, buffers.round_tokens) == (slots, rows)

@@ -1,6 +1,7 @@
 """`jax-ep traffic`. conformance/test_network.py holds it against the kernels themselves."""
 
 import collections
+import itertools
 import json
 
 import numpy as np
@@ -52,9 +53,10 @@ def test_rows_are_those_of_a_walk_token_by_token(scheme, per_node):
 @pytest.mark.parametrize(
     ("scheme", "call", "from_0", "from_1"),
     [
-        # Two channels, of two rounds and one. Each posts a control message. A post has a release.
-        ("throughput", "dispatch", (3072, 10 * 8 + 2 * 8 + 3 * 8 + 3 * 16, 10), (0, 120, 10)),
-        ("throughput", "combine", (0, 10 * 8 + 3 * 8, 10), (3072, 80, 10)),
+        # Two channels, of two rounds and one. Each posts a control message. Rank 0's tokens take
+        # three messages, and rank 1 has an empty one in each channel. A post has a release.
+        ("throughput", "dispatch", (3072, 9 * 8 + 2 * 8 + 3 * 8 + 3 * 16, 9), (0, 112, 9)),
+        ("throughput", "combine", (0, 9 * 8 + 3 * 8, 9), (3072, 72, 9)),
         ("latency", "dispatch", (3072, 4 * 8 + 16 + 5 * 8, 4), (0, 48, 4)),
         ("latency", "combine", (0, 4 * 8 + 5 * 4, 4), (3072, 32, 4)),
         ("flat", "dispatch", (5120, 0, 1), (0, 0, 0)),
@@ -66,6 +68,27 @@ def test_a_small_case_worked_by_hand(scheme, call, from_0, from_1):
     with tuning.override(message_bytes=1024):
         flow = np.array(schemes.SCHEMES[scheme](case, demand.count(case, ids), call).network)
     assert (tuple(flow[:, 0, 1]), tuple(flow[:, 1, 0])) == (from_0, from_1)
+
+
+@pytest.mark.parametrize("call", schemes.CALLS)
+def test_counts_are_those_of_the_host_model(call):
+    # The routing and figures of `messages_stay_full_on_32_nodes` in protocol/throughput_test.cc.
+    minstd = itertools.accumulate([48271] * (32 * 256 * 8), lambda a, b: a * b % (2**31 - 1))
+    ids = np.array([draw % 32 for draw in minstd], np.int32).reshape(32, 256, 8)
+    case = Case(32, 1, tokens=256, hidden=512, experts=32, top_k=8, num_sms=1)
+    with tuning.override(message_bytes=7 * 1024):
+        flow = schemes.throughput(case, demand.count(case, ids), call).network
+    control_messages = 2 * 32 * 31
+    assert (flow.row_bytes.sum(), flow.messages.sum()) == (57017 * 1024, 17114 + control_messages)
+
+
+@pytest.mark.parametrize(("num_ranks", "most"), [(64, 5152), (256, 10_000)])
+def test_messages_stay_few_as_nodes_are_added(num_ranks, most, monkeypatch):
+    monkeypatch.setattr(demand, "_MOST_SCORES", 8192 * 256)
+    case = Case(num_ranks, 8, tokens=4096, hidden=7168, experts=256, top_k=8)
+    wanted = demand.count(case, demand.sample(case, Routing.GROUP_LIMITED))
+    for call in schemes.CALLS:
+        assert schemes.throughput(case, wanted, call).network.messages.sum(1).max() <= most
 
 
 @pytest.mark.parametrize("kind", [Routing.UNIFORM, Routing.GROUP_LIMITED, Routing.SKEWED])

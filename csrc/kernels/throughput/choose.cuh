@@ -101,7 +101,8 @@ __device__ inline void write_messages(const PlanArgs& args, const Channel& chann
   for_each_by_threads({0, tokens * top_k}, [&](int i) {
     const int node = args.node_of(choices[i]), token = i / top_k;
     if (node < 0 || node == args.handle.node) return;
-    atomicOr(&args.leaving(args.round_of(token))[node].tokens, 1u << token % shape.round_tokens);
+    atomicOr(&args.leaving(token / shape.round_tokens)[node].tokens,
+             1u << token % shape.round_tokens);
   });
   __syncthreads();
   for_each_in_team({0, shape.num_nodes()}, all_warps_of_block(), [&](int node) {
@@ -116,12 +117,9 @@ __device__ inline void write_messages(const PlanArgs& args, const Channel& chann
   });
   __syncthreads();
   for_each_with_other_node(args.handle, tokens * top_k, [&](int i, int node) {
-    const int token = i / top_k;
-    const RoundTokens tokens_sent = args.leaving(args.round_of(token))[node];
-    if (!args.holds(tokens_sent, token)) return;
-    Choice* copy = message.choices.in(messages.to(node),
-                                      tokens_sent.before + args.row_in_message(tokens_sent, token));
-    copy[i % top_k] = choices[i];
+    const int visit = args.own_visits().of_token(i / top_k, node);
+    if (visit != Visits::kNone)
+      message.choices.in(messages.to(node), visit)[i % top_k] = choices[i];
   });
 }
 
@@ -147,18 +145,18 @@ __device__ Range offer_items(const PlanArgs& args, const Channel& channel,
 
   // Returns the entry's choices, or null if it has no token here.
   const auto look_up = [&](int index, Item& item) -> const Choice* {
-    const auto [node, token, step, exists] =
-        kNetwork ? args.schedule().entry(index, handle.node) : Schedule::Entry{0, index, 0, true};
-    if (!exists) return nullptr;
-    item = {token, step, 0, int16_t(node), 0};
-    if (!kNetwork || node == handle.node)
-      return channel.own_choices() + (args.tokens().begin + token) * top_k;
-    const RoundTokens tokens_sent = args.arriving(args.round_of(token))[node];
-    item.message_row = args.row_in_message(tokens_sent, token);
-    item.visit = tokens_sent.before + item.message_row;
-    if (!args.holds(tokens_sent, token)) return nullptr;
+    const Schedule::Entry entry =
+        kNetwork ? args.schedule().entry(index, handle.node) : Schedule::Entry{0, 0, index, 0};
+    item = {0, entry.step, 0, int16_t(entry.node), 0};
+    if (!kNetwork || entry.node == handle.node) {
+      item.token = entry.round * handle.shape.round_tokens + entry.row;
+      if (item.token < 0 || item.token >= args.tokens().size()) return nullptr;
+      return channel.own_choices() + (args.tokens().begin + item.token) * top_k;
+    }
+    if ((item.visit = args.relayed_visits().of_entry(entry)) == Visits::kNone) return nullptr;
+    item.pipe_row = args.relayed_visits().pipe_row(item.visit, entry.node);
     return PlanMessage(handle.shape, args.tokens().size())
-        .choices.in(messages.from(node), item.visit);
+        .choices.in(messages.from(entry.node), item.visit);
   };
 
   int next_item = args.first_item(), next_ticket = 0;
@@ -188,25 +186,23 @@ __device__ Range offer_items(const PlanArgs& args, const Channel& channel,
   return {args.first_item(), next_item};
 }
 
-// Returns the channel's items. The whole block takes part, and the handshake follows.
+// Returns the channel's items. The whole block takes part, and the release follows.
 template <bool kNetwork>
-__device__ Range choose(const PlanArgs& args, const Channel& channel, const ItemThread& thread,
+__device__ Range choose(const PlanArgs& args, const Channel& channel,
+                        const ControlMessages& messages, const ItemThread& thread,
                         int* histograms) {
-  const ControlMessages messages(channel);
   if (kNetwork && !messages.await_room()) return {};
   number_choices<kNetwork>(args, channel, messages, histograms);
   if (kNetwork) {
     write_messages(args, channel, messages);
     const Region<Choice> choices = PlanMessage(channel.shape(), args.tokens().size()).choices;
     const auto bytes_for = [&](int node) {
-      return choices.offset + args.visits(args.leaving(0), node) * choices.size * sizeof(Choice);
+      return choices.offset + args.own_visits().total(node) * choices.size * sizeof(Choice);
     };
     if (!messages.swap(bytes_for)) return {};
     read_messages(args, channel, messages);
   }
-  const Range items = offer_items<kNetwork>(args, channel, messages, thread);
-  if (kNetwork) messages.release();
-  return items;
+  return offer_items<kNetwork>(args, channel, messages, thread);
 }
 
 }  // namespace jax_ep::throughput

@@ -61,7 +61,8 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Share
   const CombineTeams& teams = args.teams;
   const int warp = this_warp();
   const auto [role, team] = teams.role_of(warp);
-  const NetworkStaging staging(args, channel, shared.progress, shared.pipes, args.packed.bytes);
+  const NetworkStaging staging(args, channel, shared.progress, shared.pipes, args.packed.bytes,
+                               Order::kForwards);
 
   switch (role) {
     case CombineRole::kFold:
@@ -77,8 +78,7 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Share
       channel.handshake_for_block(args.weights_by_token ? Channel::kWrites : Channel::kNothing);
       return give_credit(channel, shared.consumed);
     case CombineRole::kServePipes:
-      if (kNetwork)
-        staging.serve({args.arriving(0), teams.summing(), teams.summing(), Schedule::kLag}, warp);
+      if (kNetwork) staging.serve(teams.summing(), warp);
   }
 }
 
@@ -97,8 +97,7 @@ __global__ void __launch_bounds__(max_combine_warps(kNetwork) * kWarpSize, 1)
   if (kNetwork) NetworkStaging::prepare(channel, shared.pipes);
   if (channel.all_ok()) {
     play_role<kNetwork>(args, channel, shared);
-    if (kNetwork)
-      advance_pipes(args.handle, args.handle.layout.row_pipes, args.schedule().rounds());
+    if (kNetwork) advance_pipes(args.handle, args.handle.layout.row_pipes);
   }
   if (!channel.finish()) poison(args.packed, args.num_tokens);
 }

@@ -105,9 +105,9 @@ struct SumTerms {
     const Item item = args.item<kNetwork>(number);
     const bool remote = kNetwork && entry.term == Term::kRemote;
     const bool stays = !kNetwork || item.node == args.handle.node;
-    return {remote ? entry.message_row : entry.row,
+    return {remote ? entry.pipe_row : entry.row,
             entry.term == Term::kOwnRow ? number * top_k + entry.position : entry.ticket,
-            stays ? item.token : item.message_row,
+            stays ? item.token : item.pipe_row,
             item.step,
             uint32_t(remote ? entry.node : entry.rank),
             uint32_t(item.node),
@@ -176,7 +176,7 @@ class SumStage {
                     Ring::done(each.ticket), each.source, Phase::kRow);
     }
     if (kNetwork && any(lane, is_remote)) {
-      const std::byte* arrived = staging_.arrived(step_ - Schedule::kLag, each.source, each.row);
+      const std::byte* arrived = staging_.arrived(step_, each.source, each.row);
       if (is_remote) slot = arrived;
     }
     producer_.stage.order_against_signals();

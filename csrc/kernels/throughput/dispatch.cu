@@ -1,6 +1,6 @@
 // Dispatch. A rank sends each token once to each other node that wants it, and writes each item
 // once into a ring of its own. Every peer that wants the item reads it from there once, and writes
-// it to each row that needs it.
+// it to each row that needs it. Items go from the last to the first: protocol/schedule.h says why.
 #include "csrc/kernels/common/rows.cuh"
 #include "csrc/kernels/throughput/network_staging.cuh"
 #include "csrc/kernels/throughput/scaling.cuh"
@@ -14,6 +14,21 @@ struct DispatchArgs : Args {
   DispatchTeams teams;
   bool zero_tail;
   Scaling scaling;
+  int last_turn = channel_tokens * nodes - 1;
+
+  // An item's number in its rank's ring. `item` is counted from the channel's first.
+  __device__ int turn_of(int item) const { return last_turn - item; }
+};
+
+constexpr Order kOrder = Order::kBackwards;
+
+// Holds -i for each i of the range, and so meets them from the last to the first.
+__device__ Range reversed(Range range) { return {1 - range.end, 1 - range.begin}; }
+
+struct ReversedIncoming {
+  const Incoming* entries;
+
+  __device__ Incoming operator[](int negated) const { return entries[-negated]; }
 };
 
 // An item's assignments, shared out among the lanes. The first of each is loaded at once, since a
@@ -42,21 +57,44 @@ class Assignments {
   template <typename Visit>
   __device__ void for_each_row(int own, Visit visit) const {
     for_each([&](Target target) {
-      for (unsigned lanes = __ballot_sync(kAllLanes, target.row >= 0 && target.rank == own);
-           lanes != 0; lanes &= lanes - 1) {
-        visit(__shfl_sync(kAllLanes, target.row, __ffs(lanes) - 1));
-      }
+      for_each_lane(target.row >= 0 && target.rank == own, target.row, visit);
+    });
+  }
+
+  // The whole warp calls `visit(node, pipe_row)` for each other node that the item goes to.
+  template <typename Visit>
+  __device__ void for_each_node(Visit visit) const {
+    for_each([&](Target target) {
+      for_each_lane(target.crossing.node >= 0, target.crossing,
+                    [&](Crossing each) { visit(each.node, each.pipe_row); });
     });
   }
 
  private:
+  struct alignas(4) Crossing {
+    int16_t node;  // -1 unless this is the token's first assignment to another node.
+    int16_t pipe_row;
+  };
+
   struct Target {
     int row;
     int rank;
+    Crossing crossing;
   };
 
   __device__ Target at(int position) const {
-    return position < size_ ? Target{all_[position].row, all_[position].rank} : Target{-1, -1};
+    if (position >= size_) return {-1, -1, {-1, 0}};
+    const Outgoing& entry = all_[position];
+    return {entry.row,
+            entry.rank,
+            {entry.term == Term::kRemote ? entry.node : int16_t(-1), entry.pipe_row}};
+  }
+
+  // The whole warp calls `visit` on the value of each lane that `has_one`.
+  template <typename Value, typename Visit>
+  __device__ static void for_each_lane(bool has_one, Value value, Visit visit) {
+    for (unsigned lanes = __ballot_sync(kAllLanes, has_one); lanes != 0; lanes &= lanes - 1)
+      visit(of_lane(value, __ffs(lanes) - 1));
   }
 
   template <typename Visit>
@@ -75,33 +113,24 @@ __device__ void scale_into(const DispatchArgs& args, const Stage& stage, int row
   store_scaled(stage, args.packed.parts[0], args.scaling, row);
 }
 
-__device__ void export_tokens(const DispatchArgs& args, const NetworkStaging& staging,
-                              Progress& progress, Stage& stage, Team team) {
-  for_each_in_team({0, args.tokens().size()}, team, [&](int token) {
-    const int round = args.round_of(token);
-    stage.await_stores();
-    progress.begin(round);
-    load_token(stage, args.packed, args.tokens().begin + token);
-    deal(
-        args.leaving(round), {0, args.handle.shape.num_nodes()}, Team{},
-        [&](RoundTokens tokens_sent) { return args.holds(tokens_sent, token); },
-        [&](RoundTokens tokens_sent, int node) {
-          if (std::byte* slot =
-                  staging.leaving(round, node, args.row_in_message(tokens_sent, token)))
-            stage.store_slot(slot, args.packed.bytes, ptx::Reuse::kStream);
-        });
-    stage.await_loads();
-  });
-  stage.await_stores();
-}
-
 template <bool kNetwork>
-__device__ void load_item(const DispatchArgs& args, const NetworkStaging& staging,
-                          Progress& progress, Stage& stage, const Item& item) {
-  if (kNetwork) progress.begin(item.step);
+__device__ void load_item(const DispatchArgs& args, const NetworkStaging& staging, Stage& stage,
+                          const Item& item) {
   if (!kNetwork || item.node == args.handle.node)
     return load_token(stage, args.packed, args.tokens().begin + item.token);
-  stage.load_slot(staging.arrived(item.step, item.node, item.message_row), args.packed.bytes);
+  stage.load_slot(staging.arrived(item.step, item.node, item.pipe_row), args.packed.bytes);
+}
+
+// Writes the stage's token into a message to each other node that wants it. Says if any does.
+__device__ bool export_token(const DispatchArgs& args, const NetworkStaging& staging, Stage& stage,
+                             const Item& item, const Assignments& assignments) {
+  bool any = false;
+  assignments.for_each_node([&](int node, int pipe_row) {
+    if (std::byte* slot = staging.leaving(item.step, node, pipe_row))
+      stage.store_slot(slot, args.packed.bytes, ptx::Reuse::kStream);
+    any = true;
+  });
+  return any;
 }
 
 template <bool kNetwork, bool kScales>
@@ -111,11 +140,15 @@ __device__ void send(const DispatchArgs& args, const Channel& channel,
   const Range items = args.spans().items;
   const int own = channel.local_rank();
 
-  for_each_in_team({0, items.size()}, team, [&](int number) {
-    const int item = items.begin + number, slot = ring.slot(number),
-              previous = ring.predecessor(number);
-    const Assignments next(args, item), last(args, previous < 0 ? -1 : items.begin + previous);
-    load_item<kNetwork>(args, staging, progress, stage, args.item<kNetwork>(item));
+  for_each_in_team(reversed(items), team, [&](int negated) {
+    const int index = -negated, turn = args.turn_of(index - args.first_item());
+    const int slot = ring.slot(turn), previous = ring.predecessor(turn);
+    const Assignments next(args, index),
+        last(args, index + ring.num_slots < items.end ? index + ring.num_slots : -1);
+    const Item item = args.item<kNetwork>(index);
+    if (kNetwork) progress.begin(time_of(item.step, kOrder));
+    load_item<kNetwork>(args, staging, stage, item);
+    const bool leaves = kNetwork && export_token(args, staging, stage, item, next);
     channel.await_handshake();
 
     // Also when this item stays at home: the slot's next user looks back only one turn.
@@ -123,16 +156,16 @@ __device__ void send(const DispatchArgs& args, const Channel& channel,
       channel.wait(channel.from(peer).freed[slot], Ring::done(previous), peer, Phase::kFreeSlot);
     });
     // After a fault the slot is left alone, since a late peer may yet read it.
-    if (next.for_each_peer(own, [](int) {}) && __all_sync(kAllLanes, channel.ok())) {
-      stage.store_slot(channel.ring(own) + ring.offset(number), args.packed.bytes,
-                       ptx::Reuse::kRing);
-      stage.await_stores();
-    }
+    const bool is_shared =
+        next.for_each_peer(own, [](int) {}) && __all_sync(kAllLanes, channel.ok());
+    if (is_shared)
+      stage.store_slot(channel.ring(own) + ring.offset(turn), args.packed.bytes, ptx::Reuse::kRing);
+    if (is_shared || leaves) stage.await_stores();
     stage.await_loads();
     // A plain store is only queued, so it can run beside the signal's fence. Scaling takes long.
     if (!kScales) next.for_each_row(own, [&](int row) { store_row(stage, args.packed, row); });
     next.for_each_peer(
-        own, [&](int peer) { channel.signal(channel.to(peer).ready[slot], Ring::done(number)); });
+        own, [&](int peer) { channel.signal(channel.to(peer).ready[slot], Ring::done(turn)); });
     if (kScales) next.for_each_row(own, [&](int row) { scale_into(args, stage, row); });
   });
 }
@@ -141,43 +174,40 @@ template <bool kScales>
 __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage& stage, Team team) {
   const Ring ring = args.teams.ring;
   const auto take_item = [&](const Incoming& last, int index) {
-    const int peer = last.sender, number = last.item, slot = ring.slot(number);
+    const int peer = last.sender, turn = args.turn_of(last.item), slot = ring.slot(turn);
     channel.await_handshake();
     if (this_lane() == 0)
-      channel.wait(channel.from(peer).ready[slot], Ring::done(number), peer, Phase::kRow);
+      channel.wait(channel.from(peer).ready[slot], Ring::done(turn), peer, Phase::kRow);
     // After a fault the peer may be gone, and its window with it.
     if (!__all_sync(kAllLanes, channel.ok())) return;
-    stage.load_slot(channel.ring(peer) + ring.offset(number), args.packed.bytes);
+    stage.load_slot(channel.ring(peer) + ring.offset(turn), args.packed.bytes);
     kScales ? stage.await_loads() : scatter_token(stage, args.packed, args.incoming(), last, index);
-    if (this_lane() == 0) channel.credit(channel.to(peer).freed[slot], Ring::done(number));
+    if (this_lane() == 0) channel.credit(channel.to(peer).freed[slot], Ring::done(turn));
     if (kScales)
       for_each_row(args.incoming(), last, index, [&](int row) { scale_into(args, stage, row); });
   };
   deal(
-      args.incoming(), args.spans().incoming, team,
-      [](const Incoming& entry) { return entry.closes != 0; }, take_item);
+      ReversedIncoming{args.incoming()}, reversed(args.spans().incoming), team,
+      [](const Incoming& entry) { return entry.closes != 0; },
+      [&](const Incoming& last, int negated) { take_item(last, -negated); });
 }
 
-// Warps in order: senders, exporters, receivers, and those that serve the pipes.
+// Warps in order: senders, receivers, and those that serve the pipes.
 template <bool kNetwork, bool kScales>
 __device__ void play_role(const DispatchArgs& args, const Channel& channel, Progress& progress,
                           const PipeMemory& pipes) {
   __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
   const DispatchTeams& teams = args.teams;
-  const Range senders{0, teams.senders}, exporters{senders.end, senders.end + teams.exporters};
   const int warp = this_warp();
   if (warp == teams.warps() - 1) channel.handshake_for_block(Channel::kNothing);
-  const NetworkStaging staging(args, channel, progress, pipes, args.packed.bytes);
-  if (kNetwork && staging.is_served_by(warp))
-    return staging.serve({args.leaving(0), exporters, senders, 0}, warp);
+  const NetworkStaging staging(args, channel, progress, pipes, args.packed.bytes, kOrder);
+  if (kNetwork && staging.is_served_by(warp)) return staging.serve({0, teams.senders}, warp);
 
   Stage stage(stage_memory() + teams.offset_of(warp), loaded[warp], args.handle);
-  if (warp < senders.end) {
+  if (warp < teams.senders) {
     send<kNetwork, kScales>(args, channel, staging, progress, stage, {warp, teams.senders});
-  } else if (kNetwork && warp < exporters.end) {
-    export_tokens(args, staging, progress, stage, {warp - exporters.begin, teams.exporters});
   } else {
-    receive<kScales>(args, channel, stage, {warp - exporters.end, teams.receivers});
+    receive<kScales>(args, channel, stage, {warp - teams.senders, teams.receivers});
   }
   progress.begin(Progress::kDone);
 }
@@ -199,8 +229,7 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
     play_role<kNetwork, kScales>(args, channel, progress, pipes);
     pad(args.packed, args.extents(), channel.shape().local_experts(), args.zero_tail);
     if (has_dots) pad(args.scaling.dots, args.extents(), channel.shape().local_experts());
-    if (kNetwork)
-      advance_pipes(args.handle, args.handle.layout.row_pipes, args.schedule().rounds());
+    if (kNetwork) advance_pipes(args.handle, args.handle.layout.row_pipes);
   }
   if (channel.finish()) return;
   poison(args.packed, args.num_rows);

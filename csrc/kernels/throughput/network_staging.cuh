@@ -39,74 +39,74 @@ class Progress {
   int steps_[kMaxWarps];
 };
 
-// What a call sends and receives.
-struct NetworkRows {
-  const RoundTokens* by_round;  // Of the rows that this rank sends: leaving(0) or arriving(0).
-  Range writers;                // The warps that fill messages. They write round r in step r.
-  Range readers;                // The warps that empty them,
-  int read_lag;                 // in step r + read_lag.
-};
-
 // A block's messages of rows. The whole warp calls every method.
 class NetworkStaging {
  public:
   // Fills `memory`, which is shared. A barrier must follow.
   __device__ static void prepare(const Call& call, PipeMemory& memory) {
-    if (threadIdx.x == 0 && call.ok())
-      memory = find_pipes(call.handle(), call.handle().layout.row_pipes);
+    if (threadIdx.x == 0) memory = find_pipes(call, call.handle().layout.row_pipes);
   }
 
   // The network_warps() are the block's last.
   __device__ NetworkStaging(const Args& args, const Channel& channel, Progress& progress,
-                            const PipeMemory& memory, int row_bytes)
+                            const PipeMemory& memory, int row_bytes, Order order)
       : args_(args),
         channel_(channel),
         pipes_(pipes_of(channel, memory)),
         progress_(progress),
-        row_bytes_(row_bytes) {}
+        row_bytes_(row_bytes),
+        order_(order) {}
 
-  // Waits until the row at `message_row` in a message has arrived.
-  __device__ const std::byte* arrived(int round, int node, int message_row) const {
-    await(kMessageWatcher, round);
-    return pipes_.receive_buffer(round, node) + message_row * row_bytes_;
+  // Waits until the rows of the step's items have arrived.
+  __device__ const std::byte* arrived(int step, int node, int pipe_row) const {
+    await(kMessageWatcher, time_of(step, order_));
+    return pipes_.receive_buffer(node, PipeRow::place(pipe_row, order_), row_bytes_);
   }
 
-  // Waits until it may be written. Null after a fault, since the network may yet read the slot.
-  __device__ std::byte* leaving(int round, int node, int message_row) const {
-    await(kRoomWatcher, round);
+  // Waits until they may be written. Null after a fault, since the network may yet read the slot.
+  __device__ std::byte* leaving(int step, int node, int pipe_row) const {
+    await(kRoomWatcher, time_of(step, order_));
     if (!__all_sync(kAllLanes, channel_.ok())) return nullptr;
-    return pipes_.send_buffer(round, node) + message_row * row_bytes_;
+    return pipes_.send_buffer(node, PipeRow::place(pipe_row, order_), row_bytes_);
   }
 
   __device__ bool is_served_by(int warp) const { return warp >= first_warp(); }
 
-  // The whole life of such a warp.
-  __device__ void serve(const NetworkRows& rows, int warp) const {
-    const Shape& shape = args_.handle.shape;
-    const int rounds = args_.schedule().rounds(), job = warp - first_warp();
-    const auto tell = [&](int done) { progress_.begin(done); };
+  // The whole life of such a warp. The `stages` fill and empty the messages, and their progress is
+  // the time_of() their step.
+  __device__ void serve(Range stages, int warp) const {
+    const int member = warp - first_warp() - kFirstPoster;
+    const Team team = member < 0 ? Team{} : Team{member, args_.network_warps - kFirstPoster};
     channel_.await_handshake();
-    if (job == kRoomWatcher) return pipes_.watch_room(rounds, tell);
-    if (job == kMessageWatcher) return pipes_.watch_messages(rounds, tell);
-    if (job == kAcknowledger) {
-      return pipes_.acknowledge_rows(rounds, [&](int round) {
-        await(kMessageWatcher, round);
-        progress_.await(rows.readers, round + rows.read_lag);
-      });
-    }
-    pipes_.send_rows(rounds, {job - kFirstPoster, posters(shape)}, [&](int round, int node) {
-      const int count = __popc(rows.by_round[round * shape.num_nodes() + node].tokens);
-      await(kRoomWatcher, round);
-      progress_.await(rows.writers, round);
-      return size_t(count) * row_bytes_;
-    });
+    pipes_.serve(PipeWarp(kFirstPoster + min(member, 0)), team,
+                 {args_.schedule(), args_.own_visits(), args_.relayed_visits(), order_, row_bytes_},
+                 ServingWarp{*this, stages});
+    progress_.begin(Progress::kDone);
   }
 
  private:
+  // As Pipes::serve() needs it.
+  struct ServingWarp {
+    const NetworkStaging& staging;
+    Range stages;
+
+    template <typename Visit>
+    __device__ void deal(const MessageList& messages, Team team, Visit visit) const {
+      jax_ep::deal(
+          messages, {0, messages.size()}, team, [](const PipeMessage& each) { return each.exists; },
+          [&](const PipeMessage& each, int) { visit(each); });
+    }
+    __device__ void begin(int time) const { staging.progress_.begin(time); }
+    __device__ void await_watcher(PipeWarp watcher, int time) const {
+      staging.await(watcher, time);
+    }
+    __device__ void await_stages(int time) const { staging.progress_.await(stages, time); }
+  };
+
   __device__ int first_warp() const { return blockDim.x / kWarpSize - args_.network_warps; }
 
-  __device__ void await(PipeWarp watcher, int round) const {
-    progress_.await({first_warp() + watcher, first_warp() + watcher + 1}, round);
+  __device__ void await(PipeWarp watcher, int time) const {
+    progress_.await({first_warp() + watcher, first_warp() + watcher + 1}, time);
   }
 
   const Args& args_;
@@ -114,6 +114,7 @@ class NetworkStaging {
   const Pipes<Transport> pipes_;
   Progress& progress_;
   const int row_bytes_;
+  const Order order_;
 };
 
 }  // namespace jax_ep::throughput

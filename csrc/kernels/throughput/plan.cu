@@ -91,7 +91,8 @@ __device__ Range list_incoming(const PlanArgs& args, const Channel& channel, con
     if (peer == channel.local_rank()) return;
     const int item = kNetwork ? channel.directory(peer)[index] : first_item + index;
     if (item < 0) return;
-    const int source = (kNetwork ? index % args.nodes * peers : 0) + peer;
+    const int source =
+        (kNetwork ? args.schedule().entry(index, args.handle.node).node * peers : 0) + peer;
     const Choice* choices = channel.choices(peer) + item * shape.top_k;
     const auto* local_ranks = reinterpret_cast<const uint64_t*>(channel.local_ranks(peer, item));
 
@@ -147,8 +148,8 @@ __device__ void list_outgoing(const PlanArgs& args, const Channel& channel,
       const Quota* quotas = channel.quotas(handle.local_rank) + item.node * args.node_experts;
       entry.row = row_of(choice, quotas[args.node_expert_of(choice)]);
     } else if (kNetwork && item.node == handle.node && (entry.node = args.node_of(choice)) >= 0) {
-      entry.message_row =
-          args.row_in_message(args.leaving(args.round_of(item.token))[entry.node], item.token);
+      const Visits visits = args.own_visits();
+      entry.pipe_row = visits.pipe_row(visits.of_token(item.token, entry.node), entry.node);
     }
 
     // A key is a rank of this node or another node, and then a bit for whether there is a row.
@@ -203,9 +204,11 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
   prefetch_arguments(args);
   const Channel channel(args.handle, args.signature, state);
   const ItemThread thread(args.top_k, reinterpret_cast<int16_t*>(memory));
+  const ControlMessages messages(channel);
 
-  const Range items = channel.all_ok() ? choose<kNetwork>(args, channel, thread, rest) : Range{};
-  if (channel.handshake(Channel::kWrites)) {
+  const Range items =
+      channel.all_ok() ? choose<kNetwork>(args, channel, messages, thread, rest) : Range{};
+  if (kNetwork ? messages.release_during_handshake() : channel.handshake(Channel::kWrites)) {
     const Tables tables(rest, args);
     add_counts(args, channel, tables);
     const int limit = lay_out_rows(args.op, args.handle, args.num_rows, args.local_experts,

@@ -49,6 +49,10 @@ struct Args {
   __device__ Incoming* incoming() const { return layout.incoming.in(buffer); }
   __device__ RoundTokens* leaving(int round) const { return by_round(layout.leaving, round); }
   __device__ RoundTokens* arriving(int round) const { return by_round(layout.arriving, round); }
+  __device__ Visits own_visits() const { return {handle.shape, schedule().rounds(), leaving(0)}; }
+  __device__ Visits relayed_visits() const {
+    return {handle.shape, schedule().rounds(), arriving(0)};
+  }
 
   // On one node the items are the tokens, which saves a load on the path of every row.
   template <bool kNetwork>
@@ -63,24 +67,7 @@ struct Args {
     return channel.weights(entry.sender)[item * handle.shape.top_k + entry.position];
   }
 
-  __device__ int round_of(int token) const { return token / handle.shape.round_tokens; }
-  __device__ bool holds(RoundTokens tokens_sent, int token) const {
-    return tokens_sent.tokens & bit_of(token);
-  }
-  __device__ int row_in_message(RoundTokens tokens_sent, int token) const {
-    return __popc(tokens_sent.tokens & (bit_of(token) - 1));
-  }
-
-  // How many of the channel's tokens cross in all, given leaving(0) or arriving(0).
-  __device__ int visits(const RoundTokens* by_round, int node) const {
-    const int rounds = schedule().rounds();
-    if (rounds == 0) return 0;
-    const RoundTokens last = by_round[(rounds - 1) * nodes + node];
-    return last.before + __popc(last.tokens);
-  }
-
  private:
-  __device__ unsigned bit_of(int token) const { return 1u << token % handle.shape.round_tokens; }
   __device__ RoundTokens* by_round(const Region<RoundTokens>& region, int round) const {
     return region.in(buffer, blockIdx.x) + round * nodes;
   }
@@ -91,69 +78,88 @@ inline int slot_limit(const Shape& shape) {
   return shape.has_network() ? shape.row_bytes : kMaxSlotBytes;
 }
 
-__device__ inline uint64_t& rounds_done(const DeviceHandle& handle, const PipeLayout& layout) {
-  return *layout.rounds_done.in(handle.window(), blockIdx.x);
+__device__ inline uint64_t& calls_done(const DeviceHandle& handle, const PipeLayout& layout) {
+  return *layout.calls_done.in(handle.window(), blockIdx.x);
 }
 
-// Where the block's pipes of one kind stand. Only while the call is ok().
-__device__ inline PipeMemory find_pipes(const DeviceHandle& handle, const PipeLayout& layout) {
+// Where the block's pipes of one kind stand.
+__device__ inline PipeMemory find_pipes(const Call& call, const PipeLayout& layout) {
+  const DeviceHandle& handle = call.handle();
+  const uint64_t calls = handle.shape.has_network() && call.ok() ? calls_done(handle, layout) : 0;
   return {layout.flags.in(handle.window(), blockIdx.x),
+          layout.uses.in(handle.window(), blockIdx.x),
           layout.staging.in(handle.window(), blockIdx.x),
           layout.receive_buffer.in(handle.window(), blockIdx.x),
-          __ffs(layout.slots) - 1,
           layout.slot_bytes,
-          handle.shape.has_network() ? rounds_done(handle, layout) : 0};
+          layout.slots,
+          PipeMemory::first_slot_after(calls, layout.slots)};
 }
 
 __device__ inline Pipes<Transport> pipes_of(const Call& call, const PipeMemory& memory) {
   return {Transport(call), call.shape(), call.handle().rank, call.handle().node, memory};
 }
 
-// Ends a call's use of them. The whole block takes part.
-__device__ inline void advance_pipes(const DeviceHandle& handle, const PipeLayout& layout,
-                                     int rounds) {
-  __syncthreads();
-  if (threadIdx.x == 0 && handle.shape.has_network()) rounds_done(handle, layout) += rounds;
+// Ends a call's use of them. A barrier must lie between find_pipes() and this.
+__device__ inline void advance_pipes(const DeviceHandle& handle, const PipeLayout& layout) {
+  if (threadIdx.x == blockDim.x - 1 && handle.shape.has_network()) ++calls_done(handle, layout);
 }
 
-// One small message to each other node, and one from each. The whole block calls the first three
-// methods, in order, and stops if one returns false. On one node they do nothing.
+// One small message to each other node, and one from each. The whole block calls await_room(),
+// swap() and one of the releases, and stops if one returns false. On one node no message is sent.
 class ControlMessages {
  public:
-  __device__ explicit ControlMessages(const Call& call)
-      : call_(call), memory_(find_pipes(call.handle(), call.handle().layout.control_pipes)) {}
+  __device__ explicit ControlMessages(const Channel& channel)
+      : channel_(channel), memory_(find_pipes(channel, channel.handle().layout.control_pipes)) {}
 
   __device__ bool await_room() const {
-    for_each_node([&](int node) { pipes().mailbox(0, node).await_room(); });
-    return call_.all_ok();
+    for_each_message([&](const PipeMessage& each) { pipes().await_room(each); });
+    return channel_.all_ok();
   }
 
   template <typename BytesFor>
   __device__ bool swap(BytesFor bytes_for) const {
     __syncthreads();
-    for_each_node([&](int node) { pipes().post(0, node, bytes_for(node), false); });
-    for_each_node([&](int node) { pipes().mailbox(0, node).await_message(); });
-    return call_.all_ok();
+    for_each_message(
+        [&](const PipeMessage& each) { pipes().post(each, bytes_for(each.node), false, [] {}); });
+    for_each_message([&](const PipeMessage& each) { pipes().await_message(each); });
+    return channel_.all_ok();
   }
 
   __device__ void release() const {
     __syncthreads();
-    for_each_node([&](int node) { pipes().mailbox(0, node).release(); });
-    advance_pipes(call_.handle(), call_.handle().layout.control_pipes, 1);
+    release(all_warps_of_block());
   }
 
-  __device__ std::byte* to(int node) const { return pipes().send_buffer(0, node); }
-  __device__ std::byte* from(int node) const { return pipes().receive_buffer(0, node); }
+  // As Channel::handshake(kWrites), while the other warps release.
+  __device__ bool release_during_handshake() const {
+    if (!channel_.all_ok()) return false;
+    const Team all = all_warps_of_block();
+    if (all.member == 0) channel_.handshake_for_block(Channel::kWrites);
+    if (all.member > 0) release({all.member - 1, all.size - 1});
+    return channel_.all_ok();
+  }
+
+  __device__ std::byte* to(int node) const { return pipes().send_buffer(node); }
+  __device__ std::byte* from(int node) const { return pipes().receive_buffer(node); }
 
  private:
-  __device__ Pipes<Transport> pipes() const { return pipes_of(call_, memory_); }
+  __device__ Pipes<Transport> pipes() const { return pipes_of(channel_, memory_); }
 
-  template <typename Visit>
-  __device__ void for_each_node(Visit visit) const {
-    pipes().for_each_message(1, all_warps_of_block(), [&](int, int node) { visit(node); });
+  __device__ void release(Team team) const {
+    for_each_message([&](const PipeMessage& each) { pipes().release(each, [] {}); }, team);
+    advance_pipes(channel_.handle(), channel_.handle().layout.control_pipes);
   }
 
-  const Call call_;
+  // Each node starts with its next neighbour, so that they do not all send to the same one.
+  template <typename Visit>
+  __device__ void for_each_message(Visit visit, Team team = all_warps_of_block()) const {
+    const int nodes = channel_.shape().num_nodes();
+    for_each_in_team({1, nodes}, team, [&](int distance) {
+      visit(PipeMessage::alone((channel_.handle().node + distance) % nodes));
+    });
+  }
+
+  const Channel channel_;
   const PipeMemory memory_;
 };
 

@@ -38,22 +38,20 @@ __device__ float& in_message(const Args& args, std::byte* message, int visit, in
 }
 
 __device__ int visit_of(const Args& args, const Item& own, const Outgoing& entry) {
-  return args.leaving(args.round_of(own.token))[entry.node].before + entry.message_row;
+  return args.own_visits().of_token(own.token, entry.node);
 }
 
 __device__ int assignment_of(const Args& args, const Item& own, int position) {
   return (args.tokens().begin + own.token) * args.handle.shape.top_k + position;
 }
 
-__device__ bool swap(const Args& args, const ControlMessages& messages,
-                     const RoundTokens* by_round) {
-  return messages.swap([&](int node) {
-    return args.visits(by_round, node) * args.handle.shape.top_k * sizeof(float);
-  });
+__device__ bool swap(const Args& args, const ControlMessages& messages, const Visits& visits) {
+  return messages.swap(
+      [&](int node) { return visits.total(node) * args.handle.shape.top_k * sizeof(float); });
 }
 
-__device__ void offer_weights(const WeightsArgs& args, const Channel& channel) {
-  const ControlMessages messages(channel);
+__device__ void offer_weights(const WeightsArgs& args, const Channel& channel,
+                              const ControlMessages& messages) {
   const auto own = [&](const Item& item, int position) {
     return args.op.from[assignment_of(args, item, position)];
   };
@@ -64,7 +62,7 @@ __device__ void offer_weights(const WeightsArgs& args, const Channel& channel) {
       in_message(args, messages.to(entry.node), visit_of(args, item, entry), position) =
           own(item, position);
     });
-    if (!swap(args, messages, args.leaving(0))) return;
+    if (!swap(args, messages, args.own_visits())) return;
   }
   for_each_outgoing(args, [&](const Item& item, int position, const Outgoing& entry, int index) {
     if (entry.row < 0) return;
@@ -74,7 +72,6 @@ __device__ void offer_weights(const WeightsArgs& args, const Channel& channel) {
     (entry.term == Term::kOwnRow ? args.op.to[entry.row]
                                  : channel.weights(channel.local_rank())[index]) = weight;
   });
-  messages.release();
 }
 
 __device__ void return_weights(const WeightsArgs& args, const Channel& channel) {
@@ -90,7 +87,7 @@ __device__ void return_weights(const WeightsArgs& args, const Channel& channel) 
          ? args.op.to[assignment_of(args, item, position)]
          : in_message(args, messages.to(item.node), item.visit, position)) = weight;
   });
-  if (!channel.shape().has_network() || !swap(args, messages, args.arriving(0))) return;
+  if (!channel.shape().has_network() || !swap(args, messages, args.relayed_visits())) return;
   for_each_outgoing(args, [&](const Item& item, int position, const Outgoing& entry, int) {
     if (entry.node < 0) return;
     args.op.to[assignment_of(args, item, position)] =
@@ -103,9 +100,10 @@ __global__ void __launch_bounds__(kThreads)
     dispatch_weights_kernel(const __grid_constant__ WeightsArgs args) {
   __shared__ Channel::State state;
   const Channel channel(args.handle, args.signature, state);
+  const ControlMessages messages(channel);
 
-  if (channel.all_ok()) offer_weights(args, channel);
-  if (channel.handshake(Channel::kWrites)) {
+  if (channel.all_ok()) offer_weights(args, channel, messages);
+  if (messages.release_during_handshake()) {
     for_each_incoming(args, channel, [&](int row, float weight) { args.op.to[row] = weight; });
     pad(args.op.to, args.extents(), channel.shape().local_experts());
   }

@@ -30,6 +30,12 @@ class Case:
     def nodes(self) -> int:
         return self.ranks // self.ranks_per_node
 
+    @property
+    def channel_tokens(self) -> list[int]:
+        """The tokens of each channel that has any."""
+        each = -(-self.tokens // self.num_sms)
+        return [min(each, self.tokens - first) for first in range(0, self.tokens, each)]
+
     def config(self, mode: str = "auto") -> Config:
         """Raises what `Group` would raise."""
         return make_config(

@@ -19,19 +19,23 @@ class Demand(NamedTuple):
     assignments: Matrix  # [source, rank]
     tokens_by_rank: Matrix  # [source, rank]: the tokens that chose it at least once.
     tokens_by_node: Matrix  # [source, node]
+    messages_by_node: Matrix  # [source, node]: that throughput mode fills with those tokens.
 
 
 def count(case: Case, expert_ids: Iterable[NDArray[np.int32]]) -> Demand:
     """`expert_ids` has each rank's [tokens, top_k] in turn."""
-    rows = []
+    rows, message_rows = [], case.buffers("throughput").round_tokens
     for ids in expert_ids:
         valid = (ids >= 0) & (ids < case.experts)
         holders = np.sort(np.where(valid, ids // (case.experts // case.ranks), -1))
+        by_channel = np.split(holders // case.ranks_per_node, np.cumsum(case.channel_tokens)[:-1])
+        visits = np.stack([_count_once_a_token(each, case.nodes) for each in by_channel])
         rows.append(
             (
                 np.bincount(holders[holders >= 0], minlength=case.ranks),
                 _count_once_a_token(holders, case.ranks),
-                _count_once_a_token(holders // case.ranks_per_node, case.nodes),
+                visits.sum(0),
+                np.maximum(-(-visits // message_rows), 1).sum(0),  # As in pipe_messages.h.
             )
         )
     return Demand(*(np.stack(each) for each in zip(*rows, strict=True)))

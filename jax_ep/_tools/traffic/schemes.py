@@ -36,10 +36,10 @@ def throughput(case: Case, demand: Demand, call: str) -> Flows:
     """A token crosses to the same local rank in each node, which hands it on."""
     buffers, size = case.buffers("throughput"), case.ranks_per_node
     packed_rows = packing.for_throughput(_row(case, call), buffers, case.nodes > 1)
-    rounds = [-(-tokens // buffers.round_tokens) for tokens in _tokens_by_channel(case)]
     crossing = np.repeat(demand.tokens_by_node, size, axis=1)
+    row_messages = np.repeat(demand.messages_by_node, size, axis=1) * len(packed_rows)
     if call == DISPATCH:
-        headers = sum(_plan_header_bytes(case, each) for each in rounds)
+        headers = _plan_header_bytes(case, buffers.round_tokens)
         control = headers + crossing * case.top_k * constants.CHOICE_BYTES
     else:
         control = crossing * case.top_k * _WEIGHT_BYTES
@@ -53,7 +53,7 @@ def throughput(case: Case, demand: Demand, call: str) -> Flows:
             far & (local_ranks[:, None] == local_ranks),
             _directed(crossing, call) * sum(packed.bytes for packed in packed_rows),
             control,
-            posts=case.num_sms + sum(rounds) * len(packed_rows),
+            posts=case.num_sms + _directed(row_messages, call),
         ),
     )
 
@@ -97,12 +97,11 @@ SCHEMES: dict[str, Callable[[Case, Demand, str], Flows]] = {
 }
 
 
-def _plan_header_bytes(case: Case, rounds: int) -> int:
-    """What precedes the choices in a `PlanMessage`."""
-    return (
-        case.experts // case.nodes * constants.EXPERT_COUNT_BYTES
-        + rounds * constants.ROUND_TOKENS_BYTES
-    )
+def _plan_header_bytes(case: Case, round_tokens: int) -> int:
+    """What precedes the choices in the `PlanMessage` of all channels."""
+    counts = case.num_sms * case.experts // case.nodes
+    rounds = sum(-(-tokens // round_tokens) for tokens in case.channel_tokens)
+    return counts * constants.EXPERT_COUNT_BYTES + rounds * constants.ROUND_TOKENS_BYTES
 
 
 def _row(case: Case, call: str) -> PackedRow:
@@ -113,11 +112,6 @@ def _row(case: Case, call: str) -> PackedRow:
 
 def _directed(rows: Matrix, call: str) -> Matrix:
     return rows if call == DISPATCH else rows.T
-
-
-def _tokens_by_channel(case: Case) -> list[int]:
-    each = -(-case.tokens // case.num_sms)
-    return np.clip(case.tokens - each * np.arange(case.num_sms), 0, each).tolist()
 
 
 def _pairs(case: Case) -> tuple[Any, Any]:
@@ -133,9 +127,10 @@ def _row_by_row(pairs: Any, rows: Matrix, packed_rows: list[PackedRow]) -> Flow:
     return Flow(rows * width, np.zeros_like(rows), rows * len(packed_rows))
 
 
-def _mailboxes(pairs: Any, row_bytes: Matrix, control_bytes: Any, posts: int) -> Flow:
-    """Both ends post alike, even with nothing to say, and each post earns a release."""
-    messages = 2 * posts * pairs.astype(np.int64)
+def _mailboxes(pairs: Any, row_bytes: Matrix, control_bytes: Any, posts: Matrix | int) -> Flow:
+    """Each post earns a release, which goes the other way."""
+    posted = posts * pairs.astype(np.int64)
+    messages = posted + posted.T
     return Flow(
         row_bytes * pairs, control_bytes * pairs + messages * constants.SIGNAL_BYTES, messages
     )
