@@ -20,6 +20,16 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+template <typename T>
+__device__ T* at_shared(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Hides where a value came from, so that the compiler has to keep it. The whole warp calls this.
+__device__ inline uint32_t in_register(uint32_t value) {
+  return __shfl_sync(~0u, value, threadIdx.x);
+}
+
 // Hides an array's address from the compiler, which then cannot keep the array in registers.
 template <typename T>
 __device__ T* in_local_memory(T* array) {
@@ -34,12 +44,16 @@ class Barrier {
   __device__ void init(int arrivals) { cuda::ptx::mbarrier_init(&word_, uint32_t(arrivals)); }
   __device__ void arrive() { cuda::ptx::mbarrier_arrive(&word_); }
 
+  __device__ bool has_passed(uint32_t parity) {
+    return cuda::ptx::mbarrier_test_wait_parity(&word_, parity);
+  }
+
   // Only warps of this block and its copies arrive here, and their own waits have deadlines.
   __device__ void wait(uint32_t parity) {
 #if JAX_EP_HAS_BULK_COPIES
     while (!cuda::ptx::mbarrier_try_wait_parity(&word_, parity)) continue;
 #else
-    while (!cuda::ptx::mbarrier_test_wait_parity(&word_, parity)) __nanosleep(20);
+    while (!has_passed(parity)) __nanosleep(20);
 #endif
   }
 

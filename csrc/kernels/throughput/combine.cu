@@ -2,6 +2,7 @@
 // into a partial sum, and writes that to a ring on that rank. The other sums this rank's items, and
 // sends those of other nodes home. So a token's rows in a node cross the network as one.
 #include "csrc/kernels/common/rows.cuh"
+#include "csrc/kernels/throughput/adder.cuh"
 #include "csrc/kernels/throughput/combine.cuh"
 
 namespace jax_ep::throughput {
@@ -17,43 +18,17 @@ __device__ void offer_weights(const CombineArgs& args, const Channel& channel) {
 struct SharedState {
   StageSync syncs[kMaxPipelineStages];
   Progress progress;
-  int consumed;  // The tickets whose partial sums have been read.
   PipeMemory pipes;
 };
 
-constexpr int kAllConsumed = -1;
-
-// Tells every peer how far the sums have come. One warp does it, so that the stamps only rise.
-// It ends when the adders do, whose waits have deadlines.
-__device__ void give_credit(const Channel& channel, int& consumed) {
-  for (int told = 0;;) {
-    // Pairs with the release in add(). Block scope: the writer is an adder.
-    const int now =
-        warp_group().shfl(BlockAtomic<int>(consumed).load(cuda::memory_order_acquire), 0);
-    if (now == kAllConsumed) return;
-    if (now == told) {
-      __nanosleep(64);
-      continue;
-    }
-    __syncwarp();
-    for (int peer = this_lane(); peer < channel.peers(); peer += kWarpSize) {
-      channel.credit(channel.to(peer).consumed, now);
-    }
-    told = now;
-  }
-}
-
-// One lane of the summing pipeline reports what it has consumed.
-__device__ void add(const CombineArgs& args, SharedState& shared, bool sums, Team team) {
-  const bool reports = sums && team.member == 0 && this_lane() == 0;
-  const auto observe = [&](const BatchHeader& batch) {
-    if (!reports || (batch.ticket < 0 && batch.size > 0)) return;
-    const int consumed = batch.size == 0 ? kAllConsumed : Ring::done(batch.ticket);
-    // Pairs with the acquire in give_credit(). Batches come in ticket order.
-    BlockAtomic<int>(shared.consumed).store(consumed, cuda::memory_order_release);
-  };
-  const Range stages = sums ? args.teams.summing() : args.teams.folding();
-  run_adder(args.element, args.teams.stages, shared.syncs, stages, team, observe);
+// Tells every peer how far the partial sums have been loaded. Batches come in the order of their
+// tickets, and one warp does it, so the stamps only rise.
+__device__ void give_credit(const CombineTeams& teams, const Channel& channel, StageSync* syncs) {
+  read_batches(teams.stages, syncs, teams.summing(), 0, [&](auto&, BatchHeader batch, auto) {
+#pragma unroll 1
+    for (int peer = this_lane(); peer < channel.peers() && batch.ticket >= 0; peer += kWarpSize)
+      channel.credit(channel.to(peer).consumed, Ring::done(batch.ticket));
+  });
 }
 
 template <bool kNetwork>
@@ -72,11 +47,14 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Share
       return SumStage<kNetwork>(args, channel, staging, shared.progress, producer).run(team);
     }
     case CombineRole::kAddForFold:
+      return run_adder<false>(args.element, teams.stages, shared.syncs, teams.folding(),
+                              team.member);
     case CombineRole::kAddForSum:
-      return add(args, shared, role == CombineRole::kAddForSum, team);
+      return run_adder<true>(args.element, teams.stages, shared.syncs, teams.summing(),
+                             team.member);
     case CombineRole::kGiveCredit:
       channel.handshake_for_block(args.weights_by_token ? Channel::kWrites : Channel::kNothing);
-      return give_credit(channel, shared.consumed);
+      return give_credit(teams, channel, shared.syncs);
     case CombineRole::kServePipes:
       if (kNetwork) staging.serve(teams.summing(), warp);
   }
@@ -88,8 +66,9 @@ __global__ void __launch_bounds__(max_combine_warps(kNetwork) * kWarpSize, 1)
     combine_kernel(const __grid_constant__ CombineArgs args) {
   __shared__ Channel::State state;
   __shared__ SharedState shared;
-  if (threadIdx.x < args.teams.stages.count) shared.syncs[threadIdx.x].init(args.teams.adders);
-  if (threadIdx.x == 0) shared.consumed = 0;
+  // The warp that gives credit reads the summing stages too.
+  if (const int stage = threadIdx.x; stage < args.teams.stages.count)
+    shared.syncs[stage].init(args.teams.adders + (stage >= args.teams.fold_stages));
   shared.progress.reset();
   const Channel channel(args.handle, args.signature, state);
 
