@@ -14,6 +14,7 @@ from jax_ep._core.constants import (
     MAX_SLOT_BYTES,
     MIN_PIPE_SLOTS,
 )
+from jax_ep._runtime.grids import NARROW_SMS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Buffers(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    # docs/performance.md derives these three from a link's rate and delay. Each is for one SM.
+    # docs/performance.md derives these three from a link's rate and delay. Each is for one SM of
+    # sixteen. Fewer SMs share the same rings among them, since each has more of the link.
     dispatch_ring_bytes: int = 80 * 1024  # Across nodes a rank also relays, and has twice this.
     combine_ring_bytes: int = 224 * 1024
     message_bytes: int = 112 * 1024
@@ -82,11 +84,12 @@ class Tuning:
         pipe_rows = self.pipe_budget_bytes // (pipes * row)
         message_rows = min(self.message_bytes // row, pipe_rows // MIN_PIPE_SLOTS)
         message_rows = _clamp(message_rows, 1, min(MAX_ROUND_TOKENS, -(-max_tokens // channels)))
+        share = max(NARROW_SMS // channels, 1)
         return Buffers(
             row_bytes=row,
             throughput_tokens=max_tokens if max_tokens > latency else 0,
-            dispatch_ring_bytes=self.dispatch_ring_bytes * min(nodes, 2),
-            combine_ring_bytes=self.combine_ring_bytes,
+            dispatch_ring_bytes=self.dispatch_ring_bytes * min(nodes, 2) * share,
+            combine_ring_bytes=self.combine_ring_bytes * share,
             round_tokens=message_rows,
             pipe_slots=_clamp(pipe_rows // message_rows, MIN_PIPE_SLOTS, self.pipe_slots),
             latency_tokens=latency,

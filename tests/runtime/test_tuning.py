@@ -47,3 +47,9 @@ def test_pipes_over_budget_lose_slots_before_their_messages_shrink(nodes, slots,
     settings = Tuning(message_bytes=12 * 1024, pipe_slots=8, pipe_budget_bytes=2 * 144 * 1024)
     buffers = settings.buffers(config, nodes=nodes, channels=1)
     assert (buffers.pipe_slots, buffers.round_tokens) == (slots, rows)
+
+
+def test_fewer_sms_than_sixteen_share_the_same_rings():
+    config = Case(8, 8, tokens=4096, hidden=7168, experts=8, top_k=2).config("throughput")
+    rings = [Tuning().buffers(config, nodes=1, channels=n).combine_ring_bytes for n in (4, 16, 100)]
+    assert rings == [896 * 1024, 224 * 1024, 224 * 1024]
