@@ -91,6 +91,22 @@ class Pipes {
     if (message.is_last_in_slot) uses(message).received = inbox.use + 1;
   }
 
+  // Calls `visit(message)` for a team's share of one message for each other node. Each node starts
+  // with its next neighbour, so that they do not all send to the same one.
+  template <typename Visit>
+  JAX_EP_DEVICE void for_each_node(Visit visit, Team team = {}) const {
+    const int nodes = shape_.num_nodes();
+    for (int distance = 1 + team.member; distance < nodes; distance += team.size)
+      visit(PipeMessage::alone((node_ + distance) % nodes));
+  }
+
+  // On the control pipes: an empty message to each node, and one from each. The first message of
+  // rows may wait for one from its receiver, so nodes in different calls might never hear of it.
+  JAX_EP_DEVICE void greet() const {
+    for_each_node([&](const PipeMessage& each) { await_room(each), post(each, 0, false, [] {}); });
+    for_each_node([&](const PipeMessage& each) { await_message(each), release(each, [] {}); });
+  }
+
   // A warp's job on the pipes of rows. The stages learn from the two watchers up to which time they
   // may write, and read. A `Warp` provides:
   //

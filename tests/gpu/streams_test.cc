@@ -174,6 +174,17 @@ void different_calls_are_a_mismatch(int nodes, Kernels kernels) {
   EXPECT(all_nan(world[0].rows) && all_nan(world[1].y));
 }
 
+void rows_against_a_plan_are_a_mismatch(int nodes) {
+  World world({.ranks = 2, .tokens = 20, .hidden = 64, .nodes = nodes, .timeout = 1});
+  world.draw_inputs();
+  world.enqueue_all();
+  world[0].enqueue(kDispatch, Half::kWhole);
+  world[1].enqueue(kPlan, Half::kWhole);
+  synchronize(0);
+  EXPECT(has(world.fault(0), "met rank 1 in plan") ||
+         has(world.fault(1), "met rank 0 in dispatch"));
+}
+
 void run_cases(Kernels kernels, bool bulk, bool small) {
   std::printf("kernels %d, bulk copies %d\n", int(kernels), bulk);
   const auto run = [&](int ranks, int nodes, int tokens, int hidden, int rounds) {
@@ -210,6 +221,7 @@ int main(int argc, char** argv) {
   }
   for (const bool closed : {false, true}) RUN(a_replayed_graph_names_the_fault(closed));
   RUN(two_calls_at_once_are_a_fault());
+  for (const int nodes : {1, 2}) RUN(rows_against_a_plan_are_a_mismatch(nodes));
   for (const int tokens : {1, 601}) RUN(a_latency_grid_may_outnumber_the_sms(tokens));
   for (const Kernels kernels : kAllKernels) {
     RUN(graphs_replay_with_new_routing(kernels));

@@ -153,9 +153,12 @@ class Cluster {
       : shape_(shape),
         mailboxes_((shape.num_nodes() - 1) * shape.pipe_slots),
         slot_bytes_(shape.round_tokens * sizeof(uint64_t)),
-        machine_(shape.num_ranks, mailboxes_ * (sizeof(Flags) + 2 * slot_bytes_), bug, seed),
+        greetings_((shape.num_nodes() - 1) * kControlPipeSlots),
+        machine_(shape.num_ranks,
+                 (greetings_ + mailboxes_) * sizeof(Flags) + 2 * mailboxes_ * slot_bytes_, bug,
+                 seed),
         random_(seed),
-        states_(shape.num_ranks, {std::vector<SlotUses>(mailboxes_)}) {}
+        states_(shape.num_ranks, {std::vector<SlotUses>(mailboxes_ + greetings_)}) {}
 
   // Any calls, on any routings.
   Outcome run(int calls, int max_tokens, int batch = kRing.num_slots) {
@@ -176,11 +179,14 @@ class Cluster {
     return machine_.run();
   }
 
-  // Even ranks dispatch, while odd ones combine.
-  Outcome run_different_calls(const Chosen& chosen) {
-    routings_.emplace_back(shape_, chosen);
-    for (int rank = 0; rank < shape_.num_ranks; ++rank)
-      machine_.spawn(rank, [=, this] { Kernel{*this, rank, 0, rank % 2 != 0, 1}.run(); });
+  // Even ranks dispatch by one routing. Odd ones dispatch or combine by the other.
+  Outcome run_different_calls(const Chosen& even, const Chosen& odd, bool combines) {
+    routings_.emplace_back(shape_, even), routings_.emplace_back(shape_, odd);
+    for (int rank = 0; rank < shape_.num_ranks; ++rank) {
+      machine_.spawn(rank, [=, this] {
+        Kernel{*this, rank, 0, combines && rank % 2 != 0, 1, routings_[rank % 2]}.run();
+      });
+    }
     return machine_.run();
   }
 
@@ -216,17 +222,19 @@ class Cluster {
     const int call;
     const bool combines;
     const int batch;
+    const Routing& routing = cluster.routings_[call];
 
     Machine& machine = cluster.machine_;
     const Shape& shape = cluster.shape_;
-    const Routing& routing = cluster.routings_[call];
     const std::vector<Item>& items = routing.items[rank];
     const int node = routing.node_of(rank);
     const Order order = combines ? Order::kForwards : Order::kBackwards;
     const CountingTransport transport{
-        {machine, rank, sign(combines ? Operation::kCombine : Operation::kDispatch, 1, {call})},
+        {machine, rank,
+         sign(combines ? Operation::kCombine : Operation::kDispatch, routing.tokens, {call})},
         cluster.sent_};
-    std::byte* const staging = machine.window(rank) + cluster.mailboxes_ * sizeof(Flags);
+    std::byte* const staging =
+        machine.window(rank) + (cluster.mailboxes_ + cluster.greetings_) * sizeof(Flags);
     const PipeMemory memory{reinterpret_cast<Flags*>(machine.window(rank)),
                             cluster.states_[rank].uses.data(),
                             staging,
@@ -235,6 +243,13 @@ class Cluster {
                             shape.pipe_slots,
                             PipeMemory::first_slot_after(call, shape.pipe_slots)};
     const Pipes<CountingTransport> pipes{transport, shape, rank, node, memory};
+    const PipeMemory control{memory.flags + cluster.mailboxes_,
+                             memory.uses + cluster.mailboxes_,
+                             staging,
+                             staging,
+                             0,
+                             kControlPipeSlots,
+                             PipeMemory::first_slot_after(call, kControlPipeSlots)};
     // The time that each stage, and each watcher, has begun.
     std::vector<int> begun = std::vector(kStages, 0);
     std::vector<int> watched = std::vector(kFirstPoster + 1, 0);
@@ -408,8 +423,12 @@ class Cluster {
       std::vector<std::function<void()>> warps{[&] { combines ? fold() : receive(); }};
       if (combines) warps.push_back([&] { sum(); });
       for (int i = 0; i < kStages && !combines; ++i) warps.push_back([this, i] { send(i); });
-      for (const PipeWarp job : {kRoomWatcher, kMessageWatcher, kAcknowledger})
+      for (const PipeWarp job : {kRoomWatcher, kMessageWatcher})
         warps.push_back([=, this] { serve(job, {}); });
+      warps.push_back([this] {
+        Pipes{transport, shape, rank, node, control}.greet();
+        serve(kAcknowledger, {});
+      });
       for (int i = 0, size = posters(shape); i < size; ++i)
         warps.push_back([=, this] { serve(kFirstPoster, {i, size}); });
       machine.kernel(rank, warps);
@@ -419,6 +438,7 @@ class Cluster {
   const Shape shape_;
   const size_t mailboxes_;
   const size_t slot_bytes_;
+  const size_t greetings_;  // The mailboxes of the control pipes, which follow those of rows.
   Machine machine_;
   std::minstd_rand random_;
   std::vector<State> states_;
@@ -443,8 +463,9 @@ void one_node_may_take_every_token() {
   const Chosen chosen = all_choose({2, 3}, 8, 100);
   Cluster cluster(cluster_of(8, 2, 3, kMinPipeSlots), Bug::kNone, 1);
   EXPECT(cluster.run({chosen, chosen}, 0b10) == Outcome::kExact);
-  // Six pipes carry 34 messages, and the other 18 an empty one. Each has a release.
-  EXPECT(cluster.sent().rows == 2 * 6 * 100 && cluster.sent().messages == 4 * (6 * 34 + 18));
+  // Six pipes carry 34 messages, and the other 18 an empty one. All 24 carry a greeting, and each
+  // message has a release.
+  EXPECT(cluster.sent().rows == 2 * 6 * 100 && cluster.sent().messages == 4 * (6 * 34 + 18 + 24));
 }
 
 // tests/tools/test_traffic.py requires the same figures of `jax-ep traffic`.
@@ -456,7 +477,7 @@ void messages_stay_full_on_32_nodes(bool combines) {
   }
   Cluster cluster(cluster_of(32, 1, 7, kMinPipeSlots), Bug::kNone, 1);
   EXPECT(cluster.run({chosen}, combines) == Outcome::kExact);
-  EXPECT(cluster.sent().rows == 57017 && cluster.sent().messages == 17114);
+  EXPECT(cluster.sent().rows == 57017 && cluster.sent().messages == 19098);
 }
 
 // So each of them pays a link's delay once.
@@ -467,10 +488,12 @@ void a_short_call_needs_no_release_of_the_one_before() {
 }
 
 // The model takes a message of another call for wrong data.
-void different_calls_find_out_whatever_their_length() {
+void different_calls_find_out_whatever_their_length(bool combines) {
   for (int tokens = 1; tokens < 40; ++tokens) {
+    // Each rank waits for rows that the other has not planned to send.
+    const Chosen even = all_choose({0}, 2, tokens), odd = all_choose({1}, 2, tokens + 1);
     Cluster cluster(cluster_of(2, 1, 2, 8), Bug::kNone, tokens);
-    EXPECT(cluster.run_different_calls(all_choose({0, 1}, 2, tokens)) == Outcome::kWrongData);
+    EXPECT(cluster.run_different_calls(even, odd, combines) == Outcome::kWrongData);
   }
 }
 
@@ -504,7 +527,8 @@ int main() {
   RUN(one_node_may_take_every_token());
   for (const bool combines : {false, true}) RUN(messages_stay_full_on_32_nodes(combines));
   RUN(a_short_call_needs_no_release_of_the_one_before());
-  RUN(different_calls_find_out_whatever_their_length());
+  for (const bool combines : {false, true})
+    RUN(different_calls_find_out_whatever_their_length(combines));
   RUN(a_pipe_too_short_for_its_lag_is_stuck());
   RUN(a_batch_longer_than_the_ring_is_stuck());
   RUN(bugs_are_found());

@@ -54,9 +54,10 @@ def test_rows_are_those_of_a_walk_token_by_token(scheme, per_node):
     ("scheme", "call", "from_0", "from_1"),
     [
         # Two channels, of two rounds and one. Each posts a control message. Rank 0's tokens take
-        # three messages, and rank 1 has an empty one in each channel. A post has a release.
-        ("throughput", "dispatch", (3072, 9 * 8 + 2 * 8 + 3 * 8 + 3 * 16, 9), (0, 112, 9)),
-        ("throughput", "combine", (0, 9 * 8 + 3 * 8, 9), (3072, 72, 9)),
+        # three messages, and rank 1 has an empty one in each channel. Each rank greets the other.
+        # A post has a release.
+        ("throughput", "dispatch", (3072, 11 * 8 + 2 * 8 + 3 * 8 + 3 * 16, 11), (0, 128, 11)),
+        ("throughput", "combine", (0, 11 * 8 + 3 * 8, 11), (3072, 88, 11)),
         ("latency", "dispatch", (3072, 4 * 8 + 16 + 5 * 8, 4), (0, 48, 4)),
         ("latency", "combine", (0, 4 * 8 + 5 * 4, 4), (3072, 32, 4)),
         ("flat", "dispatch", (5120, 0, 1), (0, 0, 0)),
@@ -79,7 +80,7 @@ def test_counts_are_those_of_the_host_model(call):
     with tuning.override(message_bytes=7 * 1024):
         flow = schemes.throughput(case, demand.count(case, ids), call).network
     control_messages = 2 * 32 * 31
-    assert (flow.row_bytes.sum(), flow.messages.sum()) == (57017 * 1024, 17114 + control_messages)
+    assert (flow.row_bytes.sum(), flow.messages.sum()) == (57017 * 1024, 19098 + control_messages)
 
 
 @pytest.mark.parametrize(("num_ranks", "most"), [(64, 5152), (256, 10_000)])

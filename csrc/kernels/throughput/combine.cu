@@ -18,7 +18,7 @@ __device__ void offer_weights(const CombineArgs& args, const Channel& channel) {
 struct SharedState {
   StageSync syncs[kMaxPipelineStages];
   Progress progress;
-  PipeMemory pipes;
+  NetworkStaging::Memory pipes;
 };
 
 // Tells every peer how far the partial sums have been loaded. Batches come in the order of their
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(max_combine_warps(kNetwork) * kWarpSize, 1)
   if (kNetwork) NetworkStaging::prepare(channel, shared.pipes);
   if (channel.all_ok()) {
     play_role<kNetwork>(args, channel, shared);
-    if (kNetwork) advance_pipes(args.handle, args.handle.layout.row_pipes);
+    if (kNetwork) NetworkStaging::finish(args.handle);
   }
   if (!channel.finish()) poison(args.packed, args.num_tokens);
 }

@@ -195,7 +195,7 @@ __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage&
 // Warps in order: senders, receivers, and those that serve the pipes.
 template <bool kNetwork, bool kScales>
 __device__ void play_role(const DispatchArgs& args, const Channel& channel, Progress& progress,
-                          const PipeMemory& pipes) {
+                          const NetworkStaging::Memory& pipes) {
   __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
   const DispatchTeams& teams = args.teams;
   const int warp = this_warp();
@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
     dispatch_kernel(const __grid_constant__ DispatchArgs args) {
   __shared__ Channel::State state;
   __shared__ Progress progress;
-  __shared__ PipeMemory pipes;
+  __shared__ NetworkStaging::Memory pipes;
   prefetch_arguments(args);
   progress.reset();
   const Channel channel(args.handle, args.signature, state);
@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
     play_role<kNetwork, kScales>(args, channel, progress, pipes);
     pad(args.packed, args.extents(), channel.shape().local_experts(), args.zero_tail);
     if (has_dots) pad(args.scaling.dots, args.extents(), channel.shape().local_experts());
-    if (kNetwork) advance_pipes(args.handle, args.handle.layout.row_pipes);
+    if (kNetwork) NetworkStaging::finish(args.handle);
   }
   if (channel.finish()) return;
   poison(args.packed, args.num_rows);

@@ -42,17 +42,32 @@ class Progress {
 // A block's messages of rows. The whole warp calls every method.
 class NetworkStaging {
  public:
-  // Fills `memory`, which is shared. A barrier must follow.
-  __device__ static void prepare(const Call& call, PipeMemory& memory) {
-    if (threadIdx.x == 0) memory = find_pipes(call, call.handle().layout.row_pipes);
+  // In shared memory.
+  struct Memory {
+    PipeMemory rows;
+    PipeMemory control;  // Only in the block that greets.
+  };
+
+  // A barrier must follow.
+  __device__ static void prepare(const Call& call, Memory& memory) {
+    const WindowLayout& layout = call.handle().layout;
+    if (threadIdx.x == 0) memory.rows = find_pipes(call, layout.row_pipes);
+    if (threadIdx.x == kWarpSize && greets())
+      memory.control = find_pipes(call, layout.control_pipes);
+  }
+
+  __device__ static void finish(const DeviceHandle& handle) {
+    advance_pipes(handle, handle.layout.row_pipes);
+    if (greets()) advance_pipes(handle, handle.layout.control_pipes);
   }
 
   // The network_warps() are the block's last.
   __device__ NetworkStaging(const Args& args, const Channel& channel, Progress& progress,
-                            const PipeMemory& memory, int row_bytes, Order order)
+                            const Memory& memory, int row_bytes, Order order)
       : args_(args),
         channel_(channel),
-        pipes_(pipes_of(channel, memory)),
+        pipes_(pipes_of(channel, memory.rows)),
+        control_(memory.control),
         progress_(progress),
         row_bytes_(row_bytes),
         order_(order) {}
@@ -78,7 +93,9 @@ class NetworkStaging {
     const int member = warp - first_warp() - kFirstPoster;
     const Team team = member < 0 ? Team{} : Team{member, args_.network_warps - kFirstPoster};
     channel_.await_handshake();
-    pipes_.serve(PipeWarp(kFirstPoster + min(member, 0)), team,
+    const auto job = PipeWarp(kFirstPoster + min(member, 0));
+    if (job == kAcknowledger && greets()) pipes_of(channel_, control_).greet();
+    pipes_.serve(job, team,
                  {args_.schedule(), args_.own_visits(), args_.relayed_visits(), order_, row_bytes_},
                  ServingWarp{*this, stages});
     progress_.begin(Progress::kDone);
@@ -103,6 +120,7 @@ class NetworkStaging {
     __device__ void await_stages(int time) const { staging.progress_.await(stages, time); }
   };
 
+  __device__ static bool greets() { return blockIdx.x == 0; }
   __device__ int first_warp() const { return blockDim.x / kWarpSize - args_.network_warps; }
 
   __device__ void await(PipeWarp watcher, int time) const {
@@ -112,6 +130,7 @@ class NetworkStaging {
   const Args& args_;
   const Channel channel_;
   const Pipes<Transport> pipes_;
+  const PipeMemory& control_;
   Progress& progress_;
   const int row_bytes_;
   const Order order_;

@@ -150,13 +150,9 @@ class ControlMessages {
     advance_pipes(channel_.handle(), channel_.handle().layout.control_pipes);
   }
 
-  // Each node starts with its next neighbour, so that they do not all send to the same one.
   template <typename Visit>
   __device__ void for_each_message(Visit visit, Team team = all_warps_of_block()) const {
-    const int nodes = channel_.shape().num_nodes();
-    for_each_in_team({1, nodes}, team, [&](int distance) {
-      visit(PipeMessage::alone((channel_.handle().node + distance) % nodes));
-    });
+    pipes().for_each_node(visit, team);
   }
 
   const Channel channel_;

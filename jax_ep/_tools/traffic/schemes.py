@@ -37,7 +37,8 @@ def throughput(case: Case, demand: Demand, call: str) -> Flows:
     buffers, size = case.buffers("throughput"), case.ranks_per_node
     packed_rows = packing.for_throughput(_row(case, call), buffers, case.nodes > 1)
     crossing = np.repeat(demand.tokens_by_node, size, axis=1)
-    row_messages = np.repeat(demand.messages_by_node, size, axis=1) * len(packed_rows)
+    # Each launch also greets every node.
+    row_messages = (np.repeat(demand.messages_by_node, size, axis=1) + 1) * len(packed_rows)
     if call == DISPATCH:
         headers = _plan_header_bytes(case, buffers.round_tokens)
         control = headers + crossing * case.top_k * constants.CHOICE_BYTES
