@@ -16,6 +16,8 @@ MAX_SLOT_BYTES = _VALUES["kMaxSlotBytes"]
 MAX_PARTS = _VALUES["kMaxParts"]
 SCALE_BLOCK = _VALUES["kScaleBlock"]
 COLUMNS_PER_TERM = _VALUES["kColumnsPerTerm"]
+BOX_LINES = _VALUES["kBoxLines"]
+MAX_LAYER_PARTS = _VALUES["kMaxLayerParts"]
 
 MIN_PIPE_SLOTS = _VALUES["kMinPipeSlots"]
 MAX_ROUND_TOKENS = _VALUES["kMaxRoundTokens"]
