@@ -79,6 +79,29 @@ struct SumOuterProductsCall {
   }
 };
 
+// After the bounds come the left and the right rows of each later part.
+struct SumOverPartsCall {
+  static auto bind(auto&& binding) {
+    return std::move(binding).template Arg<Array>().template Arg<Array>().RemainingArgs();
+  }
+
+  template <typename T>
+  static SumOverParts<T> op(Array left, Array result, Array right, Array bounds,
+                            ffi::RemainingArgs later) {
+    const int count = size(bounds, 1);
+    if (count > kMaxLayerParts || int(later.size()) != 2 * (count - 1))
+      throw std::invalid_argument("a sum over " + std::to_string(count) + " parts got " +
+                                  std::to_string(later.size() + 2) + " arrays of rows");
+    SumOverParts<T> op{at(bounds), count, size(left, 1), size(right, 1), at(result), {}};
+    op.parts[0] = {at(left), at(right), size(left, 0)};
+    for (int i = 1; i < count; ++i) {
+      const Array rows = *later.get<Array>(2 * i - 2);
+      op.parts[i] = {at(rows), at(*later.get<Array>(2 * i - 1)), size(rows, 0)};
+    }
+    return op;
+  }
+};
+
 struct ActivateCall {
   static auto bind(auto&& binding) {
     return bind_activation(std::move(binding).template Arg<Array>()).template Ret<Array>();
@@ -203,6 +226,7 @@ std::map<std::string, void*> ffi_handlers() {
 #ifdef JAX_EP_HOPPER
       {"jax_ep_gemm_hopper_multiply", handler<MultiplyCall, kHopper>()},
       {"jax_ep_gemm_hopper_sum_outer_products", handler<SumOuterProductsCall, kHopper>()},
+      {"jax_ep_gemm_hopper_sum_over_parts", handler<SumOverPartsCall, kHopper>()},
       {"jax_ep_gemm_hopper_activate", handler<ActivateCall, kHopper>()},
       {"jax_ep_gemm_hopper_pull_back", handler<PullBackCall, kHopper>()},
       {"jax_ep_gemm_hopper_multiply_fp8", handler<MultiplyFp8Call, kHopper>()},

@@ -64,6 +64,24 @@ struct SumOuterProducts {
   T* result;  // [L, height, width]
 };
 
+// The same over the rows that each group has in all parts. A group's size is the sum of its rows in
+// each, rounded up to kBoxLines.
+template <typename T>
+struct SumOverParts {
+  struct Part {
+    const T* left;   // [num_rows, height]
+    const T* right;  // [num_rows, width]
+    int num_rows;
+  };
+
+  const int32_t* bounds;  // [L + 1, count]: where the groups begin in each part, and the last ends.
+  int count;
+  int height;
+  int width;
+  T* result;  // [L, height, width]
+  Part parts[kMaxLayerParts];
+};
+
 // An MLP's first product, with its activation.
 template <typename T>
 struct Activate {
@@ -124,6 +142,8 @@ template <typename T>
 void enqueue(const Groups& groups, const Multiply<T>& op);
 template <typename T>
 void enqueue(const Groups& groups, const SumOuterProducts<T>& op);
+template <typename T>
+void enqueue(const Groups& groups, const SumOverParts<T>& op);
 template <typename T>
 void enqueue(const Groups& groups, const Activate<T>& op);
 template <typename T>

@@ -100,4 +100,28 @@ class TileFinder {
   int first_ticket_ = 0;
 };
 
+// Where the groups lie in several arrays of rows. A sum over a group's rows goes through the parts
+// in turn, in steps of kBoxLines rows. In each part, its first step is the short one.
+struct PartBounds {
+  struct Step {
+    int part;
+    int row;
+    int begin;  // Rows before it count as zeros.
+  };
+
+  const int32_t* bounds;  // [groups + 1, count]
+  int count;
+
+  // A group with no rows at all has one step of zeros.
+  constexpr Step find(int group, int step) const {
+    for (int part = 0;; ++part) {
+      const int begin = bounds[group * count + part], end = bounds[(group + 1) * count + part];
+      const int steps = ceil_div(end - begin, kBoxLines);
+      if (step < steps || part + 1 == count)
+        return {part, end - std::max(steps - step, 1) * kBoxLines, begin};
+      step -= steps;
+    }
+  }
+};
+
 }  // namespace jax_ep::experts

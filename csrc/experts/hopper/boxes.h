@@ -10,7 +10,6 @@
 
 namespace jax_ep::experts {
 
-inline constexpr int kBoxLines = 64;
 inline constexpr int kBoxBytes = kBoxLines * kLineBytes;
 
 struct Box {
@@ -34,6 +33,7 @@ class Stack {
 // ragged descriptors use the same idea.
 class Rows {
  public:
+  Rows() = default;
   Rows(const void* data, int element_bytes, int rows, int columns);
 
   // Rows before `begin` arrive as zeros.

@@ -63,6 +63,7 @@ struct Fp8Operands {
     return scales;
   }
 
+  __device__ int locate(const Tile&, int first) const { return first; }
   __device__ Box left_box(const Tile& tile, int first, int box) const {
     return rows.box(tile.row + box * kBoxLines, tile.row + tile.skip, first);
   }

@@ -1,6 +1,6 @@
 // What all products share: persistent pairs of blocks that draw tickets, in which one warp group
 // fills a ring of stages and two empty it. No wait reaches outside a pair, whose blocks run
-// together. A Product supplies the boxes of each step, and `consume`.
+// together. A Product locates each step in its operands, supplies its boxes, and has `consume`.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -25,6 +25,8 @@ inline constexpr int kConsumerWarps = 2 * kGroupWarps;
 inline constexpr int kThreads = (kConsumerWarps + kGroupWarps) * kWarpSize;
 // Even with tiles of one step, the warp that draws gets under three rings ahead of any reader.
 inline constexpr int kTicketSlots = 4 * kStages;
+inline constexpr int kYieldingShare = 4;  // One pair in so many yields its SMs, if the product
+inline constexpr int kYieldingTiles = 2;  // may have more than so many tiles for each.
 
 __device__ inline int this_lane() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that all lanes agree.
@@ -103,7 +105,7 @@ class Producer {
   __device__ Producer(const Product& product, Shared<typename Product::Scratch>& shared)
       : product_(product), shared_(shared) {}
 
-  __device__ void run(const Tiling& tiling, int32_t* next_ticket) {
+  __device__ void run(const Tiling& tiling, int32_t* next_ticket, bool yields) {
     TileFinder finder(tiling);
     int step = slot_;
     for (Tile tile; (tile = finder.find(draw(next_ticket), member_)).exists();) {
@@ -113,6 +115,7 @@ class Producer {
         __syncwarp();
       }
       step -= count;
+      if (yields) break;
     }
     if (step > 0) return;
     await_empty();
@@ -146,6 +149,7 @@ class Producer {
   __device__ void load(const Tile& tile, int step) {
     const int first = tile.first + step * Product::kStepDepth;
     const auto scales = product_.load_scales(tile, first);
+    const auto at = product_.locate(tile, first);
     await_empty();
     scales.store(shared_.scratch, slot_);
     if (!cute::elect_one_sync()) return;
@@ -155,11 +159,11 @@ class Producer {
     Stage& stage = shared_.stages[slot_];
 #pragma unroll
     for (int i = 0; i < kLeftBoxes; ++i) {
-      if (i >= unread) copy(product_.left_box(tile, first, i), stage.left[i], tile.shares_rows, i);
+      if (i >= unread) copy(product_.left_box(tile, at, i), stage.left[i], tile.shares_rows, i);
     }
 #pragma unroll
     for (int i = 0; i < kRightBoxes; ++i)
-      copy(product_.right_box(tile, first, i), stage.right[i], !tile.shares_rows, i);
+      copy(product_.right_box(tile, at, i), stage.right[i], !tile.shares_rows, i);
   }
 
   // The blocks take turns to load the boxes that both need.
@@ -185,7 +189,7 @@ template <typename Product>
 __global__ __cluster_dims__(kPair)
     __launch_bounds__(kThreads, 1) void product_kernel(const __grid_constant__ Product product,
                                                        const __grid_constant__ Tiling tiling,
-                                                       int32_t* next_ticket) {
+                                                       int32_t* next_ticket, int yielding_pairs) {
   extern __shared__ Stage memory[];
   auto& shared = *reinterpret_cast<Shared<typename Product::Scratch>*>(memory);
   if (threadIdx.x == 0) {
@@ -198,7 +202,7 @@ __global__ __cluster_dims__(kPair)
 
   if (this_warp() >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Product::kProducerRegisters>();
-    Producer(product, shared).run(tiling, next_ticket);
+    Producer(product, shared).run(tiling, next_ticket, blockIdx.x / kPair < yielding_pairs);
     __syncwarp();
     cute::cluster_sync();  // The other block still arrives at this one's barriers.
   } else {
@@ -212,11 +216,15 @@ template <typename Product>
 void launch(const Groups& groups, const Product& product, const Tiling& tiling) {
   constexpr int kBytes = sizeof(Shared<typename Product::Scratch>);
   const int pairs = std::min(count_sms() / kPair, tiling.most_tickets());
+  // A transfer that is launched a moment too late would wait for the whole product. So some pairs
+  // end after one tile, and as many more wait for their SMs, behind any kernel of higher priority.
+  const int yielding = tiling.most_tickets() > kYieldingTiles * pairs ? pairs / kYieldingShare : 0;
   const auto kernel = product_kernel<Product>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
         "reserve shared memory");
   check(cudaMemsetAsync(groups.next_ticket, 0, sizeof(int32_t), groups.stream), "clear a counter");
-  kernel<<<pairs * kPair, kThreads, kBytes, groups.stream>>>(product, tiling, groups.next_ticket);
+  kernel<<<(pairs + yielding) * kPair, kThreads, kBytes, groups.stream>>>(
+      product, tiling, groups.next_ticket, yielding);
   check(cudaGetLastError(), "launch a grouped product");
 }
 

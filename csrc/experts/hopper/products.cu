@@ -12,6 +12,7 @@ struct RowsByKernels {
   Rows rows;
   Stack kernels;
 
+  __device__ int locate(const Tile&, int first) const { return first; }
   __device__ Box left_box(const Tile& tile, int first, int box) const {
     return rows.box(tile.row + box * kBoxLines, tile.row + tile.skip, first);
   }
@@ -26,16 +27,32 @@ struct RowsByRows {
   Rows left;
   Rows right;
 
-  __device__ Box left_box(const Tile& tile, int first, int box) const {
-    return left.box(from_end(tile, first), tile.first, tile.row + box * kBoxLines);
-  }
-  __device__ Box right_box(const Tile& tile, int first, int column) const {
-    return right.box(from_end(tile, first), tile.first, column);
-  }
-
   // The first step is the short one.
-  __device__ static int from_end(const Tile& tile, int first) {
+  __device__ int locate(const Tile& tile, int first) const {
     return tile.end - tile.steps(kBoxLines) * kBoxLines + first - tile.first;
+  }
+  __device__ Box left_box(const Tile& tile, int row, int box) const {
+    return left.box(row, tile.first, tile.row + box * kBoxLines);
+  }
+  __device__ Box right_box(const Tile& tile, int row, int column) const {
+    return right.box(row, tile.first, column);
+  }
+};
+
+struct PartsByParts {
+  static constexpr Major kLeft = Major::MN, kRight = Major::MN;
+  Rows left[kMaxLayerParts];
+  Rows right[kMaxLayerParts];
+  PartBounds parts;
+
+  __device__ PartBounds::Step locate(const Tile& tile, int first) const {
+    return parts.find(tile.group, (first - tile.first) / kBoxLines);
+  }
+  __device__ Box left_box(const Tile& tile, PartBounds::Step at, int box) const {
+    return left[at.part].box(at.row, at.begin, tile.row + box * kBoxLines);
+  }
+  __device__ Box right_box(const Tile&, PartBounds::Step at, int column) const {
+    return right[at.part].box(at.row, at.begin, column);
   }
 };
 
@@ -56,11 +73,12 @@ struct Product {
   Epilogue epilogue;
 
   __device__ NoScales load_scales(const Tile&, int) const { return {}; }
-  __device__ Box left_box(const Tile& tile, int first, int box) const {
-    return operands.left_box(tile, first, box);
+  __device__ auto locate(const Tile& tile, int first) const { return operands.locate(tile, first); }
+  __device__ Box left_box(const Tile& tile, auto at, int box) const {
+    return operands.left_box(tile, at, box);
   }
-  __device__ Box right_box(const Tile& tile, int first, int box) const {
-    return operands.right_box(tile, first, epilogue.box_column(tile.column_tile, box));
+  __device__ Box right_box(const Tile& tile, auto at, int box) const {
+    return operands.right_box(tile, at, epilogue.box_column(tile.column_tile, box));
   }
 
   __device__ void consume(Shared<Scratch>& shared) const {
@@ -140,6 +158,20 @@ void enqueue(const Groups& groups, const SumOuterProducts<T>& op) {
 }
 
 template <typename T>
+void enqueue(const Groups& groups, const SumOverParts<T>& op) {
+  Product<PartsByParts, StoreEpilogue<T>> product{{.parts{op.bounds, op.count}},
+                                                  {op.result, op.width, op.height}};
+  for (int i = 0; i < op.count; ++i) {
+    const auto& [left, right, num_rows] = op.parts[i];
+    product.operands.left[i] = {left, sizeof(T), num_rows, op.height};
+    product.operands.right[i] = {right, sizeof(T), num_rows, op.width};
+  }
+  launch(groups, product,
+         {groups.sizes, groups.count, INT32_MAX - kBoxLines, ceil_div(op.width, kTileColumns),
+          op.height, true, false});
+}
+
+template <typename T>
 void enqueue(const Groups& groups, const Activate<T>& op) {
   multiply<Major::MN>(groups, op.rows, op.gate_up, op.hidden, 2 * op.activation.width,
                       ActivateEpilogue<T>{op});
@@ -153,10 +185,12 @@ void enqueue(const Groups& groups, const PullBack<T>& op) {
 
 template void enqueue(const Groups&, const Multiply<nv_bfloat16>&);
 template void enqueue(const Groups&, const SumOuterProducts<nv_bfloat16>&);
+template void enqueue(const Groups&, const SumOverParts<nv_bfloat16>&);
 template void enqueue(const Groups&, const Activate<nv_bfloat16>&);
 template void enqueue(const Groups&, const PullBack<nv_bfloat16>&);
 template void enqueue(const Groups&, const Multiply<half>&);
 template void enqueue(const Groups&, const SumOuterProducts<half>&);
+template void enqueue(const Groups&, const SumOverParts<half>&);
 template void enqueue(const Groups&, const Activate<half>&);
 template void enqueue(const Groups&, const PullBack<half>&);
 
