@@ -8,12 +8,10 @@ import argparse
 import contextlib
 import functools
 import json
-import math
-import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,17 +23,16 @@ import overlap_micro_batches
 import overlap_shared_expert
 from jax.sharding import Mesh
 from overlap_parts import LOCAL_EXPERTS, TINY, Example, Layer, Mode, Size, make_group, mlp, route
+from overlap_timing import Timer
 
 import jax_ep
 from jax_ep._backends import scheduling
 from jax_ep._runtime import tuning
-from jax_ep._runtime.rendezvous import Rendezvous
 
 DEFINITIONS = """\
 hidden = (serial - overlapped) / what could be hidden, by the clock, averaged over the ranks.
   Shared expert: the shorter of plan + dispatch and the shared expert, each timed alone.
   Micro-batches: four round trips of rows for each layer, each as long as one adds to a program."""
-TRIAL_SECONDS = 0.1
 
 # Tuning could give two programs different GEMMs, and so different bits.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
@@ -91,7 +88,7 @@ class Bench(contextlib.ExitStack):
         super().__init__()
         self.mode, self.setting = mode, setting
         self.mesh = Mesh(np.array(jax.devices()), ("ep",))
-        self.gather = Rendezvous(120).gather
+        self.timer = Timer()
         self.on_gpu = jax.default_backend() == "gpu"
         self.programs: dict[str, Callable[[], Any]] = {}
 
@@ -105,7 +102,7 @@ class Bench(contextlib.ExitStack):
         probes: list[Callable[..., Any]] = [dispatch_alone, shared_alone, experts_alone]
         probes += [functools.partial(round_trips, count) for count in (1, 2)]
         self.dispatch_us, shared_us, experts_us, once_us, twice_us = (
-            self.time(self.compile(probe._replace(function=f), self.serial, inputs, TILED))[0]
+            self.timer.time(self.compile(probe._replace(function=f), self.serial, inputs, TILED))[0]
             for f in probes
         )
         # With no router and no plan. On CPU devices, noise may exceed it.
@@ -120,7 +117,9 @@ class Bench(contextlib.ExitStack):
     def shared_expert(self, options: dict[str, Any] = TILED) -> dict[str, Any]:
         example = overlap_shared_expert.EXAMPLE
         alone = example._replace(function=shared_alone)
-        (shared_us,) = self.time(self.compile(alone, self.serial, self._layer_inputs, options))
+        (shared_us,) = self.timer.time(
+            self.compile(alone, self.serial, self._layer_inputs, options)
+        )
         hideable = min(self.dispatch_us, shared_us)
         return {"shared_us": shared_us} | self._compare(
             example, self._layer_inputs, options, hideable
@@ -135,49 +134,18 @@ class Bench(contextlib.ExitStack):
         graphed = self.programs["overlapped"]
         example = overlap_micro_batches.EXAMPLE
         plain = self.compile(example, self.overlapped, self._stack_inputs, NO_GRAPHS)
-        on_us, off_us = self.time(graphed, plain)
-        return {"on_us": on_us, "off_us": off_us, "same_bits": self._same_bits(graphed, plain)}
+        on_us, off_us = self.timer.time(graphed, plain)
+        return {"on_us": on_us, "off_us": off_us, "same_bits": self.timer.same_bits(graphed, plain)}
 
     def trace(self, folder: Path) -> dict[str, Any]:
-        """Traces the programs of the last comparison on rank 0."""
-        kernels = {}
-        for name, program in self.programs.items():
-            mine = jax.process_index() == 0
-            with jax.profiler.trace(folder / name) if mine else contextlib.nullcontext():
-                for _ in range(2):  # The first run under the profiler is slow.
-                    self.gather("trace a step")
-                    jax.block_until_ready(program())
-            if mine:
-                events = sorted(read_kernels(folder / name), key=lambda each: each["start_us"])
-                kernels[name] = events[len(events) // 2 :]
-        if kernels:
-            (folder / "kernels.json").write_text(json.dumps(kernels))
-        return {name: len(events) for name, events in kernels.items()}
+        """Traces the programs of the last comparison."""
+        return self.timer.trace(self.programs, folder)
 
     def compile(
         self, example: Example, group: jax_ep.Group, inputs: Any, options: dict[str, Any]
     ) -> functools.partial[Any]:
         lowered = example.program(self.mesh, group).lower(*inputs)
         return functools.partial(lowered.compile(options if self.on_gpu else {}), *inputs)
-
-    def time(self, *programs: Callable[[], Any]) -> list[float]:
-        """Microseconds for each: the median of trials, which take turns since clocks drift."""
-
-        def trial(program: Callable[[], Any], repeats: int) -> float:
-            self.gather("time a program")
-            jax.block_until_ready(program())
-            start = time.perf_counter()
-            for _ in range(repeats):
-                results = program()
-            jax.block_until_ready(results)
-            microseconds = (time.perf_counter() - start) / repeats * 1e6
-            return statistics.mean(self.gather("share times", microseconds).values())
-
-        if not self.on_gpu:
-            return [round(trial(program, 1), 1) for program in programs]
-        repeats = math.ceil(TRIAL_SECONDS * 1e6 / trial(programs[0], 1))
-        rounds = [[trial(program, repeats) for program in programs] for _ in range(5)]
-        return [round(statistics.median(each), 1) for each in zip(*rounds, strict=True)]
 
     @functools.cached_property
     def _layer_inputs(self) -> Any:
@@ -209,42 +177,15 @@ class Bench(contextlib.ExitStack):
                 (self.serial, self.overlapped),
             )
         self.programs = {"serial": serial, "overlapped": overlapped}
-        serial_us, overlapped_us = self.time(serial, overlapped)
+        serial_us, overlapped_us = self.timer.time(serial, overlapped)
         return {
             "serial_us": serial_us,
             "overlapped_us": overlapped_us,
             "hideable_us": round(hideable_us, 1),
             "hidden": round((serial_us - overlapped_us) / hideable_us, 3),
-            "same_bits": self._same_bits(serial, overlapped),
+            "same_bits": self.timer.same_bits(serial, overlapped),
             "cublas": "__cublas" in overlapped.func.as_text(),  # type: ignore[attr-defined]
         }
-
-    def _same_bits(self, *programs: Callable[[], Any]) -> bool:
-        ours, theirs = (
-            [x.addressable_data(0) for x in jax.tree.leaves(jax.block_until_ready(program()))]
-            for program in programs
-        )
-        return all(self.gather("compare bits", bool(all_equal(ours, theirs))).values())
-
-
-@jax.jit
-def all_equal(ours: list[jax.Array], theirs: list[jax.Array]) -> jax.Array:
-    """NaN equals nothing, so results that hold one fail."""
-    return jnp.stack([(a == b).all() for a, b in zip(ours, theirs, strict=True)]).all()
-
-
-def read_kernels(folder: Path) -> Iterator[dict[str, Any]]:
-    lines = "Stream" if jax.default_backend() == "gpu" else "tf_XLA"
-    newest = max(folder.rglob("*.xplane.pb"), key=lambda path: path.stat().st_mtime)
-    for plane in jax.profiler.ProfileData.from_file(str(newest)).planes:
-        for line in plane.lines:
-            for event in line.events if line.name.startswith(lines) else ():
-                yield {
-                    "stream": line.name,
-                    "name": event.name[:120],
-                    "start_us": event.start_ns / 1000,
-                    "duration_us": event.duration_ns / 1000,
-                }
 
 
 def cases(bench: Bench, out: Path) -> dict[str, Callable[[], dict[str, Any]]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parents[1] / "examples"
 sys.path.append(str(FOLDER))
 
-parts, shared_expert, micro_batches, decode = (
+parts, shared_expert, micro_batches, decode, layer = (
     importlib.import_module(f"overlap_{name}")
-    for name in ("parts", "shared_expert", "micro_batches", "decode")
+    for name in ("parts", "shared_expert", "micro_batches", "decode", "layer")
 )

@@ -39,13 +39,17 @@ def annotations(operation: str, half: str, overlap: bool) -> dict[str, str]:
     if half in ("_send", "_receive"):
         send, receive = (_EARLY, _LATE) if overlap else (_LATE, _EARLY)
         return send if half == "_send" else receive
-    if not (overlap and OVERLAPS_CUSTOM_CALLS and _has_one_collective_stream()):
+    if not overlaps_whole_calls(overlap):
         return {}
     # Two whole calls must never run at once, so even the short ones go on that stream. XLA takes
     # each for 5 ms, and would spend on them the work that could hide rows. It heeds the hint on
     # such a call only with a priority.
     short = _EARLY | {"scheduler_delay_priority": "1"} if operation in CONTROL_CALLS else {}
     return _COLLECTIVE_STREAM | short
+
+
+def overlaps_whole_calls(overlap: bool) -> bool:
+    return overlap and OVERLAPS_CUSTOM_CALLS and _has_one_collective_stream()
 
 
 def _has_one_collective_stream() -> bool:

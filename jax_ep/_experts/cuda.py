@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ep._core.checks import round_up
-from jax_ep._core.constants import COLUMNS_PER_TERM, VECTOR_BYTES
+from jax_ep._core.constants import BOX_LINES, COLUMNS_PER_TERM, VECTOR_BYTES
 from jax_ep._experts.activations import ClampedSwiGLU, Gating
 from jax_ep._runtime import extension
 
@@ -30,6 +30,10 @@ def paths_for(devices: Iterable[Any]) -> list[str]:
         for path, ok in can_run.items()
         if ok and f"jax_ep_gemm_{path}_multiply" in extension.gemm_targets()
     ]
+
+
+def fuses(devices: Iterable[Any], kernels: Type) -> bool:
+    return "hopper" in paths_for(devices) and kernels.shape == _aligned(kernels)
 
 
 class Call(NamedTuple):
@@ -75,6 +79,16 @@ def multiply(call: Call, *, transposed: bool) -> Any:
 
 def sum_outer_products(call: Call) -> Any:
     return call.plain("sum_outer_products")
+
+
+def sum_over_parts(call: Call) -> Any:
+    sizes, lefts, rights = (call.operands[i::3] for i in range(3))
+    lengths = np.array([len(left) for left in lefts], np.int32)
+    ends = jnp.stack(sizes, axis=1).clip(0, lengths).cumsum(0, dtype=jnp.int32)
+    bounds = jnp.pad(jnp.minimum(ends, lengths), [(1, 0), (0, 0)])
+    depths = round_up(jnp.diff(bounds, axis=0), BOX_LINES).sum(1, dtype=jnp.int32)
+    left, right, *later = (rows for pair in zip(lefts, rights, strict=True) for rows in pair)
+    return call._replace(operands=[depths, left, right, bounds, *later]).fused("sum_over_parts")
 
 
 def project(call: Call, *, transposed: bool) -> Any:

@@ -5,7 +5,7 @@ a result. M counts rows, H is the hidden size and W an expert's width.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,8 @@ from jax_ep._experts.operation import Operation, Type
 from jax_ep._experts.weights import BlockScaled, Experts, TransposedFp8, widened
 
 Fp8Rows = Sequence[jax.Array]  # As from `dispatch_fp8`.
+Rows = jax.Array | Fp8Rows  # In FP8 if the kernels are.
+Factors = tuple[jax.Array, jax.Array, jax.Array]  # Sizes, a product's rows, and its cotangent.
 
 
 def fits(mlp: GatedMLP, experts: Experts) -> bool:
@@ -32,67 +34,71 @@ def fits(mlp: GatedMLP, experts: Experts) -> bool:
     )
 
 
-def forward(
-    gating: Gating, experts: Experts, sizes: jax.Array, rows: jax.Array, weights: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The weighted results, and the first product."""
-    inner, projected = activate(
-        sizes, rows, experts.gate_up, weights, experts.gate_up_bias, gating=gating
-    )
+def has_kernels(devices: Iterable[Any], experts: Experts, dtype: Any) -> bool:
+    """Whether each step is one of Hopper's kernels, and not its definition."""
+    operand = fp8.DTYPE if isinstance(experts.down, BlockScaled) else dtype
+    return dtype != jnp.float32 and cuda.fuses(devices, Type(experts.down.shape, operand))
+
+
+def first_product(
+    gating: Gating, experts: Experts, sizes: jax.Array, rows: Rows, weights: jax.Array, dtype: Any
+) -> tuple[Rows, jax.Array]:
+    """The weighted activation, and the product itself."""
+    kernels, bias = experts.gate_up, experts.gate_up_bias
+    if isinstance(kernels, BlockScaled):
+        projected = _in_fp8(sizes, rows, kernels, dtype)
+        return activate_fp8(sizes, projected, weights, bias, gating=gating), projected
+    inner, projected = activate(sizes, rows, kernels, weights, bias, gating=gating)
+    return inner, projected
+
+
+def second_product(
+    gating: Gating, experts: Experts, sizes: jax.Array, inner: Rows, weights: jax.Array, dtype: Any
+) -> jax.Array:
     bias = None if experts.down_bias is None else (experts.down_bias, gating.after(weights))
-    (y,) = project(sizes, inner, experts.down, bias, transposed=False)
-    return y, projected
+    if isinstance(experts.down, BlockScaled):
+        y = _in_fp8(sizes, inner, experts.down, dtype)
+        return y if bias is None else y + bias_of_each_row(*bias, sizes)
+    return project(sizes, inner, experts.down, bias, transposed=False)[0]
 
 
-def forward_fp8(
+def through_second_product(
     gating: Gating,
     experts: Experts,
     sizes: jax.Array,
-    rows: Fp8Rows,
-    weights: jax.Array,
-    dtype: Any,
-) -> tuple[jax.Array, jax.Array]:
-    def multiply(rows: Fp8Rows, kernels: Any) -> jax.Array:
-        transposed = isinstance(kernels, TransposedFp8)
-        return multiply_fp8(sizes, rows, kernels, transposed=transposed, dtype=dtype)[0]
-
-    projected = multiply(rows, experts.gate_up)
-    inner = activate_fp8(sizes, projected, weights, experts.gate_up_bias, gating=gating)
-    y = multiply(inner, experts.down)
-    if experts.down_bias is not None:
-        y += bias_of_each_row(experts.down_bias, gating.after(weights), sizes)
-    return y, projected
-
-
-def backward(
-    gating: Gating,
-    experts: Experts,
-    sizes: jax.Array,
-    saved: tuple[jax.Array, jax.Array, jax.Array],
+    saved: tuple[jax.Array, jax.Array],
     cotangent: jax.Array,
-) -> tuple[jax.Array, jax.Array, Experts]:
-    """The gradients of the rows, the weights and the experts."""
-    rows, weights, projected = saved
+) -> tuple[jax.Array, jax.Array, jax.Array, tuple[Any, Any]]:
+    """The activation again, and the gradients of the first product, the weights and the biases."""
+    weights, projected = saved
     inner, by_projected, by_weights = pull_back(
         sizes, cotangent, experts.down, projected, weights, experts.gate_up_bias, gating=gating
     )
-    (by_rows,) = project(sizes, by_projected, experts.gate_up, None, transposed=True)
-    (by_gate_up,) = gemm.sum_outer_products(sizes, rows, by_projected)
-    (by_down,) = gemm.sum_outer_products(sizes, inner, cotangent)
-    gradients = Experts(by_gate_up, by_down)
-
+    by_gate_up_bias = by_down_bias = None
     if experts.gate_up_bias is not None:
         spread = functools.partial(bias_of_each_row, factors=jnp.ones_like(weights), sizes=sizes)
-        (by_bias,) = jax.vjp(spread, experts.gate_up_bias)[1](by_projected)
-        gradients = gradients._replace(gate_up_bias=by_bias)
+        (by_gate_up_bias,) = jax.vjp(spread, experts.gate_up_bias)[1](by_projected)
     if experts.down_bias is not None:
-        by_bias, through_bias = jax.vjp(
+        by_down_bias, through_bias = jax.vjp(
             lambda bias, weights: bias_of_each_row(bias, gating.after(weights), sizes),
             experts.down_bias,
             weights,
         )[1](cotangent)
-        gradients, by_weights = gradients._replace(down_bias=by_bias), by_weights + through_bias
-    return by_rows, by_weights, gradients
+        by_weights += through_bias
+    return inner, by_projected, by_weights, (by_gate_up_bias, by_down_bias)
+
+
+def through_first_product(experts: Experts, sizes: jax.Array, cotangent: jax.Array) -> jax.Array:
+    return project(sizes, cotangent, experts.gate_up, None, transposed=True)[0]
+
+
+def gradient_of_kernels(parts: Sequence[Factors]) -> jax.Array:
+    return (sum_over_parts(*parts) if len(parts) > 1 else gemm.sum_outer_products(*parts[0]))[0]
+
+
+def _in_fp8(sizes: jax.Array, rows: Rows, kernels: BlockScaled, dtype: Any) -> jax.Array:
+    transposed = isinstance(kernels, TransposedFp8)
+    return multiply_fp8(sizes, rows, kernels, transposed=transposed, dtype=dtype)[0]
 
 
 # The steps, where Hopper's kernels cannot take them.
@@ -123,6 +129,11 @@ def _pull_back(
     (by_inner,) = gemm.multiply(sizes, cotangent, down, transposed=True)
     inner, back = jax.vjp(functools.partial(_inner, gating, sizes, bias), projected, weights)
     return inner, *back(by_inner)
+
+
+def _sum_over_parts(*parts: Factors) -> Any:
+    first, *others = (gemm.sum_outer_products(*part)[0] for part in parts)
+    return [sum(others, first.astype(jnp.float32)).astype(first.dtype)]
 
 
 def _multiply_fp8(
@@ -172,6 +183,10 @@ project = Operation(_project, gemm.product_type, cuda.project)
 # (sizes, cotangent, down, first product, weights, bias) -> the weighted activation again, and the
 # gradients of the first product and of the weights.
 pull_back = Operation(_pull_back, _pull_back_results, cuda.pull_back)
+# (sizes, [M, K], [M, N]) for each part -> [L, K, N]: `left.T @ right` over a group's rows in all.
+sum_over_parts = Operation(
+    _sum_over_parts, lambda first, *_: gemm.outer_products_type(*first), cuda.sum_over_parts
+)
 multiply_fp8 = Operation(_multiply_fp8, _multiply_fp8_results, cuda.multiply_fp8)
 # (sizes, first product, weights, bias) -> the weighted activation as FP8 rows.
 activate_fp8 = Operation(_activate_fp8, _activate_fp8_results, cuda.activate_fp8)

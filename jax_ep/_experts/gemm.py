@@ -60,7 +60,7 @@ def product_type(_: Any, rows: Any, kernels: Any, *__: Any, transposed: bool) ->
     return [Type((rows.shape[0], kernels.shape[1 if transposed else 2]), rows.dtype)]
 
 
-def _outer_products_type(sizes: Any, left: Any, right: Any) -> list[Type]:
+def outer_products_type(sizes: Any, left: Any, right: Any) -> list[Type]:
     return [Type((sizes.shape[0], left.shape[1], right.shape[1]), left.dtype)]
 
 
@@ -68,7 +68,7 @@ def _outer_products_type(sizes: Any, left: Any, right: Any) -> list[Type]:
 multiply = Operation(loops.multiply, product_type, cuda.multiply)
 # (sizes, [M, K], [M, N]) -> [L, K, N]: `left.T @ right` over the rows of each group.
 sum_outer_products = Operation(
-    loops.sum_outer_products, _outer_products_type, cuda.sum_outer_products
+    loops.sum_outer_products, outer_products_type, cuda.sum_outer_products
 )
 
 

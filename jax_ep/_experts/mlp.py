@@ -28,11 +28,20 @@ class GatedMLP:
         """Whether the rows after the last group are known to do no harm, whatever they hold."""
         return self.grouped_gemm is gemm.grouped_gemm
 
-    def routed(
-        self, experts: Experts, rows: jax.Array, sizes: jax.Array, weights: jax.Array
-    ) -> jax.Array:
+    def first_product(self, experts: Experts, rows: jax.Array, sizes: jax.Array) -> jax.Array:
         """For FP8 kernels the rows come quantised, as the wire leaves them."""
-        dtype = rows.dtype
+        projected = self.grouped_gemm(rows, widened(experts.gate_up, rows.dtype), sizes)
+        return checkpoint_name(projected, "jax_ep.gate_up")
+
+    def second_product(
+        self,
+        experts: Experts,
+        projected: jax.Array,
+        sizes: jax.Array,
+        weights: jax.Array,
+        dtype: Any,
+    ) -> jax.Array:
+        """With the activation before it."""
 
         def finish(projected: jax.Array) -> jax.Array:
             activated = activate_rows(self.gating, sizes, experts.gate_up_bias, projected, weights)
@@ -43,11 +52,9 @@ class GatedMLP:
                 y += bias_of_each_row(experts.down_bias, after, sizes)
             return y
 
-        projected = self.grouped_gemm(rows, widened(experts.gate_up, dtype), sizes)
         # Only the first product is saved, and the second is not computed again. But under `vmap`
         # with `spmd_axis_name`, JAX mistypes a `checkpoint` that lies within a `shard_map`.
-        rest = finish if stage_axes().spmd else jax.checkpoint(finish)
-        return rest(checkpoint_name(projected, "jax_ep.gate_up"))
+        return (finish if stage_axes().spmd else jax.checkpoint(finish))(projected)
 
     def shared(self, expert: Experts, x: jax.Array) -> jax.Array:
         """One expert on all tokens, unweighted."""

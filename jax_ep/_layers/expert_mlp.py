@@ -1,6 +1,8 @@
 """The routed half of a mixture-of-experts layer."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,7 +11,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from jax_ep._core.checks import as_expert_ids, as_summable, flag, one_of
+from jax_ep._core.checks import as_expert_ids, as_summable, flag, one_of, positive_int
 from jax_ep._core.collectives import Axes, all_gather
 from jax_ep._core.config import Config
 from jax_ep._core.jax_compat import checks_varying_axes, typed_axes, vary_together, varying_axes
@@ -18,6 +20,8 @@ from jax_ep._experts.activations import Activation, Gating
 from jax_ep._experts.mlp import GatedMLP, GroupedGemm, check_mlp
 from jax_ep._experts.weights import BlockScaled, Experts, as_experts
 from jax_ep._layers.fused_round import fused_round
+from jax_ep._layers.parts import Split, check_parts, default_parts
+from jax_ep._layers.pipeline import Job, run_staggered
 from jax_ep._layers.rounds import in_rounds, nan_for_invalid_ids
 from jax_ep._ops import api
 from jax_ep._ops.group import Group, backend_for_call
@@ -36,6 +40,7 @@ def expert_mlp(
     group: Group,
     *,
     capacity: int | None = None,
+    parts: int | None = None,
     wire: Literal["fp8"] | None = None,
     activation: Activation = jax.nn.silu,
     gate_up_bias: Any = None,
@@ -59,6 +64,8 @@ def expert_mlp(
         down: [L, W, H], or such a pair.
         group: The ranks that take part.
         capacity: The rows of one round; by default, twice a rank's mean.
+        parts: Into how many the batch is split, so that one's transfers run under another's GEMMs.
+            By default it is split only across nodes, where that gains. 1 never splits it.
         wire: As in `dispatch`.
         activation: A function of the gate, or a `ClampedSwiGLU`.
         gate_up_bias: [L, 2 * W], added to the first product.
@@ -73,18 +80,21 @@ def expert_mlp(
     given = Experts(gate_up, down, gate_up_bias, down_bias)
     experts = as_experts(given, config.num_local_experts, batch[0])
     check_mlp(activation, weigh_inputs, grouped_gemm)
+    check_parts(parts)
     mlp = GatedMLP(Gating(activation, weigh_inputs), grouped_gemm)
 
     def run(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
         rows = default_capacity(ids.size, config) if capacity is None else capacity
-        y, _ = run_experts(mlp, experts, x, ids, weights, group, capacity=rows, wire=wire)
+        y, _ = run_experts(
+            mlp, experts, x, ids, weights, group, capacity=rows, parts=parts, wire=wire
+        )
         return nan_for_invalid_ids(y, ids, group)
 
     if not (axes := _replicated_axes(batch, replicated, config)):
         return run(*batch)
-    parts = (_own_part(each, fill, axes) for each, fill in zip(batch, (0, -1, 0), strict=True))
+    own = (_own_part(each, fill, axes) for each, fill in zip(batch, (0, -1, 0), strict=True))
     to = "invarying" if checks_varying_axes() else "varying"
-    return all_gather(run(*parts), axes, to=to)[: len(batch[0])]
+    return all_gather(run(*own), axes, to=to)[: len(batch[0])]
 
 
 def default_capacity(assignments: int, config: Config, factor: float = CAPACITY_FACTOR) -> int:
@@ -101,6 +111,7 @@ def run_experts(
     group: Group,
     *,
     capacity: int,
+    parts: int | None,
     wire: Literal["fp8"] | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The result, and the number of rounds."""
@@ -109,15 +120,29 @@ def run_experts(
     # Cast here, their gradients are summed over a tensor axis by token, and not by row.
     x, weights = vary_together([x, weights.astype(jnp.float32)], varying_axes(experts))
 
-    def one_round(experts: Experts, plan: Plan) -> jax.Array:
-        if fused.fits(mlp, experts):
-            return fused_round(mlp.gating, wire, x, weights, experts, plan)
-        rows = api.dispatch(x, plan, wire=wire, zero_tail=not mlp.ignores_tail)
-        by_row = checkpoint_name(api.dispatch_weights(weights, plan), "jax_ep.weights")
-        rows = checkpoint_name(rows, "jax_ep.rows")
-        return api.combine(mlp.routed(experts, rows, plan.group_sizes, by_row), plan)
+    is_fused = fused.fits(mlp, experts)
+    if parts is None:
+        # Only the fused kernels take the experts' gradient over all parts in one product.
+        gains = is_fused and fused.has_kernels(group._config.mesh.devices.flat, experts, x.dtype)
+        parts = default_parts(group._backend, len(x)) if gains else 1
+    split = Split.into_at_most(parts, len(x))
 
-    return in_rounds(one_round, experts, ids, group, capacity=capacity)
+    def part(experts: Experts, plan: Plan, x: jax.Array, weights: jax.Array) -> Job:
+        x, weights = yield x, checkpoint_name(api.dispatch_weights(weights, plan), "jax_ep.weights")
+        rows = api.dispatch(x, plan, wire=wire, zero_tail=not mlp.ignores_tail)
+        rows, weights = yield checkpoint_name(rows, "jax_ep.rows"), weights
+        projected = yield mlp.first_product(experts, rows, plan.group_sizes)
+        y = yield mlp.second_product(experts, projected, plan.group_sizes, weights, x.dtype)
+        return (yield api.combine(y, plan))
+
+    def one_round(experts: Experts, plans: Sequence[Plan]) -> jax.Array:
+        if is_fused:
+            return fused_round(mlp.gating, wire, split, x, weights, experts, plans)
+        jobs = list(map(functools.partial(part, experts), plans, split.cut(x), split.cut(weights)))
+        return split.join(run_staggered(jobs, split.shares, longer_product=0))
+
+    capacities = split.capacities(positive_int("capacity", capacity))
+    return in_rounds(one_round, experts, split.cut(ids, -1), capacities, group)
 
 
 def _as_batch(x: Any, expert_ids: Any, weights: Any, config: Config) -> list[jax.Array]:

@@ -1,9 +1,11 @@
 """One round of `expert_mlp` with one gradient rule, so that only kernels pass over the rows."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_ep._core import fp8
@@ -11,6 +13,8 @@ from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varyin
 from jax_ep._experts import fused
 from jax_ep._experts.activations import Gating
 from jax_ep._experts.weights import BlockScaled, Experts, widened
+from jax_ep._layers.parts import Split
+from jax_ep._layers.pipeline import Job, run_staggered
 from jax_ep._ops import api
 from jax_ep._ops.plan import Plan
 
@@ -18,37 +22,58 @@ from jax_ep._ops.plan import Plan
 class _Options(NamedTuple):
     gating: Gating
     wire: Literal["fp8"] | None
+    split: Split
     stages: StageAxes
+
+
+class _Saved(NamedTuple):
+    """What the backward pass keeps of a part."""
+
+    plan: Plan
+    weights: jax.Array
+    rows: Any
+    projected: jax.Array
 
 
 def fused_round(
     gating: Gating,
     wire: Literal["fp8"] | None,
+    split: Split,
     x: jax.Array,
     weights: jax.Array,
     experts: Experts,
-    plan: Plan,
+    plans: Sequence[Plan],
 ) -> jax.Array:
     leaves, structure = jax.tree.flatten((x, weights, experts))
-    moving = jax.tree.unflatten(structure, vary_together(leaves, varying_axes(plan)))
-    return _round(_Options(gating, wire, stage_axes()), plan, *moving)
+    moving = jax.tree.unflatten(structure, vary_together(leaves, varying_axes(plans)))
+    return _round(_Options(gating, wire, split, stage_axes()), plans, *moving)
 
 
 def _forward(
-    options: _Options, plan: Plan, x: jax.Array, weights: jax.Array, experts: Experts
+    options: _Options, plans: Sequence[Plan], x: jax.Array, weights: jax.Array, experts: Experts
 ) -> Any:
-    gating, sizes = options.gating, plan.group_sizes
-    with options.stages.restored():
+    gating, split = options.gating, options.split
+
+    def part(plan: Plan, x: jax.Array, weights: jax.Array) -> Job:
+        sizes = plan.group_sizes
         weights = checkpoint_name(api.dispatch_weights(weights, plan), "jax_ep.weights")
+        x, factors = yield x, weights
         if isinstance(experts.gate_up, BlockScaled):
             rows: Any = api.dispatch_fp8(x, plan, zero_tail=False)
-            y, projected = fused.forward_fp8(gating, experts, sizes, rows, weights, x.dtype)
         else:
             rows = api.dispatch(x, plan, wire=options.wire, zero_tail=False)
-            y, projected = fused.forward(gating, experts, sizes, rows, weights)
-        names = {"jax_ep.rows": rows, "jax_ep.gate_up": projected}
-        saved = [jax.tree.map(lambda x, n=n: checkpoint_name(x, n), v) for n, v in names.items()]
-        return api.combine(y, plan), (plan, experts, weights, *saved)
+        arrived, factors = yield rows, factors
+        inner, projected = fused.first_product(gating, experts, sizes, arrived, factors, x.dtype)
+        inner = yield inner
+        y = yield fused.second_product(gating, experts, sizes, inner, factors, x.dtype)
+        y = yield api.combine(y, plan)
+        rows = jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.rows"), rows)
+        return y, _Saved(plan, weights, rows, checkpoint_name(projected, "jax_ep.gate_up"))
+
+    with options.stages.restored():
+        parts = list(map(part, plans, split.cut(x), split.cut(weights)))
+        results, saved = zip(*run_staggered(parts, split.shares, longer_product=0), strict=True)
+        return split.join(results), (experts, saved)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -57,25 +82,53 @@ def _round(options: _Options, *operands: Any) -> jax.Array:
     return _forward(options, *operands)[0]
 
 
-def _backward(options: _Options, saved: Any, cotangent: jax.Array) -> Any:
+def _backward(options: _Options, kept: Any, cotangent: jax.Array) -> Any:
     """With FP8 kernels it works in the tokens' dtype, and takes the activation unrounded."""
-    plan, experts, weights, rows, projected = saved
-    dtype = cotangent.dtype
+    (given, saved), split, dtype = kept, options.split, cotangent.dtype
+    for_gate_up: list[fused.Factors] = []
+    for_down: list[fused.Factors] = []
 
     def widen(experts: Experts) -> Experts:
         gate_up, down = (widened(kernels, dtype) for kernels in experts[:2])
         return experts._replace(gate_up=gate_up, down=down)
 
-    with options.stages.restored():
-        if isinstance(experts.gate_up, BlockScaled):
+    def part(saved: _Saved, cotangent: jax.Array) -> Job:
+        plan, weights, rows, projected = saved
+        sizes = plan.group_sizes
+        if isinstance(given.gate_up, BlockScaled):
             rows = fp8.dequantize(rows[0], rows[1], dtype)
-        experts, narrow = jax.vjp(widen, experts)
-        by_row = api.dispatch(cotangent, plan, zero_tail=False)
-        by_rows, by_weights, by_experts = fused.backward(
-            options.gating, experts, plan.group_sizes, (rows, weights, projected), by_row
+        cotangent = yield cotangent
+        by_row = yield api.dispatch(cotangent, plan, zero_tail=False)
+        inner, by_projected, by_weights, by_biases = fused.through_second_product(
+            options.gating, experts, sizes, (weights, projected), by_row
         )
-        by_tokens = api.combine(by_rows, plan), api.collect_weights(by_weights, plan)
-        return None, *by_tokens, *narrow(by_experts)
+        by_projected = yield by_projected
+        for_gate_up.append((sizes, rows, by_projected))
+        for_down.append((sizes, inner, by_row))
+        by_rows = yield fused.through_first_product(experts, sizes, by_projected)
+        # The weights' call follows the last barrier, since nothing could run beside it.
+        by_tokens, by_weights = yield api.combine(by_rows, plan), by_weights
+        return by_tokens, api.collect_weights(by_weights, plan), by_biases
+
+    def kernels(factors: list[fused.Factors]) -> Job:
+        yield None
+        return (yield fused.gradient_of_kernels(factors))
+
+    with options.stages.restored():
+        experts, narrow = jax.vjp(widen, given)
+        *by_parts, by_gate_up, by_down = run_staggered(
+            list(map(part, saved, split.cut(cotangent))),
+            split.shares,
+            longer_product=1,
+            after=[kernels(for_gate_up), kernels(for_down)],
+        )
+        by_x, by_weights, by_biases = zip(*by_parts, strict=True)
+        by_experts = Experts(by_gate_up, by_down, *jax.tree.map(_add, *by_biases))
+        return None, split.join(by_x), split.join(by_weights), *narrow(by_experts)
+
+
+def _add(first: jax.Array, *others: jax.Array) -> jax.Array:
+    return sum(others, first.astype(jnp.float32)).astype(first.dtype)
 
 
 _round.defvjp(_forward, _backward)

@@ -3,10 +3,12 @@
 Round i takes the i-th slice of the rows that a plan without a capacity would make. The first round
 is the three plain calls, and is differentiated as they are. The others run in a loop, which keeps
 nothing for the backward pass and computes each round again there.
+
+A batch may come in parts. Each has rows of its own, and a round takes a slice of each part's.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -18,7 +20,7 @@ from jax.typing import ArrayLike
 
 from jax_ep._core.checks import as_expert_ids, positive_int
 from jax_ep._core.collectives import pmax
-from jax_ep._core.config import make_sizes
+from jax_ep._core.config import Sizes, make_sizes
 from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
 from jax_ep._core.vmap import loop_in_step, one_by_one
 from jax_ep._ops import api
@@ -27,18 +29,22 @@ from jax_ep._ops.plan import Plan
 
 _FEW_ROUNDS = 8  # Up to here, a large sum over rounds stays in its own dtype.
 
-Round = Callable[[Plan, list[Any]], jax.Array]  # From a plan and all inputs to a part of the sum.
+Plans = Sequence[Plan]  # One for each part.
+Round = Callable[[Plans, list[Any]], jax.Array]  # From plans and all inputs to a term of the sum.
 
 
 class _Schedule(NamedTuple):
     num_rounds: jax.Array  # The same on every rank.
-    first: Plan
-    expert_ids: jax.Array  # [T, K]
-    round_of: jax.Array  # [T, K]: the round in which each assignment travels.
+    first: Plans
+    expert_ids: Sequence[jax.Array]  # [T, K] for each part.
+    round_of: Sequence[jax.Array]  # The same: the round in which each assignment travels.
 
-    def plan(self, number: ArrayLike) -> Plan:
-        ids, sizes = jnp.where(self.round_of == number, self.expert_ids, -1), self.first._sizes
-        return api.plan(ids, self.first._group, capacity=sizes.capacity, alignment=sizes.alignment)
+    def plans(self, number: ArrayLike) -> Plans:
+        def plan(first: Plan, ids: jax.Array, round_of: jax.Array) -> Plan:
+            ids, sizes = jnp.where(round_of == number, ids, -1), first._sizes
+            return api.plan(ids, first._group, capacity=sizes.capacity, alignment=sizes.alignment)
+
+        return list(map(plan, self.first, self.expert_ids, self.round_of))
 
 
 def apply_experts(
@@ -84,12 +90,14 @@ def apply_experts(
         )
     backend_for_call(group, "apply_experts")
 
-    def one_round(params: Any, plan: Plan) -> jax.Array:
+    def one_round(params: Any, plans: Plans) -> jax.Array:
+        (plan,) = plans
         rows = fn(params, api.dispatch(x, plan, wire=wire), plan.group_sizes)
         _check_rows(rows, plan._sizes.capacity)
         return api.combine(rows, plan, weights)
 
-    y, _ = in_rounds(one_round, params, expert_ids, group, capacity=capacity, alignment=alignment)
+    capacities = [positive_int("capacity", capacity)]
+    y, _ = in_rounds(one_round, params, [expert_ids], capacities, group, alignment=alignment)
     return nan_for_invalid_ids(y, expert_ids, group)
 
 
@@ -101,21 +109,27 @@ def nan_for_invalid_ids(y: jax.Array, expert_ids: ArrayLike, group: Group) -> ja
 
 
 def in_rounds(
-    one_round: Callable[[Any, Plan], jax.Array],
+    one_round: Callable[[Any, Plans], jax.Array],
     params: Any,
-    expert_ids: ArrayLike,
+    expert_ids: Sequence[ArrayLike],
+    capacities: Sequence[int],
     group: Group,
     *,
-    capacity: int,
     alignment: int = 1,
 ) -> tuple[jax.Array, jax.Array]:
-    """The sum of `one_round(params, plan)` over all rounds, and their number."""
-    config, capacity = group._config, positive_int("capacity", capacity)
-    whole = api.plan(expert_ids, group, capacity=capacity, alignment=alignment)
+    """The sum of `one_round(params, plans)` over all rounds, and their number.
+
+    Each part has its ids and its capacity.
+    """
+    config = group._config
+    whole = [
+        api.plan(ids, group, capacity=capacity, alignment=alignment)
+        for ids, capacity in zip(expert_ids, capacities, strict=True)
+    ]
     run, inputs = _trace_round(one_round, params, whole)
-    if capacity >= _worst_case(whole):
+    if _takes_at_most(1, whole):
         return run(whole, inputs), jnp.int32(1)
-    ids = as_expert_ids(expert_ids, config.top_k, config.num_experts)
+    ids = [as_expert_ids(each, config.top_k, config.num_experts) for each in expert_ids]
     schedule = jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), _schedule(ids, whole))
     # Outside `jit`, `shard_map` cannot run a `custom_vjp` that has symbolic zeros.
     rounds = jax.jit(functools.partial(_all_rounds, run, stage_axes()), inline=True)
@@ -123,19 +137,19 @@ def in_rounds(
 
 
 def _trace_round(
-    one_round: Callable[[Any, Plan], jax.Array], params: Any, plan: Plan
+    one_round: Callable[[Any, Plans], jax.Array], params: Any, plans: Plans
 ) -> tuple[Round, list[Any]]:
     """One round, with every array that it closes over made an input, as `custom_vjp` needs."""
     # Cast here, a replicated parameter has its gradient summed over ranks once, not every round.
-    axes = varying_axes(plan.counts)
+    axes = varying_axes(plans[0].counts)
     params = jax.tree.map(
         lambda p: vary_together([p], axes)[0] if isinstance(p, jax.Array) else p, params
     )
-    traced = jax.make_jaxpr(functools.partial(one_round, params))(plan)
+    traced = jax.make_jaxpr(functools.partial(one_round, params))(plans)
     jaxpr = traced.jaxpr
 
-    def run(plan: Plan, inputs: list[Any]) -> jax.Array:
-        return jax.core.eval_jaxpr(jaxpr, inputs, *jax.tree.leaves(plan))[0]
+    def run(plans: Plans, inputs: list[Any]) -> jax.Array:
+        return jax.core.eval_jaxpr(jaxpr, inputs, *jax.tree.leaves(plans))[0]
 
     return run, list(traced.consts)
 
@@ -154,22 +168,30 @@ def _check_rows(rows: Any, capacity: int) -> None:
 
 
 @one_by_one
-def _schedule(ids: jax.Array, whole: Plan) -> _Schedule:
-    """`whole` is the plan for all of `ids`, which serves as it is if no rank's rows overflow."""
-    group, sizes = whole._group, whole._sizes
-    step = sizes.capacity // sizes.alignment * sizes.alignment
-    num_rounds = _most_on_any_rank(-(-whole.rows_needed // step), group)
-    leaves, structure = jax.tree.flatten(_Schedule(num_rounds, whole, ids, jnp.zeros_like(ids)))
+def _schedule(ids: Sequence[jax.Array], whole: Plans) -> _Schedule:
+    """The plans `whole` are for all of `ids`, and serve as they are if no rank's rows overflow."""
+    needed = functools.reduce(jnp.maximum, (-(-p.rows_needed // _step(p)) for p in whole))
+    num_rounds = _most_on_any_rank(needed, whole[0]._group)
+    zeros = list(map(jnp.zeros_like, ids))
+    leaves, structure = jax.tree.flatten(_Schedule(num_rounds, whole, ids, zeros))
     single = jax.tree.unflatten(structure, vary_together(leaves, ()))  # Typed as the other branch.
 
     def in_slices() -> _Schedule:
-        unbounded = api.plan(ids, group, alignment=sizes.alignment)
-        round_of_row = (jnp.arange(unbounded._sizes.capacity) // step).astype(jnp.float32)
-        round_of = api.collect_weights(round_of_row, unbounded).astype(jnp.int32)
-        sliced = single._replace(round_of=round_of)
-        return sliced._replace(first=sliced.plan(0))
+        sliced = single._replace(round_of=list(map(_round_of_each, ids, whole)))
+        return sliced._replace(first=sliced.plans(0))
 
     return lax.cond(num_rounds > 1, in_slices, lambda: single)
+
+
+def _step(plan: Plan) -> int:
+    """The rows that a round can use."""
+    return plan._sizes.capacity // plan._sizes.alignment * plan._sizes.alignment
+
+
+def _round_of_each(ids: jax.Array, whole: Plan) -> jax.Array:
+    unbounded = api.plan(ids, whole._group, alignment=whole._sizes.alignment)
+    round_of_row = (jnp.arange(unbounded._sizes.capacity) // _step(whole)).astype(jnp.float32)
+    return api.collect_weights(round_of_row, unbounded).astype(jnp.int32)
 
 
 def _most_on_any_rank(rounds: jax.Array, group: Group) -> jax.Array:
@@ -219,9 +241,9 @@ def _forward(run: Round, stages: StageAxes, schedule: Any, marked: list[Any]) ->
 
 
 def _backward(run: Round, stages: StageAxes, saved: Any, cotangent: Any) -> Any:
-    def again(plan: Plan, operands: Any) -> Any:
+    def again(plans: Plans, operands: Any) -> Any:
         moving, fixed, cotangent = operands
-        return _vjp(run, plan, moving, fixed)[1](cotangent)
+        return _vjp(run, plans, moving, fixed)[1](cotangent)
 
     pull_back, schedule, moving, fixed = saved
     gradients = {}
@@ -235,8 +257,8 @@ def _backward(run: Round, stages: StageAxes, saved: Any, cotangent: Any) -> Any:
 _all_rounds.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _vjp(run: Round, plan: Plan, moving: dict[int, Any], fixed: dict[int, Any]) -> Any:
-    return jax.vjp(lambda moving: run(plan, _merge(moving, fixed)), moving)
+def _vjp(run: Round, plans: Plans, moving: dict[int, Any], fixed: dict[int, Any]) -> Any:
+    return jax.vjp(lambda moving: run(plans, _merge(moving, fixed)), moving)
 
 
 def _merge(moving: dict[int, Any], fixed: dict[int, Any]) -> list[Any]:
@@ -245,13 +267,13 @@ def _merge(moving: dict[int, Any], fixed: dict[int, Any]) -> list[Any]:
 
 
 def _add_later_rounds(
-    first: Any, part: Callable[[Plan, Any], Any], schedule: _Schedule, operands: Any
+    first: Any, term_of: Callable[[Plans, Any], Any], schedule: _Schedule, operands: Any
 ) -> Any:
-    """Adds `part(plan, operands)` of each later round to the tree `first`."""
+    """Adds `term_of(plans, operands)` of each later round to the tree `first`."""
 
     def add(number: jax.Array, total: Any, given: tuple[_Schedule, Any]) -> Any:
         schedule, operands = given
-        term = part(schedule.plan(number), operands)
+        term = term_of(schedule.plans(number), operands)
         return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, term)
 
     def add_all(_: jax.Array, first: Any, given: tuple[_Schedule, Any]) -> Any:
@@ -264,18 +286,23 @@ def _add_later_rounds(
     return loop_in_step(jnp.minimum(schedule.num_rounds, 2), add_all, first, (schedule, operands))
 
 
-def _widen(x: jax.Array, plan: Plan) -> jax.Array:
+def _widen(x: jax.Array, plans: Plans) -> jax.Array:
     """Sums run in float32, unless that would cost much memory to save few roundings.
 
     That is so for the gradients of large experts, most of which have rows in one round only.
     """
-    config, sizes = plan._group._config, plan._sizes
-    is_large = x.size > max(sizes.capacity, sizes.num_tokens) * config.hidden
-    few_rounds = _worst_case(plan) <= _FEW_ROUNDS * sizes.capacity
+    rows = sum(max(plan._sizes.capacity, plan._sizes.num_tokens) for plan in plans)
+    is_large = x.size > rows * plans[0]._group._config.hidden
+    few_rounds = _takes_at_most(_FEW_ROUNDS, plans)
     return x if x.dtype.itemsize >= 4 or (is_large and few_rounds) else x.astype(jnp.float32)
 
 
-def _worst_case(plan: Plan) -> int:
-    """The capacity that is enough for any routing."""
-    config, sizes = plan._group._config, plan._sizes
-    return make_sizes(config, sizes.num_tokens, None, sizes.alignment, "ragged").capacity
+def _takes_at_most(rounds: int, plans: Plans) -> bool:
+    """Whether so many rounds are enough for any routing."""
+
+    def is_enough(sizes: Sizes) -> bool:
+        config = plans[0]._group._config
+        worst_case = make_sizes(config, sizes.num_tokens, None, sizes.alignment, "ragged")
+        return worst_case.capacity <= rounds * sizes.capacity
+
+    return all(is_enough(plan._sizes) for plan in plans)

@@ -73,8 +73,17 @@ def forward(
     mlp = GatedMLP(Gating(layer.activation, layer.weigh_inputs), layer.grouped_gemm)
     slots = ids if placement is None else route(ids, placement, group)
     capacity = default_capacity(ids.size, config, layer.capacity_factor)
+    experts = _weights_of(arrays, "")
     y, rounds = run_experts(
-        mlp, _weights_of(arrays, ""), x, slots, weights, group, capacity=capacity, wire=layer.wire
+        mlp,
+        experts,
+        x,
+        slots,
+        weights,
+        group,
+        capacity=capacity,
+        parts=layer.parts,
+        wire=layer.wire,
     )
     if tokens.expert_ids is not None or type(layer.router) not in OWN_ROUTERS:
         y = nan_for_invalid_ids(y, slots, group)

@@ -43,6 +43,7 @@ class Layer(Options):
         tensor_axis: Mesh axes over which W is split. `gate_up` then ends in [2, W], not [2 * W].
         num_experts: E, for a layer with a placement. The group's `num_experts` then counts slots.
         capacity_factor: The rows of one round, over the mean rows of a rank.
+        parts: As in `expert_mlp`.
         wire: As in `dispatch`.
         quantized: Whether the experts' kernels are block-scaled FP8, for serving.
         grouped_gemm: As in `expert_mlp`.

@@ -17,6 +17,7 @@ from jax_ep._experts import gemm
 from jax_ep._experts.activations import Activation
 from jax_ep._experts.mlp import GroupedGemm, check_mlp
 from jax_ep._layers.expert_mlp import CAPACITY_FACTOR
+from jax_ep._layers.parts import check_parts
 from jax_ep._ops.group import Group, config_of
 from jax_ep.moe._routers import Router, SoftmaxRouter
 
@@ -39,6 +40,7 @@ class Options:
     tensor_axis: Hashable | Axes | None = None
     num_experts: int | None = None
     capacity_factor: float = CAPACITY_FACTOR
+    parts: int | None = None
     wire: Literal["fp8"] | None = None
     quantized: bool = False
     grouped_gemm: GroupedGemm = gemm.grouped_gemm
@@ -56,6 +58,7 @@ class Options:
         flag("use_bias", self.use_bias)
         flag("quantized", self.quantized)
         one_of("wire", self.wire, (None, "fp8"))
+        check_parts(self.parts)
         check_mlp(self.activation, self.weigh_inputs, self.grouped_gemm)
         for name in ("fsdp_axis", "tensor_axis"):
             if isinstance(axes := getattr(self, name), list):  # A layer must be hashable.

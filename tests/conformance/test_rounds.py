@@ -67,19 +67,22 @@ def test_gated_experts_and_their_gradients_are_exact(ranks):
         ranks.assert_equal(found, (dense.y, (2 * x * of_squares, *others)))
 
 
-@pytest.mark.ranks(8, setups=SETUPS)
-def test_the_fused_round_and_its_gradients_are_exact(ranks):
+def fused_scale(x, ids, weights, scales, group, **options):
     """Every gate is 32, where SiLU is the identity. So each expert gives `scale * x`."""
-    group = ranks.group(num_experts=24, top_k=TOP_K, hidden=HIDDEN, max_tokens=TOKENS)
     gate_up = np.tile(np.eye(HIDDEN, 2 * HIDDEN, HIDDEN, jnp.bfloat16), (3, 1, 1))
     bias = np.tile(np.repeat([32, 0], HIDDEN).astype(jnp.bfloat16), (3, 1))
+    down = (scales[:, None, None] / 32 * np.eye(HIDDEN)).astype(x.dtype)
+    return jax_ep.expert_mlp(x, ids, weights, gate_up, down, group, gate_up_bias=bias, **options)
+
+
+@pytest.mark.ranks(8, setups=SETUPS)
+def test_the_fused_round_and_its_gradients_are_exact(ranks):
+    group = ranks.group(num_experts=24, top_k=TOP_K, hidden=HIDDEN, max_tokens=TOKENS)
 
     @ranks.compile
     def layer(x, ids, weights, scales, cotangent):
         def apply(x, weights):
-            down = (scales[:, None, None] / 32 * np.eye(HIDDEN)).astype(x.dtype)
-            options = {"capacity": 19, "gate_up_bias": bias}
-            return jax_ep.expert_mlp(x, ids, weights, gate_up, down, group, **options)
+            return fused_scale(x, ids, weights, scales, group, capacity=19)
 
         y, pull_back = jax.vjp(apply, x, weights)
         return y, pull_back(cotangent)
@@ -91,6 +94,29 @@ def test_the_fused_round_and_its_gradients_are_exact(ranks):
     )
     found = layer(x, ids, np.where(dense.kept, weights, np.nan), scales, cotangent)
     ranks.assert_equal(found, (dense.y, dense.gradients(cotangent)[:2]))
+
+
+@pytest.mark.ranks(2, setups=[Setup("throughput", 1, hostile=True)] if on_gpu() else [Setup()])
+def test_a_layer_in_parts_and_its_gradients_are_exact(ranks):
+    tokens = 11
+    group = ranks.group(num_experts=6, top_k=TOP_K, hidden=HIDDEN, max_tokens=tokens)
+
+    @ranks.compile
+    def layer(x, ids, weights, scales, cotangent):
+        def apply(x, weights, scales):
+            return fused_scale(x, ids, weights, scales, group, capacity=25, parts=3)
+
+        y, pull_back = jax.vjp(apply, x, weights, scales.astype(jnp.float32))
+        return y, pull_back(cotangent)
+
+    x, uneven, weights, scales = ranks.layer_inputs(group, tokens, TOP_K, HIDDEN, jnp.bfloat16)
+    even = np.arange(uneven.size, dtype=np.int32).reshape(uneven.shape) % 6
+    middle_overflows = np.where(np.arange(tokens)[:, None] % 4 % 3, 5, even)
+    for ids in (even, uneven, middle_overflows):
+        dense = oracle.DenseLayer(x, ids, weights, scales)
+        cotangent = ranks.small_integers(tokens, HIDDEN)
+        found = layer(x, ids, np.where(dense.kept, weights, np.nan), scales, cotangent)
+        ranks.assert_equal(found, (dense.y, dense.gradients(cotangent)))
 
 
 @pytest.mark.ranks(8, setups=SETUPS)

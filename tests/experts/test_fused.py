@@ -42,16 +42,25 @@ def inputs(dtype, biases=(), sizes=SIZES, hidden=144, width=48):
     return experts, sizes, rows, weights, cotangent
 
 
+def forward(gating, dtype, experts, sizes, rows, weights):
+    inner, projected = fused.first_product(gating, experts, sizes, rows, weights, dtype)
+    return fused.second_product(gating, experts, sizes, inner, weights, dtype), projected
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def both_passes(gating, experts, sizes, rows, weights, cotangent):
-    y, projected = fused.forward(gating, experts, sizes, rows, weights)
-    saved = rows, weights, projected
-    return y, projected, *fused.backward(gating, experts, sizes, saved, cotangent)
+    y, projected = forward(gating, rows.dtype, experts, sizes, rows, weights)
+    inner, by_projected, by_weights, by_biases = fused.through_second_product(
+        gating, experts, sizes, (weights, projected), cotangent
+    )
+    by_rows = fused.through_first_product(experts, sizes, by_projected)
+    factors = (sizes, rows, by_projected), (sizes, inner, cotangent)
+    by_kernels = (fused.gradient_of_kernels([each]) for each in factors)
+    return y, projected, by_rows, by_weights, Experts(*by_kernels, *by_biases)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def in_fp8(gating, dtype, *operands):
-    return fused.forward_fp8(gating, *operands, dtype)
+in_fp8 = jax.jit(forward, static_argnums=(0, 1))
+over_parts = jax.jit(fused.gradient_of_kernels)
 
 
 def gated(gating, gate, up):
@@ -120,6 +129,35 @@ def test_results_and_gradients(dtype, gating, biases, shape):
     for found, wanted in zip([*by_row, *gradients], by_rows + by_kernels, strict=True):
         if found is not None:
             assert_close(found, wanted, 3 * jnp.finfo(dtype).eps)
+
+
+def parts_of_integers(sizes, height, width, dtype=jnp.bfloat16):
+    """Their sums are exact in float32. Each part's tail is NaN."""
+    random = np.random.default_rng(2)
+
+    def rows(own, columns):
+        values = random.integers(-3, 4, (sum(own), columns)).astype(np.float32)
+        return np.pad(values, [(0, 9), (0, 0)], constant_values=np.nan).astype(dtype)
+
+    return [(np.int32(own), rows(own, height), rows(own, width)) for own in sizes]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "height", "width", "dtype"),
+    [
+        ([[0, 0, 3, 1], [2, 0, 0, 5], [1, 0, 4, 0]], 8, 16, jnp.float16),
+        on_kernels([[0, 0, 64, 700, 1]] * 7 + [[65, 0, 0, 129, 0]], 1296, 2064, jnp.bfloat16),
+    ],
+)
+def test_the_kernels_gradient_sums_over_all_parts(sizes, height, width, dtype):
+    """The large sums are exact only if they are rounded once."""
+    parts = parts_of_integers(sizes, height, width, dtype)
+    assert_path(over_parts.lower(parts))
+    wanted = np.zeros((len(sizes[0]), height, width), np.float32)
+    for own, *factors in parts:
+        lefts, rights = (np.split(np.float32(x), np.cumsum(own))[:-1] for x in factors)
+        wanted += [left.T @ right for left, right in zip(lefts, rights, strict=True)]
+    assert (np.asarray(over_parts(parts)) == wanted.astype(dtype)).all()
 
 
 def quantized(experts, rows, transposed="down"):
@@ -213,6 +251,7 @@ def test_the_handlers_accept_the_types_that_they_get(biases, monkeypatch):
     for traced in (
         both_passes.trace(CLAMPED, *operands),
         both_passes.trace(CLAMPED, *inputs(jnp.float32, biases, hidden=3)),
+        over_parts.trace(parts_of_integers([[1, 2]] * 3, 8 + 8 * len(biases), 8)),
         in_fp8.trace(CLAMPED, jnp.bfloat16, experts, sizes, rows, weights),
     ):
         assert "jax_ep_gemm_loops" not in traced.lower(lowering_platforms=("cuda",)).as_text(

@@ -85,8 +85,16 @@ def with_gradients(layer, x, ids, weights, experts):
             {"activate": clamped},
         ),
         ({"weigh_inputs": True, "grouped_gemm": lax.ragged_dot}, True, {"weigh_inputs": True}),
+        ({"parts": 4}, True, {}),
+        ({"parts": 3, "capacity": 5, "grouped_gemm": lax.ragged_dot}, False, {}),
     ],
-    ids=["plain", "clamped, with biases, in rounds", "weighing inputs"],
+    ids=[
+        "plain",
+        "clamped, with biases, in rounds",
+        "weighing inputs",
+        "in parts",
+        "unfused, in parts and rounds",
+    ],
 )
 def test_results_and_gradients_are_the_dense_ones(options, biases, meaning):
     x, ids, weights, experts = inputs(biases=biases)
@@ -221,6 +229,9 @@ def test_wrong_arrays_are_refused(change, error, words):
     [
         ({"wire": "int8"}, ValueError, "`wire` is 'int8'"),
         ({"capacity": 0}, ValueError, "`capacity` is 0"),
+        ({"parts": 0}, ValueError, "`parts` is 0"),
+        ({"parts": 9}, ValueError, "`parts` is 9, but a layer has at most 8"),
+        ({"parts": True}, TypeError, "`parts` is True"),
         ({"activation": "silu"}, TypeError, "`activation` is 'silu'"),
         ({"activation": jax_ep.ClampedSwiGLU}, TypeError, "or `ClampedSwiGLU()`"),
         ({"replicated": True}, ValueError, "differs along the group's axes ('ep',)"),

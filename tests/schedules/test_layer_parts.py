@@ -1,0 +1,157 @@
+"""A layer hides its own transfers, on eight H100s as two nodes."""
+
+import collections
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from overlap_examples import layer as example
+from overlap_examples import parts
+
+import jax_ep
+from jax_ep import moe
+from jax_ep._backends import scheduling
+
+pytestmark = pytest.mark.schedules
+SIZE = example.Size()
+
+
+def make_group(size=SIZE, **options):
+    mesh = parts.h100_mesh(8)
+    sizes = {"top_k": size.top_k, "hidden": size.hidden, "max_tokens": size.tokens}
+    options = {"backend": "cuda", "ranks_per_node": 4} | sizes | options
+    return mesh, jax_ep.Group(mesh, "ep", num_experts=8 * size.experts, **options)
+
+
+def lower(function, size=SIZE, **options):
+    mesh, group = make_group(size, **options)
+    drawn = example.on_ranks(mesh, functools.partial(example.draw, size, 8), P())
+    by_rank = NamedSharding(mesh, P("ep"))
+    inputs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_rank),
+        drawn.eval_shape(jax.ShapeDtypeStruct((), jnp.int32)),
+    )
+    return example.on_ranks(mesh, functools.partial(function, group)).lower(inputs)
+
+
+def first_round(compiled):
+    """For each transfer of rows, its initial and the number of GEMMs under it."""
+    return " ".join(
+        f"{each.operation[0]}{len(each.gemms)}"
+        for each in jax_ep.overlap_report(compiled).transfers
+        if each.operation not in scheduling.CONTROL_CALLS and "while" not in each.scope
+    )
+
+
+def products(compiled):
+    entry = compiled.as_text().partition("\nENTRY")[2]
+    return collections.Counter(re.findall(r'custom_call_target="jax_ep_gemm_hopper_(\w+)', entry))
+
+
+FORWARD = "d0 d2 d1 c1 c1 d1 c1 d1 c2 c0"
+BACKWARD = "d0 d2 d2 c1 d1 d1 c1 c2 c1 c1"
+PRODUCTS = {"activate": 5, "multiply": 10, "pull_back": 5, "sum_over_parts": 2}
+
+
+def test_all_but_the_first_and_last_transfers_have_gemms_under_them():
+    split, unsplit = (lower(functools.partial(example.layer, n)).compile() for n in (None, 1))
+    assert first_round(split) == f"{FORWARD} {BACKWARD}"
+    assert products(split) == PRODUCTS
+    entry = split.as_text().partition("\nENTRY")[2]
+    assert not re.findall(r"= (?:bf16|f32)\S+ copy\(", entry)
+    ours, theirs = (each.memory_analysis().temp_size_in_bytes for each in (split, unsplit))
+    print(f"{ours >> 20} MiB in parts, and {theirs >> 20} MiB unsplit")
+    assert ours <= 1.1 * theirs
+
+
+def test_under_the_manual_s_remat_policy_it_repeats_no_gemm():
+    names = "jax_ep.gate_up", "jax_ep.weights", "jax_ep.plan"
+
+    def step(group, given):
+        @functools.partial(
+            jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*names)
+        )
+        def apply(x, weights, gate_up, down):
+            return jax_ep.expert_mlp(x, given.ids, weights, gate_up, down, group)
+
+        y, pull_back = jax.vjp(apply, given.x, given.weights, given.gate_up, given.down)
+        return pull_back(y)
+
+    compiled = lower(step).compile()
+    print(first_round(compiled))
+    assert products(compiled) == PRODUCTS
+    assert first_round(compiled).count("c") == 10
+
+
+def test_the_whole_layer_splits_too():
+    mesh, group = make_group()
+    layer = moe.Layer(group, SIZE.width, shared_width=SIZE.width, param_dtype=jnp.bfloat16)
+    arrays = jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        jax.eval_shape(layer.init, jax.eval_shape(jax.random.key, 0)),
+        layer.shardings(),
+    )
+    shape, by_rank = (8 * SIZE.tokens, SIZE.hidden), NamedSharding(mesh, P("ep"))
+    x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=by_rank)
+
+    @jax.jit
+    def step(params, state, x):
+        y, pull_back = jax.vjp(lambda params, x: layer(params, state, x)[0], params, x)
+        return pull_back(y)
+
+    compiled = step.lower(*arrays, x).compile({"xla_gpu_enable_triton_gemm": False})
+    print(first_round(compiled))
+    for found, least in zip(
+        first_round(compiled).split(), f"{FORWARD} {BACKWARD}".split(), strict=True
+    ):
+        assert found[0] == least[0]
+        assert int(found[1:]) >= int(least[1:])
+
+
+def count_parts(size=SIZE, dtype=jnp.bfloat16, activation=jax.nn.silu, **options):
+    def forward(group, given):
+        x, gate_up, down = (each.astype(dtype) for each in (given.x, given.gate_up, given.down))
+        return jax_ep.expert_mlp(
+            x,
+            given.ids,
+            given.weights,
+            gate_up,
+            down,
+            group,
+            capacity=8 * given.ids.size,
+            activation=activation,
+        )
+
+    return len(
+        re.findall(
+            r"custom_call @jax_ep_combine(_both|_send)?\(",
+            lower(forward, size, **options).as_text(),
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "wanted"),
+    [
+        ({"size": SIZE._replace(experts=64)}, 3),
+        ({"size": SIZE._replace(experts=256)}, 1),
+        ({"size": SIZE._replace(tokens=512)}, 2),
+        ({"size": SIZE._replace(tokens=128)}, 1),
+        ({"mode": "latency"}, 1),
+        ({"ranks_per_node": 8}, 1),
+        ({"dtype": jnp.float32}, 1),
+        ({"activation": jax.nn.gelu}, 1),
+    ],
+    ids=lambda case: "-".join(case) if isinstance(case, dict) else None,
+)
+def test_by_default_it_splits_only_where_that_gains(case, wanted):
+    assert count_parts(**case) == wanted
+
+
+def test_it_does_not_split_on_a_jax_that_would_hide_nothing(monkeypatch):
+    monkeypatch.setattr(scheduling, "OVERLAPS_CUSTOM_CALLS", False)
+    assert count_parts() == 1
