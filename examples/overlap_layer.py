@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
-from overlap_timing import Timer
+from overlap_timing import UNTUNED, Timer
 
 import jax_ep
 from jax_ep._runtime import tuning
@@ -122,8 +122,9 @@ def measure(
     inputs = drawn(np.int32(0))
     functions = functools.partial(layer, 1), functools.partial(layer, options.parts), transfers
     lowered = [on_ranks(mesh, functools.partial(f, group)).lower(inputs) for f in functions]
+    flags = UNTUNED if jax.default_backend() == "gpu" else {}
     with ThreadPoolExecutor() as pool:
-        compiled = list(pool.map(lambda each: each.compile(), lowered))
+        compiled = list(pool.map(lambda each: each.compile(flags), lowered))
 
     runs = []
     for seed in range(options.runs):

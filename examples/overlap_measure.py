@@ -23,7 +23,7 @@ import overlap_micro_batches
 import overlap_shared_expert
 from jax.sharding import Mesh
 from overlap_parts import LOCAL_EXPERTS, TINY, Example, Layer, Mode, Size, make_group, mlp, route
-from overlap_timing import Timer
+from overlap_timing import UNTUNED, Timer
 
 import jax_ep
 from jax_ep._backends import scheduling
@@ -34,8 +34,6 @@ hidden = (serial - overlapped) / what could be hidden, by the clock, averaged ov
   Shared expert: the shorter of plan + dispatch and the shared expert, each timed alone.
   Micro-batches: four round trips of rows for each layer, each as long as one adds to a program."""
 
-# Tuning could give two programs different GEMMs, and so different bits.
-UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
 TILING = "triton_config" if jax.__version_info__ >= (0, 12) else "gemm_autotuner"
 TILED = UNTUNED | {
     "xla_gpu_cublas_fallback": False,

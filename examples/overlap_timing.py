@@ -16,6 +16,8 @@ from jax_ep._runtime.rendezvous import Rendezvous
 
 Program = Callable[[], Any]
 TRIAL_SECONDS = 0.1
+# Tuning could give two programs different GEMMs, and so different bits.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
 
 
 class Timer:

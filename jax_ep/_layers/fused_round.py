@@ -105,8 +105,9 @@ def _backward(options: _Options, kept: Any, cotangent: jax.Array) -> Any:
         by_projected = yield by_projected
         for_gate_up.append((sizes, rows, by_projected))
         for_down.append((sizes, inner, by_row))
-        by_rows = yield fused.through_first_product(experts, sizes, by_projected)
-        # The weights' call follows the last barrier, since nothing could run beside it.
+        by_rows = fused.through_first_product(experts, sizes, by_projected)
+        # The weights' call waits behind all barriers, or it would come between a part's products.
+        by_rows, by_weights = yield by_rows, by_weights
         by_tokens, by_weights = yield api.combine(by_rows, plan), by_weights
         return by_tokens, api.collect_weights(by_weights, plan), by_biases
 

@@ -10,7 +10,7 @@ from typing import Any
 from jax import lax
 
 # A job yields its input, and then the result of each stage. It goes on with what it is sent back,
-# which is the same value after a barrier. A part's stages are a dispatch, two products and a
+# which is the same value past any barrier. A part's stages are a dispatch, two products and a
 # combine.
 Job = Generator[Any, Any, Any]
 
@@ -28,11 +28,11 @@ def run_staggered(
     """
     jobs = [*parts, *after]
     values = [next(job) for job in jobs]
-    barrier = lax.optimization_barrier if len(parts) > 1 else list
-    for step in steps(shares, longer_product, len(after)):
+    for number, step in enumerate(steps(shares, longer_product, len(after))):
+        if number and len(parts) > 1:
+            values = lax.optimization_barrier(values)
         for job in step:
             values[job] = jobs[job].send(values[job])
-        values = barrier(values)
     return list(map(_finish, jobs, values))
 
 
