@@ -14,6 +14,8 @@ CONTROL_CALLS = ("plan", "dispatch_weights", "collect_weights")  # Every other o
 # XLA schedules from the end, so its hints read backwards.
 _EARLY = {"scheduler_hint": "force_delay"}
 _LATE = {"scheduler_hint": "force_early"}
+# For a collective that needs no work beside it. XLA heeds its hint on one only with a priority.
+SHORT = _EARLY | {"scheduler_delay_priority": "1"}
 _COLLECTIVE_STREAM = {"_xla_stream_annotation": "collective"}
 _SEVERAL_STREAMS = "xla_gpu_experimental_enable_collective_multi_streaming"
 
@@ -42,10 +44,8 @@ def annotations(operation: str, half: str, overlap: bool) -> dict[str, str]:
     if not overlaps_whole_calls(overlap):
         return {}
     # Two whole calls must never run at once, so even the short ones go on that stream. XLA takes
-    # each for 5 ms, and would spend on them the work that could hide rows. It heeds the hint on
-    # such a call only with a priority.
-    short = _EARLY | {"scheduler_delay_priority": "1"} if operation in CONTROL_CALLS else {}
-    return _COLLECTIVE_STREAM | short
+    # each for 5 ms, and would spend on them the work that could hide rows.
+    return _COLLECTIVE_STREAM | (SHORT if operation in CONTROL_CALLS else {})
 
 
 def overlaps_whole_calls(overlap: bool) -> bool:

@@ -85,8 +85,9 @@ def expert_mlp(
 
     def run(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
         rows = default_capacity(ids.size, config) if capacity is None else capacity
+        split = choose_split(parts, mlp, experts, x, group)
         y, _ = run_experts(
-            mlp, experts, x, ids, weights, group, capacity=rows, parts=parts, wire=wire
+            mlp, experts, x, ids, weights, group, capacity=rows, split=split, wire=wire
         )
         return nan_for_invalid_ids(y, ids, group)
 
@@ -102,6 +103,17 @@ def default_capacity(assignments: int, config: Config, factor: float = CAPACITY_
     return min(wanted, config.num_ranks * assignments)
 
 
+def choose_split(
+    parts: int | None, mlp: GatedMLP, experts: Experts, x: jax.Array, group: Group
+) -> Split:
+    if parts is None:
+        # Only the fused kernels take the experts' gradient over all parts in one product.
+        devices = group._config.mesh.devices.flat
+        is_fused = fused.fits(mlp, experts) and fused.has_kernels(devices, experts, x.dtype)
+        parts = default_parts(group._backend, len(x)) if is_fused else 1
+    return Split.into_at_most(parts, len(x))
+
+
 def run_experts(
     mlp: GatedMLP,
     experts: Experts,
@@ -111,7 +123,7 @@ def run_experts(
     group: Group,
     *,
     capacity: int,
-    parts: int | None,
+    split: Split,
     wire: Literal["fp8"] | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The result, and the number of rounds."""
@@ -119,13 +131,6 @@ def run_experts(
     wire = "fp8" if isinstance(experts.gate_up, BlockScaled) else wire
     # Cast here, their gradients are summed over a tensor axis by token, and not by row.
     x, weights = vary_together([x, weights.astype(jnp.float32)], varying_axes(experts))
-
-    is_fused = fused.fits(mlp, experts)
-    if parts is None:
-        # Only the fused kernels take the experts' gradient over all parts in one product.
-        gains = is_fused and fused.has_kernels(group._config.mesh.devices.flat, experts, x.dtype)
-        parts = default_parts(group._backend, len(x)) if gains else 1
-    split = Split.into_at_most(parts, len(x))
 
     def part(experts: Experts, plan: Plan, x: jax.Array, weights: jax.Array) -> Job:
         x, weights = yield x, checkpoint_name(api.dispatch_weights(weights, plan), "jax_ep.weights")
@@ -136,7 +141,7 @@ def run_experts(
         return (yield api.combine(y, plan))
 
     def one_round(experts: Experts, plans: Sequence[Plan]) -> jax.Array:
-        if is_fused:
+        if fused.fits(mlp, experts):
             return fused_round(mlp.gating, wire, split, x, weights, experts, plans)
         jobs = list(map(functools.partial(part, experts), plans, split.cut(x), split.cut(weights)))
         return split.join(run_staggered(jobs, split.shares, longer_product=0))

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
+from jax_ep._backends import scheduling
 from jax_ep._core.collectives import pmax, psum
 from jax_ep._experts.activations import Gating
 from jax_ep._experts.mlp import GatedMLP
 from jax_ep._experts.weights import Experts, TransposedFp8
-from jax_ep._layers.expert_mlp import default_capacity, run_experts
+from jax_ep._layers.expert_mlp import choose_split, default_capacity, run_experts
 from jax_ep._layers.rounds import nan_for_invalid_ids
 from jax_ep._ops.group import Group
 from jax_ep.balance import route
@@ -74,6 +76,7 @@ def forward(
     slots = ids if placement is None else route(ids, placement, group)
     capacity = default_capacity(ids.size, config, layer.capacity_factor)
     experts = _weights_of(arrays, "")
+    split = choose_split(layer.parts, mlp, experts, x, group)
     y, rounds = run_experts(
         mlp,
         experts,
@@ -82,16 +85,19 @@ def forward(
         weights,
         group,
         capacity=capacity,
-        parts=layer.parts,
+        split=split,
         wire=layer.wire,
     )
     if tokens.expert_ids is not None or type(layer.router) not in OWN_ROUTERS:
         y = nan_for_invalid_ids(y, slots, group)
     if layer.shared_width:
         y += mlp.shared(_weights_of(arrays, "shared_"), x)
-    rounds = pmax(rounds, tuple(dict.fromkeys(token_axes + config.axis_name)))
+    # XLA would give these small collectives the GEMMs that hide a part's transfers.
+    with set_xla_metadata(**scheduling.SHORT if split.num_parts > 1 else {}):
+        rounds = pmax(rounds, tuple(dict.fromkeys(token_axes + config.axis_name)))
+        stats = _stats(ids, probabilities, mask, token_axes)
     routing = Routing(ids, jnp.where(ids == -1, 0, weights), logits, rounds)
-    return psum(y, layer._tensor), _stats(ids, probabilities, mask, token_axes), routing
+    return psum(y, layer._tensor), stats, routing
 
 
 def _for_use(layer: Options, group: Group, shards: Arrays, placement: jax.Array | None) -> Arrays:

@@ -85,8 +85,8 @@ def with_gradients(layer, x, ids, weights, experts):
             {"activate": clamped},
         ),
         ({"weigh_inputs": True, "grouped_gemm": lax.ragged_dot}, True, {"weigh_inputs": True}),
-        ({"parts": 4}, True, {}),
-        ({"parts": 3, "capacity": 5, "grouped_gemm": lax.ragged_dot}, False, {}),
+        ({"parts": 3, "capacity": 48}, True, {}),
+        ({"parts": 2, "capacity": 5, "grouped_gemm": lax.ragged_dot}, False, {}),
     ],
     ids=[
         "plain",

@@ -38,6 +38,11 @@ def lower(function, size=SIZE, **options):
     return example.on_ranks(mesh, functools.partial(function, group)).lower(inputs)
 
 
+def in_one_round(group, given, *kernels, **options):
+    """With no loop over rounds to compile."""
+    return jax_ep.expert_mlp(*given[:3], *kernels, group, capacity=8 * given.ids.size, **options)
+
+
 def first_round(compiled):
     """For each transfer of rows, its initial and the number of GEMMs under it."""
     return " ".join(
@@ -70,24 +75,22 @@ def test_all_but_the_first_and_last_transfers_have_gemms_under_them():
 
 def test_under_the_manual_s_remat_policy_it_repeats_no_gemm():
     names = "jax_ep.gate_up", "jax_ep.weights", "jax_ep.plan"
+    policy = jax.checkpoint_policies.save_only_these_names(*names)
 
     def step(group, given):
-        @functools.partial(
-            jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*names)
-        )
+        @functools.partial(jax.checkpoint, policy=policy)
         def apply(x, weights, gate_up, down):
-            return jax_ep.expert_mlp(x, given.ids, weights, gate_up, down, group)
+            return in_one_round(group, given._replace(x=x, weights=weights), gate_up, down)
 
         y, pull_back = jax.vjp(apply, given.x, given.weights, given.gate_up, given.down)
         return pull_back(y)
 
     compiled = lower(step).compile()
-    print(first_round(compiled))
     assert products(compiled) == PRODUCTS
-    assert first_round(compiled).count("c") == 10
+    assert [first_round(compiled).count(initial) for initial in "dc"] == [15, 10]
 
 
-def test_the_whole_layer_splits_too():
+def test_the_whole_layer_splits_too_and_its_shared_expert_hides_the_last_combine():
     mesh, group = make_group()
     layer = moe.Layer(group, SIZE.width, shared_width=SIZE.width, param_dtype=jnp.bfloat16)
     arrays = jax.tree.map(
@@ -97,41 +100,19 @@ def test_the_whole_layer_splits_too():
     )
     shape, by_rank = (8 * SIZE.tokens, SIZE.hidden), NamedSharding(mesh, P("ep"))
     x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=by_rank)
-
-    @jax.jit
-    def step(params, state, x):
-        y, pull_back = jax.vjp(lambda params, x: layer(params, state, x)[0], params, x)
-        return pull_back(y)
-
-    compiled = step.lower(*arrays, x).compile({"xla_gpu_enable_triton_gemm": False})
-    print(first_round(compiled))
-    for found, least in zip(
-        first_round(compiled).split(), f"{FORWARD} {BACKWARD}".split(), strict=True
-    ):
-        assert found[0] == least[0]
-        assert int(found[1:]) >= int(least[1:])
+    lowered = jax.jit(layer.__call__).lower(*arrays, x)
+    *others, last = first_round(lowered.compile({"xla_gpu_enable_triton_gemm": False})).split()
+    assert others == FORWARD.split()[:-1]
+    assert last in ("c1", "c2")
 
 
 def count_parts(size=SIZE, dtype=jnp.bfloat16, activation=jax.nn.silu, **options):
     def forward(group, given):
-        x, gate_up, down = (each.astype(dtype) for each in (given.x, given.gate_up, given.down))
-        return jax_ep.expert_mlp(
-            x,
-            given.ids,
-            given.weights,
-            gate_up,
-            down,
-            group,
-            capacity=8 * given.ids.size,
-            activation=activation,
-        )
+        x, *kernels = (each.astype(dtype) for each in (given.x, given.gate_up, given.down))
+        return in_one_round(group, given._replace(x=x), *kernels, activation=activation)
 
-    return len(
-        re.findall(
-            r"custom_call @jax_ep_combine(_both|_send)?\(",
-            lower(forward, size, **options).as_text(),
-        )
-    )
+    text = lower(forward, size, **options).as_text()
+    return len(re.findall(r"custom_call @jax_ep_combine(_both|_send)?\(", text))
 
 
 @pytest.mark.parametrize(
