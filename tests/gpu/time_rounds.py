@@ -37,7 +37,7 @@ def with_agreement(group, capacity, x, weights, ids):
 
 
 def with_branch(group, capacity, x, weights, ids):
-    plan = rounds._schedule(ids, jax_ep.plan(ids, group, capacity=capacity)).first
+    (plan,) = rounds._schedule([ids], [jax_ep.plan(ids, group, capacity=capacity)]).first
     return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights)
 
 
