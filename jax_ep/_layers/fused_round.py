@@ -64,8 +64,10 @@ def _forward(
             rows = api.dispatch(x, plan, wire=options.wire, zero_tail=False)
         arrived, factors = yield rows, factors
         inner, projected = fused.first_product(gating, experts, sizes, arrived, factors, x.dtype)
-        inner = yield inner
-        y = yield fused.second_product(gating, experts, sizes, inner, factors, x.dtype)
+        # Through the barriers, the first product keeps its step when remat computes it again.
+        inner, projected = yield inner, projected
+        y = fused.second_product(gating, experts, sizes, inner, factors, x.dtype)
+        y, projected = yield y, projected
         y = yield api.combine(y, plan)
         rows = jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.rows"), rows)
         return y, _Saved(plan, weights, rows, checkpoint_name(projected, "jax_ep.gate_up"))
