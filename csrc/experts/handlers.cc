@@ -180,9 +180,10 @@ struct Handler {
   }
 
   ffi::Error operator()(cudaStream_t stream, Int32s sizes, Array rows, ffi::Result<Int32s> scratch,
-                        Result result, auto... own) const try {
-    const Groups groups{stream, sizes.typed_data(), static_cast<int>(sizes.element_count()),
-                        size(rows, 0), scratch->typed_data()};
+                        Result result, bool yields, auto... own) const try {
+    const Groups groups{
+        stream,        sizes.typed_data(),    static_cast<int>(sizes.element_count()),
+        size(rows, 0), scratch->typed_data(), yields};
     switch ((rows.element_type() == ffi::F8E4M3FN ? *result : rows).element_type()) {
       case ffi::BF16:
         run<nv_bfloat16>(groups, rows, *result, own...);
@@ -205,7 +206,8 @@ auto bind_common() {
       .Arg<Int32s>()
       .Arg<Array>()
       .Ret<Int32s>()
-      .Ret<Array>();
+      .Ret<Array>()
+      .Attr<bool>("yields");
 }
 
 template <typename Call, Path kPath>

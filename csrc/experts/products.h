@@ -19,6 +19,7 @@ struct Groups {
   int count;
   int num_rows;
   int32_t* next_ticket;  // Scratch.
+  bool yields;           // Whether a transfer that is launched just after it should get SMs.
 };
 
 // `gate * sigmoid(alpha * gate) * (up + shift)`, of operands that are clamped to `limit`.

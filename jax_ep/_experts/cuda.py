@@ -41,6 +41,7 @@ class Call(NamedTuple):
     operands: Sequence[jax.Array]  # The sizes, the rows, and others.
     results: Sequence[Type]
     precision: str | None
+    yields: bool  # See `operation.yielding_sms`.
 
     def plain(self, name: str, **attributes: Any) -> Any:
         """A product that both paths have. Rows that are not whole vectors are padded."""
@@ -70,7 +71,7 @@ class Call(NamedTuple):
     def _launch(self, name: str, results: Sequence[Type], attributes: dict[str, Any]) -> Any:
         with jax.named_scope(f"jax_ep_gemm_{self.path}"):
             kernel = jax.ffi.ffi_call(f"jax_ep_gemm_{self.path}_{name}", [_SCRATCH, *results])
-            return kernel(*self.operands, **attributes)[1:]
+            return kernel(*self.operands, yields=self.yields, **attributes)[1:]
 
 
 def multiply(call: Call, *, transposed: bool) -> Any:

@@ -1,8 +1,10 @@
 """An operation on grouped rows, as a primitive whose path is chosen when it is lowered."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
@@ -19,6 +21,27 @@ from jax_ep._core.vmap import batch_by_looping, map_own_stages
 from jax_ep._experts import cuda
 
 Type = jax.ShapeDtypeStruct
+_yields = contextvars.ContextVar("jax_ep.yields", default=False)
+
+
+@contextlib.contextmanager
+def yielding_sms(yields: bool) -> Iterator[None]:
+    """Whether the products traced in the block give SMs to a transfer that starts just after them.
+
+    Hopper's kernels otherwise hold all until they end. Yielding costs each some microseconds.
+    """
+    token = _yields.set(yields)
+    try:
+        yield
+    finally:
+        _yields.reset(token)
+
+
+class _Context(NamedTuple):
+    """By the time of lowering, the caller's `with` blocks are over."""
+
+    precision: str | None
+    yields: bool
 
 
 class Operation:
@@ -47,15 +70,15 @@ class Operation:
 
     def __call__(self, *operands: Any, **options: Any) -> list[jax.Array]:
         leaves, structure = jax.tree.flatten(operands)
-        precision = matmul_precision()  # By the time of lowering, the caller's `with` is over.
-        return self.bind(*leaves, structure=structure, precision=precision, stage_dims=0, **options)
+        traced_in = _Context(matmul_precision(), _yields.get())
+        return self.bind(*leaves, structure=structure, traced_in=traced_in, stage_dims=0, **options)
 
     def bind(self, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
         """`stage_dims` counts leading axes of every leaf, from `vmap` on explicit mesh axes."""
         return self.primitive.bind(*vary_together(leaves, ()), **params)
 
     def _abstract_eval(
-        self, *avals: Any, structure: Any, precision: Any, stage_dims: int, **options: Any
+        self, *avals: Any, structure: Any, traced_in: Any, stage_dims: int, **options: Any
     ) -> list[Any]:
         operands = structure.unflatten(Type(x.shape[stage_dims:], x.dtype) for x in avals)
         results = self._results(*operands, **options)
@@ -78,7 +101,7 @@ class Operation:
         paths: list[str],
         *leaves: Any,
         structure: Any,
-        precision: Any,
+        traced_in: _Context,
         stage_dims: int,
         **options: Any,
     ) -> Any:
@@ -86,7 +109,7 @@ class Operation:
             one = functools.partial(
                 self.bind,
                 structure=structure,
-                precision=precision,
+                traced_in=traced_in,
                 stage_dims=stage_dims - 1,
                 **options,
             )
@@ -94,7 +117,7 @@ class Operation:
         operands = structure.unflatten(leaves)
         results = self._results(*operands, **options)
         for path in paths:
-            if found := self._kernel(cuda.Call(path, leaves, results, precision), **options):
+            if found := self._kernel(cuda.Call(path, leaves, results, *traced_in), **options):
                 return found
-        with jax.default_matmul_precision(precision):
+        with jax.default_matmul_precision(traced_in.precision):
             return self._definition(*operands, **options)

@@ -14,9 +14,9 @@ from jax_ep._core.checks import positive_int
 from jax_ep._core.constants import MAX_LAYER_PARTS
 
 _MOST_BY_DEFAULT = 5
-# What the smallest part must have by default. With less, its GEMMs wait for the kernels' bytes,
-# and its transfers are mostly fixed costs.
-_LEAST_ROWS_OF_AN_EXPERT = 128
+# What the smallest part must have by default. Each part adds a partly empty tile of rows to every
+# expert's products, and the fixed costs of its calls.
+_LEAST_ROWS_OF_AN_EXPERT = 512
 _LEAST_TOKENS = 256
 
 

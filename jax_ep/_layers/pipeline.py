@@ -9,6 +9,8 @@ from typing import Any
 
 from jax import lax
 
+from jax_ep._experts.operation import yielding_sms
+
 # A job yields its input, and then the result of each stage. It goes on with what it is sent back,
 # which is the same value past any barrier. A part's stages are a dispatch, two products and a
 # combine.
@@ -28,11 +30,13 @@ def run_staggered(
     """
     jobs = [*parts, *after]
     values = [next(job) for job in jobs]
-    for number, step in enumerate(steps(shares, longer_product, len(after))):
-        if number and len(parts) > 1:
-            values = lax.optimization_barrier(values)
-        for job in step:
-            values[job] = jobs[job].send(values[job])
+    is_split = len(parts) > 1
+    with yielding_sms(is_split):
+        for number, step in enumerate(steps(shares, longer_product, len(after))):
+            if number and is_split:
+                values = lax.optimization_barrier(values)
+            for job in step:
+                values[job] = jobs[job].send(values[job])
     return list(map(_finish, jobs, values))
 
 

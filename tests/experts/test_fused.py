@@ -14,6 +14,7 @@ from harness import assert_path
 from jax_ep import ClampedSwiGLU, transpose_fp8
 from jax_ep._experts import cuda, fused
 from jax_ep._experts.activations import Gating
+from jax_ep._experts.operation import yielding_sms
 from jax_ep._experts.weights import BlockScaled, Experts
 from jax_ep._runtime import extension
 
@@ -60,7 +61,12 @@ def both_passes(gating, experts, sizes, rows, weights, cotangent):
 
 
 in_fp8 = jax.jit(forward, static_argnums=(0, 1))
-over_parts = jax.jit(fused.gradient_of_kernels)
+
+
+@jax.jit
+def over_parts(parts):
+    with yielding_sms(True):
+        return fused.gradient_of_kernels(parts)
 
 
 def gated(gating, gate, up):

@@ -68,6 +68,8 @@ def test_all_but_the_first_and_last_transfers_have_gemms_under_them():
     assert products(split) == PRODUCTS
     entry = split.as_text().partition("\nENTRY")[2]
     assert not re.findall(r"= (?:bf16|f32)\S+ copy\(", entry)
+    assert "yields = false" not in entry
+    assert "yields = true" not in unsplit.as_text()
     ours, theirs = (each.memory_analysis().temp_size_in_bytes for each in (split, unsplit))
     print(f"{ours >> 20} MiB in parts, and {theirs >> 20} MiB unsplit")
     assert ours <= 1.1 * theirs
@@ -118,10 +120,10 @@ def count_parts(size=SIZE, dtype=jnp.bfloat16, activation=jax.nn.silu, **options
 @pytest.mark.parametrize(
     ("case", "wanted"),
     [
-        ({"size": SIZE._replace(experts=64)}, 3),
-        ({"size": SIZE._replace(experts=256)}, 1),
-        ({"size": SIZE._replace(tokens=512)}, 2),
-        ({"size": SIZE._replace(tokens=128)}, 1),
+        ({"size": SIZE._replace(experts=16)}, 3),
+        ({"size": SIZE._replace(experts=64)}, 1),
+        ({"size": SIZE._replace(tokens=512, experts=1)}, 2),
+        ({"size": SIZE._replace(tokens=256, experts=1)}, 1),
         ({"mode": "latency"}, 1),
         ({"ranks_per_node": 8}, 1),
         ({"dtype": jnp.float32}, 1),

@@ -25,8 +25,8 @@ inline constexpr int kConsumerWarps = 2 * kGroupWarps;
 inline constexpr int kThreads = (kConsumerWarps + kGroupWarps) * kWarpSize;
 // Even with tiles of one step, the warp that draws gets under three rings ahead of any reader.
 inline constexpr int kTicketSlots = 4 * kStages;
-inline constexpr int kYieldingShare = 4;  // One pair in so many yields its SMs, if the product
-inline constexpr int kYieldingTiles = 2;  // may have more than so many tiles for each.
+// One pair in so many may yield its SMs: twice the share that a transfer takes by default.
+inline constexpr int kYieldingShare = 4;
 
 __device__ inline int this_lane() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that all lanes agree.
@@ -218,7 +218,7 @@ void launch(const Groups& groups, const Product& product, const Tiling& tiling) 
   const int pairs = std::min(count_sms() / kPair, tiling.most_tickets());
   // A transfer that is launched a moment too late would wait for the whole product. So some pairs
   // end after one tile, and as many more wait for their SMs, behind any kernel of higher priority.
-  const int yielding = tiling.most_tickets() > kYieldingTiles * pairs ? pairs / kYieldingShare : 0;
+  const int yielding = groups.yields ? pairs / kYieldingShare : 0;
   const auto kernel = product_kernel<Product>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
         "reserve shared memory");
