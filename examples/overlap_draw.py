@@ -1,4 +1,4 @@
-"""Draws the kernels that overlap_measure.py traced. It needs `jax_ep[plot]`.
+"""Draws the kernels that a measurement traced. It needs `jax_ep[plot]`.
 
 python examples/overlap_draw.py overlap/throughput/kernels.json docs/overlap.svg
 """
@@ -17,8 +17,8 @@ from matplotlib.patches import Patch
 KINDS = {
     "plan and weights": (r"jax_ep.*(plan|weights)", 0, "#cc79a7"),
     "dispatch": (r"jax_ep.*dispatch", 0, "#e69f00"),
-    "combine": (r"jax_ep", 0, "#d55e00"),
-    "GEMM": (r"gemm|nvjet|dot", 1, "#0072b2"),
+    "combine": (r"jax_ep(?!.*experts)", 0, "#d55e00"),
+    "GEMM": (r"gemm|nvjet|dot|jax_ep", 1, "#0072b2"),
     "other": (r"", 1, "#aaaaaa"),
 }
 

@@ -140,6 +140,8 @@ def measure(
                 "hidden": round((unsplit_us - split_us) / transfers_us, 3),
             }
         )
+        if jax.process_index() == 0:
+            print(runs[-1], flush=True)
     hidden = [run["hidden"] for run in runs]
     return {
         "runs": runs,
@@ -182,7 +184,7 @@ def main() -> None:
     if jax.process_index() == 0:
         (options.out / "results.json").write_text(json.dumps(results, indent=2))
         print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {size}")
-        print(results["report"], DEFINITIONS, *results["runs"], sep="\n")
+        print(results["report"], DEFINITIONS, sep="\n")
         print(f"hidden: {results['hidden']}")
     if not (results["same_bits_again"] and results["same_bits_as_unsplit"]):
         sys.exit(f"The split layer changed bits. See {options.out / 'results.json'}.")
