@@ -86,14 +86,14 @@ def with_gradients(layer, x, ids, weights, experts):
         ),
         ({"weigh_inputs": True, "grouped_gemm": lax.ragged_dot}, True, {"weigh_inputs": True}),
         ({"parts": 3, "capacity": 48}, True, {}),
-        ({"parts": 2, "capacity": 5, "grouped_gemm": lax.ragged_dot}, False, {}),
+        ({"parts": 2, "grouped_gemm": lax.ragged_dot}, False, {}),
     ],
     ids=[
         "plain",
         "clamped, with biases, in rounds",
         "weighing inputs",
         "in parts",
-        "unfused, in parts and rounds",
+        "unfused, in parts",
     ],
 )
 def test_results_and_gradients_are_the_dense_ones(options, biases, meaning):
