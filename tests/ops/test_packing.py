@@ -47,7 +47,7 @@ def test_narrow_arrays_share_a_launch_and_a_wide_one_is_cut_evenly():
 
 
 def test_fewer_tokens_leave_room_for_wider_rows_in_latency_mode():
-    buffers = Buffers(1024, 0, 0, 0, 1, latency_tokens=8)
+    buffers = Buffers(1024, 0, 0, 0, 1, 4, latency_tokens=8)
     for tokens, widths in [(8, [1024, 1024, 952]), (4, [1536, 1464]), (1, [3000])]:
         rows = for_latency(PackedRow.of([3000]), buffers, tokens)
         assert [row.pieces[0].bytes for row in rows] == widths
