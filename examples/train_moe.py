@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.example_libraries import optimizers
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -53,12 +52,11 @@ def sparse_layer(group: jax_ep.Group, params: Params, batch: Batch) -> jax.Array
 
 
 def dense_layer(params: Params, batch: Batch) -> jax.Array:
-    """The reference: fetches every expert, and runs each on every token."""
-    gate_up, down = lax.all_gather((params.gate_up, params.down), "ep", tiled=True)
+    """The reference: has every expert, and runs each on every token."""
     chosen = jax.nn.one_hot(batch.expert_ids, EXPERTS)
     shares = jnp.einsum("tk,tke->te", router_weights(params, batch), chosen)
-    gate, up = jnp.split(jnp.einsum("th,ehw->tew", batch.x, gate_up), 2, axis=-1)
-    return jnp.einsum("te,tew,ewh->th", shares, jax.nn.silu(gate) * up, down)
+    gate, up = jnp.split(jnp.einsum("th,ehw->tew", batch.x, params.gate_up), 2, axis=-1)
+    return jnp.einsum("te,tew,ewh->th", shares, jax.nn.silu(gate) * up, params.down)
 
 
 def random_params(random: np.random.Generator) -> Params:
@@ -84,7 +82,9 @@ def train(mesh: jax.sharding.Mesh, steps: int, say: Callable[[str], None]) -> fl
         return jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), x.__getitem__)
 
     def on_ranks(layer: Layer) -> Layer:
-        return jax.shard_map(layer, mesh=mesh, in_specs=(SPECS, P("ep")), out_specs=P("ep"))
+        # Not `all_gather`: between CPU processes, the reduce-scatter of its gradient can go wrong.
+        specs = P() if layer is dense_layer else SPECS
+        return jax.shard_map(layer, mesh=mesh, in_specs=(specs, P("ep")), out_specs=P("ep"))
 
     random = np.random.default_rng(0)
     teacher, student = (Params(*map(put, random_params(random), SPECS)) for _ in range(2))
