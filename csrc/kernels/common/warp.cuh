@@ -96,25 +96,17 @@ __device__ void deal(List list, Range span, Team team, Wanted wanted, Visit visi
 
 // One lane's entry, while its warp visits a batch.
 struct BatchLane {
-  int index;     // In the list.
   int in_batch;  // In the batch, or -1 if the entry is not part of it.
 
   __device__ bool is_taken() const { return in_batch >= 0; }
 };
 
-struct OneStep {
-  template <typename Entry>
-  __device__ int operator()(const Entry&) const {
-    return 0;
-  }
-};
-
 // As deal(), in batches of up to `size` entries that agree in `step_of(entry)`. The whole warp
 // calls `visit(entry, turn)`, each lane with an entry of its own. Says if this member's turn is
 // next.
-template <typename List, typename Wanted, typename Visit, typename StepOf = OneStep>
+template <typename List, typename Wanted, typename Visit, typename StepOf>
 __device__ bool deal_batches(List list, Range span, Team team, int size, Wanted wanted, Visit visit,
-                             StepOf step_of = {}) {
+                             StepOf step_of) {
   int next = team.member * size;
   while (span.size() > 0) {
     const int index = span.begin + this_lane();
@@ -125,19 +117,12 @@ __device__ bool deal_batches(List list, Range span, Team team, int size, Wanted 
     span.begin += __popc(__ballot_sync(kAllLanes, in_step));
     for (; next < __popc(picks); next += team.size * size) {
       const unsigned in_batch = __popc(picks & lanes_below()) - next;
-      visit(entry, BatchLane{index, picked && in_batch < size ? int(in_batch) : -1});
+      visit(entry, BatchLane{picked && in_batch < size ? int(in_batch) : -1});
     }
     next -= round_up(__popc(picks), size);
   }
   return next == 0;
 }
-
-struct Everything {
-  template <typename Entry>
-  __device__ bool operator()(const Entry&) const {
-    return true;
-  }
-};
 
 // Calls `use` with the widest word that divides `alignment`, an OR of addresses and sizes.
 template <typename Use>

@@ -23,17 +23,27 @@ class FoldStage {
   __device__ FoldStage(const CombineArgs& args, const Channel& channel, Producer& producer)
       : args_(args), channel_(channel), producer_(producer) {}
 
+  // A load after a wait has to go to L2, so the rows to load are looked up a batch ahead.
   __device__ void run(Team team) {
-    const bool is_next = deal_batches(
-        args_.incoming(), args_.spans().incoming, team, args_.teams.stages.batch, Everything{},
-        [&](const Incoming& entry, BatchLane lane) { fold(entry, lane); });
+    const Range span = args_.spans().incoming;
+    const int batch = args_.teams.stages.batch;
+    const auto entry_at = [&](int first) -> const Incoming& {
+      return args_.incoming()[min(first + min(this_lane(), batch - 1), span.end - 1)];
+    };
+    int first = span.begin + team.member * batch;
+    for (int row = first < span.end ? entry_at(first).row : 0; first < span.end;) {
+      const BatchLane lane{this_lane() < min(batch, span.end - first) ? this_lane() : -1};
+      producer_.load_rows(lane, true, args_.columns(), row);
+      const Incoming entry = entry_at(first);
+      row = entry_at(first += team.size * batch).row;
+      fold(entry, lane);
+    }
     announce();
-    producer_.stop(is_next);
+    producer_.stop(first - span.end < batch);
   }
 
  private:
   __device__ void fold(const Incoming& entry, BatchLane lane) {
-    producer_.load_rows(lane, true, args_.columns(), entry.row);
     channel_.await_handshake();
     const float weight = lane.is_taken() && channel_.ok() ? weight_of(entry) : 0;
     announce();  // The last batch's sums, so that their stores overlap this batch's loads.

@@ -86,7 +86,7 @@ class Producer {
     stage.store_each(copy(lane, takes_part, to, bytes), reuse);
   }
 
-  // Every stage calls this last, with the answer of deal_batches().
+  // Every stage calls this last, and says whether the next batch would have been its own.
   __device__ void stop(bool is_next) {
     __syncwarp();
     if (is_next) post({-1, 0, 0});
