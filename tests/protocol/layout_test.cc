@@ -115,7 +115,7 @@ void teams_fit_the_block_for_every_row(const Shape& shape) {
     EXPECT(teams.stages.batch <= std::min<int>(kMaxBatch, teams.ring.num_slots));
     EXPECT(teams.adders * teams.stages.strips * kStripBytes == teams.stages.slot_bytes);
     EXPECT(teams.stages.slot_bytes >= teams.ring.slot_bytes && teams.adders <= kMaxAdders);
-    EXPECT(teams.stages.strips < kMaxStrips || teams.stages.batch == 1);
+    EXPECT(shape.has_network() || teams.stages.strips < kMaxStrips || teams.stages.batch == 1);
   }
 }
 

@@ -44,16 +44,12 @@ class Barrier {
   __device__ void init(int arrivals) { cuda::ptx::mbarrier_init(&word_, uint32_t(arrivals)); }
   __device__ void arrive() { cuda::ptx::mbarrier_arrive(&word_); }
 
-  __device__ bool has_passed(uint32_t parity) {
-    return cuda::ptx::mbarrier_test_wait_parity(&word_, parity);
-  }
-
   // Only warps of this block and its copies arrive here, and their own waits have deadlines.
   __device__ void wait(uint32_t parity) {
 #if JAX_EP_HAS_BULK_COPIES
     while (!cuda::ptx::mbarrier_try_wait_parity(&word_, parity)) continue;
 #else
-    while (!has_passed(parity)) __nanosleep(20);
+    while (!cuda::ptx::mbarrier_test_wait_parity(&word_, parity)) __nanosleep(20);
 #endif
   }
 

@@ -24,13 +24,13 @@ struct Batch {
 
 // A lane's sums where it has several vectors of each row. Unless they `kNest`, every term has a
 // row, and none stashes or recalls.
-template <typename Scalar, bool kNest, int kStrips>
+template <typename Scalar, bool kNest, int kStrips, bool kBatches = true>
 struct WideSums {
   VectorSum<Scalar> sums[kStrips];
   uint4* stash;  // As many vectors. Neither registers nor shared memory have room for them.
 
   __device__ void add(const Batch& batch) {
-    const int size = kStrips == kMaxStrips ? 1 : batch.header.size;
+    const int size = !kBatches ? 1 : batch.header.size;
 #pragma unroll 1
     for (int in_batch = 0; in_batch < size; ++in_batch) add(batch, in_batch);
   }
@@ -58,7 +58,7 @@ struct WideSums {
 };
 
 // The same where it has one. It reads ahead, since a row is too little work to hide a load.
-template <typename Scalar, bool kNest>
+template <typename Scalar>
 struct NarrowSums {
   VectorSum<Scalar> sum;
   uint4 stash;
@@ -71,34 +71,37 @@ struct NarrowSums {
 #pragma unroll
     for (int in_batch = 0; in_batch < kMaxBatch; ++in_batch) {
       if (in_batch == batch.header.size) break;
-      sum.add(loaded[in_batch], !kNest || batch.has_row(in_batch) ? batch.weights[in_batch] : 0);
+      sum.add(loaded[in_batch], batch.has_row(in_batch) ? batch.weights[in_batch] : 0);
       if (!batch.has(kRecalls | kStashes | kCloses, in_batch)) continue;
-      if (kNest && batch.has(kRecalls, in_batch)) sum.add(stash, 1);
-      if (kNest && !batch.has(kStashes | kCloses, in_batch)) continue;
+      if (batch.has(kRecalls, in_batch)) sum.add(stash, 1);
+      if (!batch.has(kStashes | kCloses, in_batch)) continue;
       const uint4 rounded = sum.take();
-      if (kNest && batch.has(kStashes, in_batch)) stash = rounded;
+      if (batch.has(kStashes, in_batch)) stash = rounded;
       if (batch.has(kCloses, in_batch)) batch.at(in_batch, 0) = rounded;
     }
   }
 };
 
-// An adder's whole life.
-template <bool kNest>
+// An adder's whole life. `observe(header)` runs once a batch has loaded. Narrow rows' code is long,
+// so both pipelines share one copy in the instruction cache.
+template <bool kNetwork, typename Observe>
 __device__ void run_adder(Element element, const Stages& stages, StageSync* syncs, Range own,
-                          int member) {
+                          int member, bool nests, Observe observe) {
   const int offset = member * stages.strips * kStripBytes + this_lane() * kVectorBytes;
-  const auto run = [&](auto sums) {
+  const auto run = [&](auto sums, auto observe) {
     read_batches(stages, syncs, own, offset,
                  [&](const StageSync& sync, BatchHeader header, uint4* first) {
+                   observe(header);
                    sums.add({header, sync.weights, first, stages.slot_bytes / int(kVectorBytes)});
                  });
   };
   with_scalar(element, [&]<typename Scalar>(Scalar) {
-    if (stages.strips == 1) return run(NarrowSums<Scalar, kNest>{});
+    if (stages.strips == 1) return run(NarrowSums<Scalar>{}, observe);
     uint4 stashed[kMaxStrips];
-    uint4* stash = kNest ? ptx::in_local_memory(stashed) : nullptr;
-    if (stages.strips == 2) return run(WideSums<Scalar, kNest, 2>{{}, stash});
-    run(WideSums<Scalar, kNest, kMaxStrips>{{}, stash});
+    uint4* stash = ptx::in_local_memory(stashed);
+    if (stages.strips == 2) return run(WideSums<Scalar, true, 2>{{}, stash}, observe);
+    if (nests) return run(WideSums<Scalar, true, kMaxStrips, kNetwork>{{}, stash}, observe);
+    run(WideSums<Scalar, false, kMaxStrips, kNetwork>{}, [](BatchHeader) {});
   });
 }
 

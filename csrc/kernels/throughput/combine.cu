@@ -18,17 +18,41 @@ __device__ void offer_weights(const CombineArgs& args, const Channel& channel) {
 struct SharedState {
   StageSync syncs[kMaxPipelineStages];
   Progress progress;
+  int consumed;  // The tickets whose partial sums have been read.
   NetworkStaging::Memory pipes;
 };
 
-// Tells every peer how far the partial sums have been loaded. Batches come in the order of their
-// tickets, and one warp does it, so the stamps only rise.
-__device__ void give_credit(const CombineTeams& teams, const Channel& channel, StageSync* syncs) {
-  read_batches(teams.stages, syncs, teams.summing(), 0, [&](auto&, BatchHeader batch, auto) {
-#pragma unroll 1
-    for (int peer = this_lane(); peer < channel.peers() && batch.ticket >= 0; peer += kWarpSize)
-      channel.credit(channel.to(peer).consumed, Ring::done(batch.ticket));
-  });
+constexpr int kAllConsumed = -1;
+
+// Tells every peer how far the sums have come. One warp does it, so that the stamps only rise.
+// It ends when the adders do, whose waits have deadlines.
+__device__ void give_credit(const Channel& channel, int& consumed) {
+  for (int told = 0;;) {
+    const int now = warp_group().shfl(BlockAtomic<int>(consumed).load(kRelaxed), 0);
+    if (now == kAllConsumed) return;
+    if (now == told) {
+      __nanosleep(64);
+      continue;
+    }
+    for (int peer = this_lane(); peer < channel.peers(); peer += kWarpSize)
+      channel.credit(channel.to(peer).consumed, now);
+    told = now;
+  }
+}
+
+// One lane of the summing pipeline reports what it has consumed. Batches come in ticket order. Like
+// a credit, the report follows loads that have completed, and so needs no fence.
+template <bool kNetwork>
+__device__ void add(const CombineArgs& args, SharedState& shared, bool sums, Team team) {
+  const bool reports = ptx::in_register(sums && team.member == 0 && this_lane() == 0);
+  const BlockAtomic<int> consumed(shared.consumed);
+  const Range stages = sums ? args.teams.summing() : args.teams.folding();
+  run_adder<kNetwork>(args.element, args.teams.stages, shared.syncs, stages, team.member, sums,
+                      [&](BatchHeader batch) {
+                        if (reports && batch.ticket >= 0)
+                          consumed.store(Ring::done(batch.ticket), kRelaxed);
+                      });
+  if (reports) consumed.store(kAllConsumed, kRelaxed);
 }
 
 template <bool kNetwork>
@@ -47,14 +71,11 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Share
       return SumStage<kNetwork>(args, channel, staging, shared.progress, producer).run(team);
     }
     case CombineRole::kAddForFold:
-      return run_adder<false>(args.element, teams.stages, shared.syncs, teams.folding(),
-                              team.member);
     case CombineRole::kAddForSum:
-      return run_adder<true>(args.element, teams.stages, shared.syncs, teams.summing(),
-                             team.member);
+      return add<kNetwork>(args, shared, role == CombineRole::kAddForSum, team);
     case CombineRole::kGiveCredit:
       channel.handshake_for_block(args.weights_by_token ? Channel::kWrites : Channel::kNothing);
-      return give_credit(teams, channel, shared.syncs);
+      return give_credit(channel, shared.consumed);
     case CombineRole::kServePipes:
       if (kNetwork) staging.serve(teams.summing(), warp);
   }
@@ -66,9 +87,8 @@ __global__ void __launch_bounds__(max_combine_warps(kNetwork) * kWarpSize, 1)
     combine_kernel(const __grid_constant__ CombineArgs args) {
   __shared__ Channel::State state;
   __shared__ SharedState shared;
-  // The warp that gives credit reads the summing stages too.
-  if (const int stage = threadIdx.x; stage < args.teams.stages.count)
-    shared.syncs[stage].init(args.teams.adders + (stage >= args.teams.fold_stages));
+  if (threadIdx.x < args.teams.stages.count) shared.syncs[threadIdx.x].init(args.teams.adders);
+  if (threadIdx.x == 0) shared.consumed = 0;
   shared.progress.reset();
   const Channel channel(args.handle, args.signature, state);
 

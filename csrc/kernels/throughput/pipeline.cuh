@@ -106,7 +106,7 @@ class Producer {
   uint32_t parity_ = 0;
 };
 
-// The side of the adders, and of any warp that only watches. The whole warp calls
+// The adders' side. The whole warp calls
 // `visit(sync, header, vectors)` for each batch, with what lies at `offset` in the stage's buffer.
 template <typename Visit>
 __device__ void read_batches(const Stages& stages, StageSync* syncs, Range own, int offset,
@@ -118,11 +118,10 @@ __device__ void read_batches(const Stages& stages, StageSync* syncs, Range own, 
       ptx::shared_address(stage_buffer(own.begin, stages.buffer_bytes())) + offset);
   const bool leads = ptx::in_register(this_lane()) == 0;
 
-  bool is_posted = false;
   for (uint32_t at = first, buffer = first_buffer, parity = 0;;) {
     StageSync& sync = *ptx::at_shared<StageSync>(at);
     uint4* vectors = ptx::at_shared<uint4>(buffer);
-    if (!is_posted) sync.posted.wait(parity);
+    sync.posted.wait(parity);
     const BatchHeader header = sync.header;
     if (header.size == 0) return;
 
@@ -130,8 +129,6 @@ __device__ void read_batches(const Stages& stages, StageSync* syncs, Range own, 
     at = wraps ? first : at + sizeof(StageSync);
     buffer = wraps ? first_buffer : buffer + stages.buffer_bytes();
     parity ^= wraps;
-    // The answer takes about as long as the sums, so it is asked for before them.
-    is_posted = ptx::at_shared<StageSync>(at)->posted.has_passed(parity);
     visit(sync, header, vectors);
     __syncwarp();
     if (leads) sync.added.arrive();
