@@ -23,11 +23,14 @@ from jax.sharding import PartitionSpec as P
 from overlap_timing import UNTUNED, Timer
 
 import jax_ep
+from jax_ep._backends import scheduling
 from jax_ep._runtime import tuning
 
 DEFINITIONS = """\
 transfers: the layer's plan, weights, two dispatches and two combines, timed alone.
-ratio = transfers / (unsplit - transfers), and hidden = (unsplit - split) / transfers."""
+serial: the unsplit layer with nothing beside its calls. Left alone, it hides its last combine.
+ratio = transfers / (serial - transfers)
+hidden = (serial - split) / transfers, and gained = (unsplit - split) / transfers"""
 
 
 class Size(NamedTuple):
@@ -115,13 +118,26 @@ def make_group(mesh: Mesh, size: Size, gb_per_s: float, num_sms: int) -> jax_ep.
         )
 
 
+def spread(values: list[float]) -> dict[str, Any]:
+    return {"median": statistics.median(values), "range": [min(values), max(values)]}
+
+
 def measure(
-    mesh: Mesh, group: jax_ep.Group, size: Size, options: argparse.Namespace
+    mesh: Mesh,
+    group: jax_ep.Group,
+    serial_group: jax_ep.Group,
+    size: Size,
+    options: argparse.Namespace,
 ) -> dict[str, Any]:
     timer, drawn = Timer(), on_ranks(mesh, functools.partial(draw, size, mesh.size), P())
     inputs = drawn(np.int32(0))
-    functions = functools.partial(layer, 1), functools.partial(layer, options.parts), transfers
-    lowered = [on_ranks(mesh, functools.partial(f, group)).lower(inputs) for f in functions]
+    functions = (
+        functools.partial(layer, 1, group),
+        functools.partial(layer, options.parts, group),
+        functools.partial(layer, 1, serial_group),
+        functools.partial(transfers, group),
+    )
+    lowered = [on_ranks(mesh, function).lower(inputs) for function in functions]
     flags = UNTUNED if jax.default_backend() == "gpu" else {}
     with ThreadPoolExecutor() as pool:
         compiled = list(pool.map(lambda each: each.compile(flags), lowered))
@@ -129,23 +145,26 @@ def measure(
     runs = []
     for seed in range(options.runs):
         inputs = drawn(np.int32(seed))
-        unsplit, split, alone = (functools.partial(each, inputs) for each in compiled)
-        unsplit_us, split_us, transfers_us = timer.time(unsplit, split, alone, trials=3)
+        unsplit, split, *others = (functools.partial(each, inputs) for each in compiled)
+        unsplit_us, split_us, serial_us, transfers_us = timer.time(
+            unsplit, split, *others, trials=3
+        )
         runs.append(
             {
                 "unsplit_us": unsplit_us,
                 "split_us": split_us,
+                "serial_us": serial_us,
                 "transfers_us": transfers_us,
-                "ratio": round(transfers_us / (unsplit_us - transfers_us), 3),
-                "hidden": round((unsplit_us - split_us) / transfers_us, 3),
+                "ratio": round(transfers_us / (serial_us - transfers_us), 3),
+                "hidden": round((serial_us - split_us) / transfers_us, 3),
+                "gained": round((unsplit_us - split_us) / transfers_us, 3),
             }
         )
         if jax.process_index() == 0:
             print(runs[-1], flush=True)
-    hidden = [run["hidden"] for run in runs]
     return {
         "runs": runs,
-        "hidden": {"median": statistics.median(hidden), "range": [min(hidden), max(hidden)]},
+        **{share: spread([run[share] for run in runs]) for share in ("hidden", "gained")},
         "same_bits_again": timer.same_bits(split, split),
         "same_bits_as_unsplit": timer.same_bits(lambda: split()[0], lambda: unsplit()[0]),
         "traced": timer.trace({"unsplit": unsplit, "split": split}, options.out),
@@ -160,10 +179,11 @@ def parse_options() -> argparse.Namespace:
     # 4 of a rank's 33 SMs are the share that a call takes of a whole H100.
     parser.add_argument("--num-sms", type=int, default=4, help="the SMs of a call")
     parser.add_argument("--experts", type=int, default=Size().experts, help="on each rank")
+    parser.add_argument("--tokens", type=int, default=Size().tokens, help="on each rank")
     parser.add_argument("--parts", type=int, help="by default, what the layer chooses")
     parser.add_argument("--runs", type=int, default=5, help="each with new arrays and routing")
     options = parser.parse_args()
-    for name in ("link_rate", "num_sms", "experts", "runs"):
+    for name in ("link_rate", "num_sms", "experts", "tokens", "runs"):
         if not (value := vars(options)[name]) > 0:
             parser.error(f"--{name.replace('_', '-')} is {value}, but must be above 0.")
     return options
@@ -175,17 +195,20 @@ def main() -> None:
     if jax.device_count() < 2:
         sys.exit("This needs several ranks. Start it with `jax-ep launch -n 2 --share-gpu`.")
     mesh = Mesh(np.array(jax.devices()), ("ep",))
-    size = Size(experts=options.experts) if jax.default_backend() == "gpu" else TINY
+    size = Size(options.tokens, options.experts) if jax.default_backend() == "gpu" else TINY
     if size.experts * mesh.size < size.top_k:
         sys.exit(f"{mesh.size} ranks of {size.experts} experts are too few for top-{size.top_k}.")
     options.out.mkdir(parents=True, exist_ok=True)
-    with make_group(mesh, size, options.link_rate, options.num_sms) as group:
-        results = measure(mesh, group, size, options)
+    make = functools.partial(make_group, mesh, size, options.link_rate, options.num_sms)
+    with scheduling.serial():
+        serial_group = make()
+    with serial_group, make() as group:
+        results = measure(mesh, group, serial_group, size, options)
     if jax.process_index() == 0:
         (options.out / "results.json").write_text(json.dumps(results, indent=2))
         print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {size}")
         print(results["report"], DEFINITIONS, sep="\n")
-        print(f"hidden: {results['hidden']}")
+        print(f"hidden: {results['hidden']}, gained: {results['gained']}")
     if not (results["same_bits_again"] and results["same_bits_as_unsplit"]):
         sys.exit(f"The split layer changed bits. See {options.out / 'results.json'}.")
 

@@ -96,7 +96,8 @@ def test_the_layer_s_measurement_runs_and_parts_keep_a_token_s_bits(tmp_path):
     options = ["--parts", "2", "--runs", "3", "--out", tmp_path]
     run([sys.executable, FOLDER / "overlap_layer.py", *options], JAX_NUM_CPU_DEVICES="2", **QUICKLY)
     results = json.loads((tmp_path / "results.json").read_text())
-    hidden = sorted((r["unsplit_us"] - r["split_us"]) / r["transfers_us"] for r in results["runs"])
-    (least, most), median = results["hidden"]["range"], results["hidden"]["median"]
-    assert [least, median, most] == pytest.approx(hidden, abs=1e-3)
+    for name, before in {"hidden": "serial_us", "gained": "unsplit_us"}.items():
+        shares = sorted((r[before] - r["split_us"]) / r["transfers_us"] for r in results["runs"])
+        (least, most), median = results[name]["range"], results[name]["median"]
+        assert [least, median, most] == pytest.approx(shares, abs=1e-3)
     assert results["same_bits_again"] is results["same_bits_as_unsplit"] is True
