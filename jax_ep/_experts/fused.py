@@ -96,6 +96,10 @@ def gradient_of_kernels(parts: Sequence[Factors]) -> jax.Array:
     return (sum_over_parts(*parts) if len(parts) > 1 else gemm.sum_outer_products(*parts[0]))[0]
 
 
+def add_in_float32(first: jax.Array, *others: jax.Array) -> jax.Array:
+    return sum(others, first.astype(jnp.float32)).astype(first.dtype)
+
+
 def _in_fp8(sizes: jax.Array, rows: Rows, kernels: BlockScaled, dtype: Any) -> jax.Array:
     transposed = isinstance(kernels, TransposedFp8)
     return multiply_fp8(sizes, rows, kernels, transposed=transposed, dtype=dtype)[0]
@@ -132,8 +136,7 @@ def _pull_back(
 
 
 def _sum_over_parts(*parts: Factors) -> Any:
-    first, *others = (gemm.sum_outer_products(*part)[0] for part in parts)
-    return [sum(others, first.astype(jnp.float32)).astype(first.dtype)]
+    return [add_in_float32(*(gemm.sum_outer_products(*part)[0] for part in parts))]
 
 
 def _multiply_fp8(

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_ep._core import fp8
@@ -126,12 +125,8 @@ def _backward(options: _Options, kept: Any, cotangent: jax.Array) -> Any:
             after=[kernels(for_gate_up), kernels(for_down)],
         )
         by_x, by_weights, by_biases = zip(*by_parts, strict=True)
-        by_experts = Experts(by_gate_up, by_down, *jax.tree.map(_add, *by_biases))
+        by_experts = Experts(by_gate_up, by_down, *jax.tree.map(fused.add_in_float32, *by_biases))
         return None, split.join(by_x), split.join(by_weights), *narrow(by_experts)
-
-
-def _add(first: jax.Array, *others: jax.Array) -> jax.Array:
-    return sum(others, first.astype(jnp.float32)).astype(first.dtype)
 
 
 _round.defvjp(_forward, _backward)
