@@ -11,6 +11,8 @@
 
 namespace jax_ep {
 
+inline constexpr int kMinSlotBytes = 256;
+
 inline void check_limits(const Shape& shape) {
   const auto at_most = [](const char* name, int value, int limit) {
     if (value <= limit) return;

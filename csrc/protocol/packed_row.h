@@ -52,12 +52,6 @@ struct PackedRow {
   constexpr const Columns* begin() const { return parts; }
   constexpr const Columns* end() const { return parts + num_parts; }
 
-  constexpr int64_t bytes_without_padding() const {
-    int64_t sum = 0;
-    for (const Columns& part : *this) sum += part.bytes;
-    return sum;
-  }
-
   constexpr bool fits(int64_t slot_bytes) const {
     return bytes <= slot_bytes && stage_bytes() <= kMaxSlotBytes;
   }

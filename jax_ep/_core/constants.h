@@ -8,7 +8,6 @@ inline constexpr int kMaxTopK = 255;      // Incoming::closes counts a token's r
 
 inline constexpr int kVectorBytes = 16;  // The widest access, and what a bulk copy is aligned to.
 inline constexpr int kLineBytes = 128;   // Slots, and the pieces of a row, are multiples of it.
-inline constexpr int kMinSlotBytes = 256;
 inline constexpr int kMaxSlotBytes = 16384;
 inline constexpr int kMaxParts = 4;      // Of a packed row.
 inline constexpr int kScaleBlock = 128;  // FP8 values that share a scale.

@@ -11,7 +11,6 @@ MAX_TOP_K = _VALUES["kMaxTopK"]
 
 VECTOR_BYTES = _VALUES["kVectorBytes"]
 LINE_BYTES = _VALUES["kLineBytes"]
-MIN_SLOT_BYTES = _VALUES["kMinSlotBytes"]
 MAX_SLOT_BYTES = _VALUES["kMaxSlotBytes"]
 MAX_PARTS = _VALUES["kMaxParts"]
 SCALE_BLOCK = _VALUES["kScaleBlock"]

@@ -56,7 +56,8 @@ void pieces_become_parts_of_packed_rows() {
       pack(payload, {{{0, 0, 0, 256}, {1, 0, 256, 244}, {1, 1, 0, 3}}});
   EXPECT(rows.size() == 2 && rows[0].bytes == 256 && rows[1].bytes == 272);
   EXPECT(rows[1].parts[0].input(1) == from + 756 && rows[1].parts[0].output(0) == to + 256);
-  EXPECT(rows[1].parts[1].offset == 256 && rows[1].bytes_without_padding() == 247);
+  EXPECT(rows[1].parts[1].offset == 256 && rows[1].num_parts == 2);
+  EXPECT(rows[1].parts[0].bytes + rows[1].parts[1].bytes == 247);
 }
 
 void a_quantized_piece_reads_its_own_values() {
