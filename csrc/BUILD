@@ -59,7 +59,7 @@ expert_library(
 expert_library(
     name = "experts",
     srcs = glob(["experts/*.cc", "experts/*.cu"]) + ["runtime/device.cc"],
-    hdrs = EXPERTS,
+    hdrs = EXPERTS + ["kernels/common/ptx.cuh"],
     deps = ["@deps//:cudart", "@deps//:nanobind_lib", "@deps//:xla_ffi_headers"] +
            ([":hopper"] if HAS_HOPPER else []),
 )

@@ -7,6 +7,7 @@
 
 #include <type_traits>
 
+#include "csrc/kernels/common/ptx.cuh"
 #include "csrc/wire/shape.h"
 
 namespace jax_ep::experts {
@@ -16,8 +17,6 @@ template <typename T>
 inline constexpr int kVector = kVectorBytes / sizeof(T);
 template <typename T>
 inline constexpr int kFragmentDepth = 2 * kVector<T>;
-
-__device__ inline uint32_t shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 
 enum class Factor { kLeft, kRight };
 
@@ -41,7 +40,7 @@ struct Fragment {
     auto& [a, b, c, d] = loaded.words;
     asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                 : "r"(shared_address(line))
+                 : "r"(ptx::shared_address(line))
                  : "memory");
     return loaded.rounded();
   }
@@ -59,7 +58,7 @@ struct Fragment {
       auto& [a, b, c, d] = loaded.words;
       asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "r"(shared_address(line))
+                   : "r"(ptx::shared_address(line))
                    : "memory");
     }
     return loaded.rounded();

@@ -21,7 +21,7 @@ constexpr int kStepDepth = 2 * kFragmentDepth<T>;
 // `__pipeline_memcpy_async` would branch on the size.
 __device__ void copy_or_zero(void* shared, const void* global, bool copies) {
   asm volatile(
-      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(ptx::shared_address(shared)),
       "l"(global), "r"(copies ? kVectorBytes : 0)
       : "memory");
 }
