@@ -1,6 +1,8 @@
 // How a throughput combine divides a block's warps, its shared memory and its ring.
 #pragma once
 
+#include <bit>
+
 #include "csrc/protocol/teams.h"
 
 namespace jax_ep {
@@ -8,32 +10,37 @@ namespace jax_ep {
 inline constexpr int kMaxPipelineStages = 24;
 inline constexpr int kMaxBatch = 8;
 inline constexpr int kMaxAdders = 8;
-inline constexpr int kVectorsPerAdderLane = 4;
-static_assert(kMaxAdders * kWarpSize * kVectorsPerAdderLane * kVectorBytes == kMaxSlotBytes);
+inline constexpr int kMaxStrips = 4;  // Of each row, for one adder.
+static_assert(kMaxAdders * kMaxStrips * kStripBytes == kMaxSlotBytes);
 
-// Enough to hold a row's sums in registers, each with about the same share.
-constexpr int adders_for(int slot_bytes) {
-  const int warp_vectors = ceil_div(slot_bytes, kWarpSize * kVectorBytes);
-  return ceil_div(warp_vectors, ceil_div(warp_vectors, kMaxAdders));
+// An adder's share of a row is 1, 2 or 4 strips, as few as the adders allow.
+constexpr int strips_for(int row_bytes) {
+  return std::bit_ceil<unsigned>(ceil_div(row_bytes, kMaxAdders * kStripBytes));
+}
+
+constexpr int adders_for(int row_bytes) {
+  return ceil_div(row_bytes, strips_for(row_bytes) * kStripBytes);
 }
 
 // The stages of a block's pipelines. A step costs much the same whatever it moves, so a stage takes
 // narrow rows in batches.
 struct Stages {
   int count;
-  int batch;  // Rows in each one's buffer.
-  int slot_bytes;
+  int batch;       // Rows in each one's buffer. On one node, one with kMaxStrips.
+  int slot_bytes;  // For a row. Every adder's share is whole, so that none checks for the end.
+  int strips;
 
   constexpr int buffer_bytes() const { return batch * slot_bytes; }
   constexpr int shared_bytes() const { return count * buffer_bytes(); }
 };
 
-constexpr Stages stages_for(const Shape& shape, int slot_bytes, int warps, int max_batch) {
+constexpr Stages stages_for(const Shape& shape, int row_bytes, int warps, int max_batch) {
+  const int strips = strips_for(row_bytes), slot_bytes = round_up(row_bytes, strips * kStripBytes);
   warps = std::min(warps, kMaxPipelineStages);
   const int rows = max_stages(shape, slot_bytes, warps * kMaxBatch);
-  const int batch =
-      std::min(max_batch, std::max(kMaxSlotBytes / slot_bytes, (rows + warps / 2) / warps));
-  return {std::min(warps, rows / batch), batch, slot_bytes};
+  const int batch = std::min(strips == kMaxStrips && !shape.has_network() ? 1 : max_batch,
+                             std::max(kMaxSlotBytes / slot_bytes, (rows + warps / 2) / warps));
+  return {std::min(warps, rows / batch), batch, slot_bytes, strips};
 }
 
 // The network's code needs more registers.

@@ -14,7 +14,8 @@
 namespace jax_ep {
 
 inline constexpr int kMaxWarps = 32;
-inline constexpr int kMaxDispatchWarps = 24;  // Fewer, for more registers each.
+inline constexpr int kMaxDispatchWarps = 24;                  // Fewer, for more registers each.
+inline constexpr int kStripBytes = kWarpSize * kVectorBytes;  // What a warp reads of a row at once.
 inline constexpr int kStageAlignment = 128;
 inline constexpr int kStaticSharedBytes = 2048;  // For barriers, bookkeeping and alignment.
 inline constexpr int kPlanBytesPerExpert = 24;   // In the tables of plan's shared memory.

@@ -114,7 +114,9 @@ void teams_fit_the_block_for_every_row(const Shape& shape) {
     }
     EXPECT(warp == teams.warps());
     EXPECT(teams.stages.batch <= std::min<int>(kMaxBatch, teams.ring.num_slots));
-    EXPECT(teams.adders * kWarpSize * kVectorsPerAdderLane * kVectorBytes >= teams.ring.slot_bytes);
+    EXPECT(teams.adders * teams.stages.strips * kStripBytes == teams.stages.slot_bytes);
+    EXPECT(teams.stages.slot_bytes >= teams.ring.slot_bytes && teams.adders <= kMaxAdders);
+    EXPECT(shape.has_network() || teams.stages.strips < kMaxStrips || teams.stages.batch == 1);
   }
 }
 

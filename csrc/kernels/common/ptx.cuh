@@ -20,6 +20,16 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+template <typename T>
+__device__ T* at_shared(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Hides where a value came from, so that the compiler has to keep it. The whole warp calls this.
+__device__ inline uint32_t in_register(uint32_t value) {
+  return __shfl_sync(~0u, value, threadIdx.x);
+}
+
 // Hides an array's address from the compiler, which then cannot keep the array in registers.
 template <typename T>
 __device__ T* in_local_memory(T* array) {

@@ -4,12 +4,9 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "csrc/protocol/packed_row.h"
+#include "csrc/protocol/teams.h"
 
 namespace jax_ep {
-
-// What a warp reads of a row at once.
-inline constexpr int kStripBytes = kWarpSize * kVectorBytes;
 
 // Calls `use` with a value of the element's type.
 template <typename Use>

@@ -2,6 +2,7 @@
 // into a partial sum, and writes that to a ring on that rank. The other sums this rank's items, and
 // sends those of other nodes home. So a token's rows in a node cross the network as one.
 #include "csrc/kernels/common/rows.cuh"
+#include "csrc/kernels/throughput/adder.cuh"
 #include "csrc/kernels/throughput/combine.cuh"
 
 namespace jax_ep::throughput {
@@ -27,33 +28,31 @@ constexpr int kAllConsumed = -1;
 // It ends when the adders do, whose waits have deadlines.
 __device__ void give_credit(const Channel& channel, int& consumed) {
   for (int told = 0;;) {
-    // Pairs with the release in add(). Block scope: the writer is an adder.
-    const int now =
-        warp_group().shfl(BlockAtomic<int>(consumed).load(cuda::memory_order_acquire), 0);
+    const int now = warp_group().shfl(BlockAtomic<int>(consumed).load(kRelaxed), 0);
     if (now == kAllConsumed) return;
     if (now == told) {
       __nanosleep(64);
       continue;
     }
-    __syncwarp();
-    for (int peer = this_lane(); peer < channel.peers(); peer += kWarpSize) {
+    for (int peer = this_lane(); peer < channel.peers(); peer += kWarpSize)
       channel.credit(channel.to(peer).consumed, now);
-    }
     told = now;
   }
 }
 
-// One lane of the summing pipeline reports what it has consumed.
+// One lane of the summing pipeline reports what it has consumed. Batches come in ticket order. Like
+// a credit, the report follows loads that have completed, and so needs no fence.
+template <bool kNetwork>
 __device__ void add(const CombineArgs& args, SharedState& shared, bool sums, Team team) {
-  const bool reports = sums && team.member == 0 && this_lane() == 0;
-  const auto observe = [&](const BatchHeader& batch) {
-    if (!reports || (batch.ticket < 0 && batch.size > 0)) return;
-    const int consumed = batch.size == 0 ? kAllConsumed : Ring::done(batch.ticket);
-    // Pairs with the acquire in give_credit(). Batches come in ticket order.
-    BlockAtomic<int>(shared.consumed).store(consumed, cuda::memory_order_release);
-  };
+  const bool reports = ptx::in_register(sums && team.member == 0 && this_lane() == 0);
+  const BlockAtomic<int> consumed(shared.consumed);
   const Range stages = sums ? args.teams.summing() : args.teams.folding();
-  run_adder(args.element, args.teams.stages, shared.syncs, stages, team, observe);
+  run_adder<kNetwork>(args.element, args.teams.stages, shared.syncs, stages, team.member, sums,
+                      [&](BatchHeader batch) {
+                        if (reports && batch.ticket >= 0)
+                          consumed.store(Ring::done(batch.ticket), kRelaxed);
+                      });
+  if (reports) consumed.store(kAllConsumed, kRelaxed);
 }
 
 template <bool kNetwork>
@@ -73,7 +72,7 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Share
     }
     case CombineRole::kAddForFold:
     case CombineRole::kAddForSum:
-      return add(args, shared, role == CombineRole::kAddForSum, team);
+      return add<kNetwork>(args, shared, role == CombineRole::kAddForSum, team);
     case CombineRole::kGiveCredit:
       channel.handshake_for_block(args.weights_by_token ? Channel::kWrites : Channel::kNothing);
       return give_credit(channel, shared.consumed);

@@ -67,8 +67,7 @@ class FoldStage {
       if (!__all_sync(kAllLanes, channel_.ok())) return;
       std::byte* slot = channel_.ring(entry.sender) + ring().offset(entry.ticket);
       producer_.stage.order_against_signals();
-      producer_.stage.store_each(producer_.copy(lane, has_room, slot, ring().slot_bytes),
-                                 ptx::Reuse::kRing);
+      producer_.store_sums(lane, has_room, slot, ring().slot_bytes, ptx::Reuse::kRing);
       if (has_room) peer_ = entry.sender, ticket_ = entry.ticket, waits = false;
     }
   }
@@ -204,8 +203,7 @@ class SumStage {
       producer_.stage.order_against_signals();
     }
     const int bytes = leaves ? args_.packed.bytes : args_.columns().bytes;
-    producer_.stage.store_each(producer_.copy(lane, each.closes() && to, to, bytes),
-                               ptx::Reuse::kStream);
+    producer_.store_sums(lane, each.closes() && to, to, bytes, ptx::Reuse::kStream);
   }
 
   __device__ static bool any(BatchLane lane, bool flag) {

@@ -1,11 +1,10 @@
 // A pipeline sums weighted rows in float32, in the order in which they are dealt to its stages.
-// Stages load batches of rows, each lane one; adders split the columns, and visit the stages in
-// turn. A finished sum replaces its last row in that stage's buffer, from where the stage stores
-// it.
+// Stages load batches of rows, each lane one; adders (adder.cuh) split the columns, and visit the
+// stages in turn. A finished sum replaces its last row in that stage's buffer, from where the stage
+// stores it.
 #pragma once
 
 #include "csrc/kernels/common/stage.cuh"
-#include "csrc/kernels/common/vector_sum.cuh"
 #include "csrc/protocol/combine_teams.h"
 #include "csrc/protocol/sum_order.h"
 
@@ -13,7 +12,7 @@ namespace jax_ep::throughput {
 
 // What a stage asks of the adders: a batch of terms, with a bit for each in a mask.
 struct alignas(8) BatchHeader {
-  int ticket : 26;    // For the adders' observer.
+  int ticket : 26;    // The last whose partial sum it holds, or -1.
   unsigned size : 6;  // 0 if there is no more work.
   uint32_t masks;     // A byte for each `SumStep`, and then one for the terms that have a row.
 
@@ -22,7 +21,6 @@ struct alignas(8) BatchHeader {
   // Spreads four bits over the four bytes.
   __device__ static uint32_t masks_of(int flags) { return flags * 0x00204081u & 0x01010101u; }
   __device__ bool has(int flag, int in_batch) const { return masks & masks_of(flag) << in_batch; }
-  __device__ bool has_any(int flags) const { return masks & masks_of(flags) * 0xff; }
 };
 static_assert(kMaxBatch <= 8);
 
@@ -42,9 +40,9 @@ struct StageSync {
   BatchHeader header;
   float weights[kMaxBatch];
 
-  __device__ void init(int adders) {
+  __device__ void init(int readers) {
     posted.init(1);
-    added.init(adders);
+    added.init(readers);
   }
 };
 
@@ -81,6 +79,13 @@ class Producer {
     parity_ ^= 1;
   }
 
+  // Each lane that `takes_part` stores the sum that the adders left in its row.
+  __device__ void store_sums(BatchLane lane, bool takes_part, std::byte* to, int bytes,
+                             ptx::Reuse reuse) {
+    ptx::fence_shared_proxy();
+    stage.store_each(copy(lane, takes_part, to, bytes), reuse);
+  }
+
   // Every stage calls this last, and says whether the next batch would have been its own.
   __device__ void stop(bool is_next) {
     __syncwarp();
@@ -101,105 +106,33 @@ class Producer {
   uint32_t parity_ = 0;
 };
 
-// A batch in a stage's buffer, as one lane of an adder sees it. Its vectors of a row lie a warp
-// apart.
-struct Batch {
-  BatchHeader header;
-  const float* weights;
-  std::byte* first;  // Its first vector of the first row.
-  int slot_bytes;
-  int vectors;  // That it has of each row.
+// The adders' side. The whole warp calls
+// `visit(sync, header, vectors)` for each batch, with what lies at `offset` in the stage's buffer.
+template <typename Visit>
+__device__ void read_batches(const Stages& stages, StageSync* syncs, Range own, int offset,
+                             Visit visit) {
+  // The compiler would work these out again for every batch.
+  const uint32_t first = ptx::in_register(ptx::shared_address(syncs + own.begin));
+  const uint32_t last = ptx::in_register(ptx::shared_address(syncs + own.end - 1));
+  const uint32_t first_buffer = ptx::in_register(
+      ptx::shared_address(stage_buffer(own.begin, stages.buffer_bytes())) + offset);
+  const bool leads = ptx::in_register(this_lane()) == 0;
 
-  __device__ bool has_row(int in_batch) const { return header.has(BatchHeader::kHasRow, in_batch); }
-  __device__ bool has(SumStep step, int in_batch) const { return header.has(step, in_batch); }
-  __device__ uint4& at(int in_batch, int vector) const {
-    return reinterpret_cast<uint4*>(first + in_batch * slot_bytes)[vector * kWarpSize];
+  for (uint32_t at = first, buffer = first_buffer, parity = 0;;) {
+    StageSync& sync = *ptx::at_shared<StageSync>(at);
+    uint4* vectors = ptx::at_shared<uint4>(buffer);
+    sync.posted.wait(parity);
+    const BatchHeader header = sync.header;
+    if (header.size == 0) return;
+
+    const bool wraps = at == last;
+    at = wraps ? first : at + sizeof(StageSync);
+    buffer = wraps ? first_buffer : buffer + stages.buffer_bytes();
+    parity ^= wraps;
+    visit(sync, header, vectors);
+    __syncwarp();
+    if (leads) sync.added.arrive();
   }
-};
-
-// A lane's sums where it has several vectors of each row.
-template <typename Scalar>
-struct WideSums {
-  VectorSum<Scalar> sums[kVectorsPerAdderLane];
-  uint4* stash;  // As many vectors. Neither registers nor shared memory have room for them.
-
-  __device__ void add(const Batch& batch) {
-    const auto for_each_vector = [&](auto visit) {
-#pragma unroll
-      for (int i = 0; i < kVectorsPerAdderLane; ++i) {
-        if (i < batch.vectors) visit(i);
-      }
-    };
-#pragma unroll 1
-    for (int in_batch = 0; in_batch < batch.header.size; ++in_batch) {
-      const float weight = batch.weights[in_batch];
-      if (batch.has_row(in_batch))
-        for_each_vector([&](int i) { sums[i].add(batch.at(in_batch, i), weight); });
-      if (batch.has(kRecalls, in_batch)) for_each_vector([&](int i) { sums[i].add(stash[i], 1); });
-      if (batch.has(kStashes, in_batch)) for_each_vector([&](int i) { stash[i] = sums[i].take(); });
-      if (batch.has(kCloses, in_batch))
-        for_each_vector([&](int i) { batch.at(in_batch, i) = sums[i].take(); });
-    }
-  }
-};
-
-// The same where it has one. It reads ahead, since a row is too little work to hide a load.
-template <typename Scalar>
-struct NarrowSums {
-  VectorSum<Scalar> sum;
-  uint4 stash;
-
-  __device__ void add(const Batch& batch) {
-    if (batch.vectors <= 0) return;
-    uint4 loaded[kMaxBatch];
-#pragma unroll
-    for (int in_batch = 0; in_batch < kMaxBatch; ++in_batch)
-      loaded[in_batch] = batch.has_row(in_batch) ? batch.at(in_batch, 0) : uint4{};
-#pragma unroll
-    for (int in_batch = 0; in_batch < kMaxBatch; ++in_batch) {
-      if (in_batch == batch.header.size) break;
-      sum.add(loaded[in_batch], batch.has_row(in_batch) ? batch.weights[in_batch] : 0);
-      if (!batch.header.has(kRecalls | kStashes | kCloses, in_batch)) continue;
-      if (batch.has(kRecalls, in_batch)) sum.add(stash, 1);
-      if (!batch.header.has(kStashes | kCloses, in_batch)) continue;
-      const uint4 rounded = sum.take();
-      if (batch.has(kStashes, in_batch)) stash = rounded;
-      if (batch.has(kCloses, in_batch)) batch.at(in_batch, 0) = rounded;
-    }
-  }
-};
-
-// An adder's whole life. `observe(step)` runs once the step's rows are in shared memory.
-template <typename Observe>
-__device__ void run_adder(Element element, const Stages& stages, StageSync* syncs, Range own,
-                          Team team, Observe observe) {
-  const int strips = ceil_div(stages.slot_bytes, team.size * kStripBytes);
-  const int offset = team.member * strips * kStripBytes + this_lane() * kVectorBytes;
-  const int vectors = min(strips, ceil_div(max(stages.slot_bytes - offset, 0), kStripBytes));
-
-  const auto run = [&](auto sums) {
-    for (uint32_t parity = 0;; parity ^= 1) {
-      for (int stage = own.begin; stage < own.end; ++stage) {
-        StageSync& sync = syncs[stage];
-        sync.posted.wait(parity);
-        const BatchHeader header = sync.header;
-        observe(header);
-        if (header.size == 0) return;
-
-        sums.add({header, sync.weights, stage_buffer(stage, stages.buffer_bytes()) + offset,
-                  stages.slot_bytes, vectors});
-        if (header.has_any(kCloses))
-          ptx::fence_shared_proxy();  // A bulk store reads the sums next.
-        __syncwarp();
-        if (this_lane() == 0) sync.added.arrive();
-      }
-    }
-  };
-  with_scalar(element, [&]<typename Scalar>(Scalar) {
-    if (strips == 1) return run(NarrowSums<Scalar>{});
-    uint4 stash[kVectorsPerAdderLane];
-    run(WideSums<Scalar>{{}, ptx::in_local_memory(stash)});
-  });
 }
 
 }  // namespace jax_ep::throughput
