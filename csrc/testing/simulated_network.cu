@@ -66,12 +66,6 @@ __device__ void copy(std::byte* to, const std::byte* from, size_t bytes) {
   }
 }
 
-// Told that the word is global, nvcc lets a thread go on before an atomic on it has returned.
-__device__ unsigned long long* global_word(uint64_t& word) {
-  __builtin_assume(__isGlobal(&word));
-  return reinterpret_cast<unsigned long long*>(&word);
-}
-
 // Counts a message, queues it on this rank's link, and returns when it arrives.
 __device__ uint64_t book(const DeviceHandle& handle, const Simulation& simulation, int peer,
                          const Put& request) {

@@ -22,6 +22,13 @@ inline constexpr unsigned kAllLanes = ~0u;
 __device__ inline int this_lane() { return threadIdx.x % kWarpSize; }
 __device__ inline uint64_t now_ns() { return cuda::ptx::get_sreg_globaltimer(); }
 
+// For relaxed additions. An atomic_ref's address is generic: its code is several times as long, and
+// stalls the thread until the result is back.
+__device__ inline unsigned long long* global_word(uint64_t& word) {
+  __builtin_assume(__isGlobal(&word));
+  return reinterpret_cast<unsigned long long*>(&word);
+}
+
 // The modes share no buffer, and count their calls apart.
 enum class Mode { kThroughput, kLatency };
 
@@ -69,16 +76,17 @@ class Call {
   template <typename IsOver, typename All>
   __device__ void wait_until(IsOver is_over, All all, int peer, Phase phase) const {
     constexpr int kPollsPerClockRead = 64;
+    // Apart, so that a wait that is over at once takes one branch past all the rest.
+    if (all(is_over())) return;
     uint64_t deadline = 0;
-    // The first look starts the timer, and can wait if there is none.
-    const unsigned first = !handle_.keeps_counters;
-    unsigned polls = first;
-    while (!all(is_over()) && all(ok())) {
-      if (polls++ % kPollsPerClockRead == 0) [[unlikely]]
+    for (unsigned polls = 0;; polls = polls % kPollsPerClockRead + 1) {
+      const bool ends = all(is_over()) || !all(ok());
+      if (handle_.keeps_counters && ends == (polls > 0)) [[unlikely]]
+        count_waiter(ends ? -1 : 1, peer, phase);
+      if (ends) return;
+      if (polls == kPollsPerClockRead) [[unlikely]]
         deadline = look_at_clock(deadline, peer, phase);
     }
-    if (polls > 0 && first == 0) [[unlikely]]
-      count_waiter(-1, peer, phase);
   }
 
   __device__ void expect(Signature theirs, int peer) const {
@@ -88,7 +96,8 @@ class Call {
 
   __device__ void fail(Cause cause, int peer = -1, Phase phase = {}, Operation theirs = {}) const {
     BlockAtomic<int>(state_.failed).store(1, kRelaxed);
-    if (status().fetch_or(DeviceHandle::kFailed, kRelaxed) & DeviceHandle::kFailed) return;
+    if (atomicOr(global_word(*handle_.status), DeviceHandle::kFailed) & DeviceHandle::kFailed)
+      return;
     Fault& fault = *handle_.fault;
     fault.operation = signature_.operation(), fault.peer_operation = theirs, fault.phase = phase;
     fault.rank = handle_.rank, fault.peer = peer;
@@ -109,11 +118,6 @@ class Call {
     return handle_.layout.call_counters.in(handle_.window(), int(mode_))[blockIdx.x];
   }
 
-  // An atomic_ref's address is generic, and the thread would stall until the addition was done.
-  __device__ static uint64_t count(uint64_t& counter) {
-    return atomicAdd(reinterpret_cast<unsigned long long*>(&counter), 1);
-  }
-
   template <typename Begin>
   __device__ void enter(Begin begin) const {
     // Field by field: nvcc would fetch `{}` from global memory.
@@ -125,10 +129,10 @@ class Call {
     // If the group failed earlier, that fault is on record already and this one is not added.
     if (status().load(kRelaxed) != handle_.group) [[unlikely]]
       return fail(Cause::kClosed);
-    const uint64_t call_counters = count(call_counter());
+    const uint64_t call_counters = atomicAdd(global_word(call_counter()), 1);
     History& history = handle_.local_state().history;
     const bool records = blockIdx.x == 0 && signature_.tokens > 0;
-    const uint64_t call = records ? count(history.calls) : 0;
+    const uint64_t call = records ? atomicAdd(global_word(history.calls), 1) : 0;
     begin();
     if (records)
       history.entries[call % History::kSize] = {signature_.operation(), signature_.tokens};
@@ -167,7 +171,6 @@ class Call {
 
   // Returns the deadline, which is 0 at first.
   __device__ uint64_t look_at_clock(uint64_t deadline, int peer, Phase phase) const {
-    if (deadline == 0 && handle_.keeps_counters) count_waiter(1, peer, phase);
     if (deadline == 0) return now_ns() + handle_.timeout_ns;
     // A changed status means that another block has given up, and has recorded why.
     if (now_ns() > deadline || status().load(kRelaxed) != handle_.group)
@@ -178,8 +181,8 @@ class Call {
   // The first to wait starts the timer, and the last stops it.
   __device__ void count_waiter(int change, int peer, Phase phase) const {
     WaitTimer& watch = wait_timer(peer, phase);
-    if (DeviceAtomic<uint64_t>(watch.waiting).fetch_add(change, kRelaxed) == (change < 0))
-      DeviceAtomic<uint64_t>(watch.ns).fetch_sub(change * now_ns(), kRelaxed);
+    if (atomicAdd(global_word(watch.waiting), change) == (change < 0))
+      atomicAdd(global_word(watch.ns), -change * now_ns());
   }
 
   const DeviceHandle& handle_;

@@ -51,9 +51,17 @@ __device__ int scan_by_threads(Range range, Count count, Emit emit) {
   return total;
 }
 
-// Gives each lane that has a `key` the next number of its counter, in the order of the lanes.
-__device__ inline int take_number(int* counters, int key, bool has_key) {
-  const unsigned alike = __match_any_sync(kAllLanes, has_key ? key : -1);
+// Gives each lane whose `key` is below `size` the next number of its counter, in the order of the
+// lanes.
+__device__ inline int take_number(int* counters, int size, unsigned key) {
+  const bool has_key = key < size;
+  // A vote for each bit. __match_any_sync() would take a turn for each value.
+  unsigned alike = __ballot_sync(kAllLanes, has_key);
+#pragma unroll 1
+  for (unsigned bit = 1; bit < size; bit *= 2) {
+    const unsigned set = __ballot_sync(kAllLanes, key & bit);
+    alike &= key & bit ? set : ~set;
+  }
   const int number = has_key ? counters[key] + __popc(alike & lanes_below()) : 0;
   __syncwarp();
   if (has_key && alike >> this_lane() == 1) counters[key] = number + 1;

@@ -19,7 +19,7 @@ __device__ inline std::byte* stage_buffer(int stage, int slot_bytes) {
   return stage_memory() + stage * slot_bytes;
 }
 
-__device__ inline bool aligned(const void* global, int bytes) {
+__host__ __device__ inline bool aligned(const void* global, int bytes) {
   return (uintptr_t(global) | bytes) % kVectorBytes == 0;
 }
 
@@ -34,8 +34,8 @@ struct Copy {
 // The whole warp calls every method.
 class Stage {
  public:
-  __device__ Stage(std::byte* buffer, ptx::Barrier& loaded, const DeviceHandle& handle)
-      : buffer_(buffer), loaded_(loaded), bulk_(ptx::kHasBulkCopies && handle.bulk_copies) {
+  __device__ Stage(std::byte* buffer, ptx::Barrier& loaded, bool bulk_copies)
+      : buffer_(buffer), loaded_(loaded), bulk_(ptx::kHasBulkCopies && bulk_copies) {
     if (leader()) {
       loaded_.init(1);
       ptx::fence_shared_proxy();
@@ -67,22 +67,20 @@ class Stage {
     store(slot, 0, bytes, reuse);
   }
 
+  // With bulk copies, each lane's must be aligned.
   __device__ void load_each(Copy<const std::byte> own) {
-    if (!__any_sync(kAllLanes, own.bytes > 0)) return;
-    if (!are_bulk(own)) [[unlikely]] {
+    if (!bulk_)
       return one_by_one(own, [&](auto each) { load(each.offset, each.global, each.bytes); });
-    }
     reclaim();
     loading_ = true;
     if (own.bytes > 0)
       ptx::bulk_load(buffer_ + own.offset, own.global, own.bytes, loaded_, ptx::Reuse::kStream);
   }
 
-  // The loads must have been awaited.
+  // Likewise. The loads must have been awaited.
   __device__ void store_each(Copy<std::byte> own, ptx::Reuse reuse) {
-    if (!are_bulk(own)) [[unlikely]] {
+    if (!bulk_)
       return one_by_one(own, [&](auto each) { send(each.global, each.offset, each.bytes, reuse); });
-    }
     if (own.bytes > 0) ptx::bulk_store(own.global, buffer_ + own.offset, own.bytes, reuse);
   }
 
@@ -95,8 +93,10 @@ class Stage {
   // Afterwards the buffer holds all that was loaded, and a slot that was read may be given back.
   __device__ void await_loads() {
     if (!loading_) return;
-    ptx::await_vector_loads();
-    ptx::fence_shared_proxy();
+    if (loads_by_lanes_) {
+      ptx::await_vector_loads();
+      ptx::fence_shared_proxy();
+    }
     __syncwarp();
     if (leader()) loaded_.arrive();
     loaded_.wait(parity_);
@@ -120,11 +120,6 @@ class Stage {
  private:
   __device__ static bool leader() { return this_lane() == 0; }
 
-  template <typename Byte>
-  __device__ bool are_bulk(Copy<Byte> own) const {
-    return bulk_ && __all_sync(kAllLanes, own.bytes == 0 || aligned(own.global, own.bytes));
-  }
-
   template <typename Byte, typename Visit>
   __device__ static void one_by_one(Copy<Byte> own, Visit visit) {
 #pragma unroll 1
@@ -135,6 +130,7 @@ class Stage {
   __device__ void load(int offset, const std::byte* from, int bytes) {
     reclaim();
     loading_ = true;
+    loads_by_lanes_ |= !bulk_ || !aligned(from, bytes);
     std::byte* to = buffer_ + offset;
     if (!aligned(from, bytes)) [[unlikely]] {
       copy_by_lanes<4>(to, from, bytes);
@@ -165,6 +161,7 @@ class Stage {
   ptx::Barrier& loaded_;
   const bool bulk_;
   bool loading_ = false;
+  bool loads_by_lanes_ = false;  // Whether it ever has.
   uint32_t parity_ = 0;
 };
 

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "csrc/kernels/common/warp.cuh"
 #include "csrc/protocol/teams.h"
 
 namespace jax_ep {
@@ -40,12 +41,17 @@ struct VectorSum {
     }
   }
 
-  // Rounds the sums, and starts new ones. A sum that rounds to -0 gives +0, as it would after the
-  // further sum that some ranks can skip.
-  __device__ uint4 take() {
+  // Rounds the sums, and starts new ones.
+  __device__ uint4 take_partial() {
     const uint4 rounded{word(0), word(1), word(2), word(3)};
     *this = {};
     return rounded;
+  }
+
+  // Likewise, but -0 gives +0, as it would after the further sum that some ranks can skip.
+  __device__ uint4 take() {
+    const uint4 rounded = take_partial();
+    return {plus_zero(rounded.x), plus_zero(rounded.y), plus_zero(rounded.z), plus_zero(rounded.w)};
   }
 
  private:
@@ -59,15 +65,20 @@ struct VectorSum {
 
   __device__ uint32_t word(int i) const {
     if constexpr (std::is_same_v<Scalar, float>) {
-      return __float_as_uint(__fadd_rn(sums[i], 0));
+      return __float_as_uint(sums[i]);
     } else if constexpr (std::is_same_v<Scalar, half>) {
-      const half2 pair =
-          __hadd2(__floats2half2_rn(sums[2 * i], sums[2 * i + 1]), __float2half2_rn(0));
-      return reinterpret_cast<const uint32_t&>(pair);
+      return bits_as<uint32_t>(__floats2half2_rn(sums[2 * i], sums[2 * i + 1]));
     } else {
-      const nv_bfloat162 pair =
-          __hadd2(__floats2bfloat162_rn(sums[2 * i], sums[2 * i + 1]), __float2bfloat162_rn(0));
-      return reinterpret_cast<const uint32_t&>(pair);
+      return bits_as<uint32_t>(__floats2bfloat162_rn(sums[2 * i], sums[2 * i + 1]));
+    }
+  }
+
+  __device__ static uint32_t plus_zero(uint32_t word) {
+    if constexpr (std::is_same_v<Scalar, float>) {
+      return __float_as_uint(__fadd_rn(__uint_as_float(word), 0));
+    } else {
+      using Pair = std::conditional_t<std::is_same_v<Scalar, half>, half2, nv_bfloat162>;
+      return bits_as<uint32_t>(__hadd2(reinterpret_cast<const Pair&>(word), Pair(0, 0)));
     }
   }
 };

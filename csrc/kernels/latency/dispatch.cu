@@ -72,7 +72,8 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
   __shared__ ExchangeState state;
   __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
   prefetch_arguments(args);
-  Stage stage(stage_buffer(this_warp(), args.stage_bytes), loaded[this_warp()], args.handle);
+  Stage stage(stage_buffer(this_warp(), args.stage_bytes), loaded[this_warp()],
+              args.handle.bulk_copies);
   const Exchange<kHalves> exchange(args, Contents::kRows, state);
 
   if (exchange.run([&](int part) { send(args, exchange.rows(), stage, part); },

@@ -175,7 +175,7 @@ __device__ void list_incoming(const PlanArgs& args, const BufferSet<kHalves>& bu
     for (int base = own.begin; base < own.end; base += kWarpSize) {
       const int i = base + this_lane();
       const auto [expert, earlier, closes, slot] = requests[min(i, own.end - 1)];
-      const int ordinal = take_number(ordinals, expert, i < own.end);
+      const int ordinal = take_number(ordinals, args.local_experts, i < own.end ? expert : -1);
       if (i >= own.end) continue;
       const int row = ordinal < limit ? tables.begins[expert] + ordinal : -1;
       args.incoming[tables.firsts[source] + i] = {

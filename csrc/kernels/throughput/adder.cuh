@@ -1,5 +1,6 @@
 // A pipeline's adders. Each takes every row in turn, so the time from one row to the next bounds
-// what an SM can sum, and every branch and spill in this loop counts.
+// what an SM can sum, and every branch and spill in this loop counts. So does its length: a block's
+// roles all run at once, and their loops only just fit in the instruction cache.
 #pragma once
 
 #include "csrc/kernels/common/vector_sum.cuh"
@@ -7,32 +8,33 @@
 
 namespace jax_ep::throughput {
 
-// A batch in a stage's buffer, as one lane of an adder sees it. Its vectors of a row lie a warp
-// apart.
-struct Batch {
+// The terms that remain of a batch, as one lane of an adder sees them. Its vectors of a row lie a
+// warp apart.
+struct Terms {
   BatchHeader header;
-  const float* weights;
-  uint4* first;  // Its first vector of the first row.
+  const float* weight;
+  uint4* row;  // Its first vector.
   int row_vectors;
 
-  __device__ bool has_row(int in_batch) const { return header.has(BatchHeader::kHasRow, in_batch); }
-  __device__ bool has(int steps, int in_batch) const { return header.has(steps, in_batch); }
-  __device__ uint4& at(int in_batch, int strip) const {
-    return first[in_batch * row_vectors + strip * kWarpSize];
+  __device__ bool has(int steps) const { return header.first_has(steps); }
+  __device__ uint4& at(int strip) const { return row[strip * kWarpSize]; }
+  __device__ bool is_empty() const { return header.size == 0; }
+  __device__ Terms rest() const {
+    return {header.rest(), weight + 1, row + row_vectors, row_vectors};
   }
 };
 
-// A lane's sums where it has several vectors of each row. Unless they `kNest`, every term has a
-// row, and none stashes or recalls.
+// A lane's sums where it has several vectors of each row. Only the summing pipeline's `kNest`. The
+// other's terms neither stash nor recall, and its sums are all partial.
 template <typename Scalar, bool kNest, int kStrips, bool kBatches = true>
 struct WideSums {
   VectorSum<Scalar> sums[kStrips];
   uint4* stash;  // As many vectors. Neither registers nor shared memory have room for them.
 
-  __device__ void add(const Batch& batch) {
-    const int size = !kBatches ? 1 : batch.header.size;
+  __device__ void add(Terms terms) {
 #pragma unroll 1
-    for (int in_batch = 0; in_batch < size; ++in_batch) add(batch, in_batch);
+    do add_first(terms);
+    while (kBatches && !(terms = terms.rest()).is_empty());
   }
 
  private:
@@ -42,18 +44,17 @@ struct WideSums {
     for (int i = 0; i < kStrips; ++i) visit(i);
   }
 
-  __device__ void add(const Batch& batch, int in_batch) {
-    if (!kNest || batch.has_row(in_batch)) {
-      const float weight = batch.weights[in_batch];
-      for_each_strip([&](int i) { sums[i].add(batch.at(in_batch, i), weight); });
+  __device__ void add_first(const Terms& terms) {
+    const float weight = *terms.weight;
+    for_each_strip([&](int i) { sums[i].add(terms.at(i), weight); });
+    if (!kNest) {
+      if (terms.has(kCloses)) for_each_strip([&](int i) { terms.at(i) = sums[i].take_partial(); });
+      return;
     }
-    if (kNest) {
-      if (!batch.has(kRecalls | kStashes | kCloses, in_batch)) return;
-      if (batch.has(kRecalls, in_batch)) for_each_strip([&](int i) { sums[i].add(stash[i], 1); });
-      if (batch.has(kStashes, in_batch)) for_each_strip([&](int i) { stash[i] = sums[i].take(); });
-    }
-    if (batch.has(kCloses, in_batch))
-      for_each_strip([&](int i) { batch.at(in_batch, i) = sums[i].take(); });
+    if (!terms.has(kRecalls | kStashes | kCloses)) return;
+    if (terms.has(kRecalls)) for_each_strip([&](int i) { sums[i].add(stash[i], 1); });
+    if (terms.has(kStashes)) for_each_strip([&](int i) { stash[i] = sums[i].take_partial(); });
+    if (terms.has(kCloses)) for_each_strip([&](int i) { terms.at(i) = sums[i].take(); });
   }
 };
 
@@ -63,45 +64,43 @@ struct NarrowSums {
   VectorSum<Scalar> sum;
   uint4 stash;
 
-  __device__ void add(const Batch& batch) {
-    uint4 loaded[kMaxBatch];
-#pragma unroll
-    for (int in_batch = 0; in_batch < kMaxBatch; ++in_batch)
-      loaded[in_batch] = batch.has_row(in_batch) ? batch.at(in_batch, 0) : uint4{};
-#pragma unroll
-    for (int in_batch = 0; in_batch < kMaxBatch; ++in_batch) {
-      if (in_batch == batch.header.size) break;
-      sum.add(loaded[in_batch], batch.has_row(in_batch) ? batch.weights[in_batch] : 0);
-      if (!batch.has(kRecalls | kStashes | kCloses, in_batch)) continue;
-      if (batch.has(kRecalls, in_batch)) sum.add(stash, 1);
-      if (!batch.has(kStashes | kCloses, in_batch)) continue;
+  __device__ void add(Terms rest) {
+    uint4 next = rest.at(0);
+    float next_weight = *rest.weight;
+#pragma unroll 1
+    do {
+      const Terms terms = std::exchange(rest, rest.rest());
+      const uint4 row = next;
+      const float weight = next_weight;
+      if (!rest.is_empty()) next = rest.at(0), next_weight = *rest.weight;
+      sum.add(row, weight);
+      if (terms.has(kRecalls)) sum.add(stash, 1);
+      if (!terms.has(kStashes | kCloses)) continue;
       const uint4 rounded = sum.take();
-      if (batch.has(kStashes, in_batch)) stash = rounded;
-      if (batch.has(kCloses, in_batch)) batch.at(in_batch, 0) = rounded;
-    }
+      if (terms.has(kStashes)) stash = rounded;
+      if (terms.has(kCloses)) terms.at(0) = rounded;
+    } while (!rest.is_empty());
   }
 };
 
-// An adder's whole life. `observe(header)` runs once a batch has loaded. Narrow rows' code is long,
-// so both pipelines share one copy in the instruction cache.
-template <bool kNetwork, typename Observe>
+// An adder's whole life.
+template <bool kNetwork>
 __device__ void run_adder(Element element, const Stages& stages, StageSync* syncs, Range own,
-                          int member, bool nests, Observe observe) {
+                          int member, bool nests) {
   const int offset = member * stages.strips * kStripBytes + this_lane() * kVectorBytes;
-  const auto run = [&](auto sums, auto observe) {
-    read_batches(stages, syncs, own, offset,
-                 [&](const StageSync& sync, BatchHeader header, uint4* first) {
-                   observe(header);
-                   sums.add({header, sync.weights, first, stages.slot_bytes / int(kVectorBytes)});
-                 });
+  const auto run = [&](auto sums) {
+    read_batches(
+        stages, syncs, own, offset, [&](const StageSync& sync, BatchHeader header, uint4* first) {
+          sums.add({header, sync.weights, first, int(unsigned(stages.slot_bytes) / kVectorBytes)});
+        });
   };
   with_scalar(element, [&]<typename Scalar>(Scalar) {
-    if (stages.strips == 1) return run(NarrowSums<Scalar>{}, observe);
+    if (stages.strips == 1) return run(NarrowSums<Scalar>{});
     uint4 stashed[kMaxStrips];
     uint4* stash = ptx::in_local_memory(stashed);
-    if (stages.strips == 2) return run(WideSums<Scalar, true, 2>{{}, stash}, observe);
-    if (nests) return run(WideSums<Scalar, true, kMaxStrips, kNetwork>{{}, stash}, observe);
-    run(WideSums<Scalar, false, kMaxStrips, kNetwork>{}, [](BatchHeader) {});
+    if (stages.strips == 2) return run(WideSums<Scalar, true, 2>{{}, stash});
+    if (nests) return run(WideSums<Scalar, true, kMaxStrips, kNetwork>{{}, stash});
+    run(WideSums<Scalar, false, kMaxStrips, kNetwork>{});
   });
 }
 

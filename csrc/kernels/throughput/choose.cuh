@@ -70,8 +70,7 @@ __device__ void number_choices(const PlanArgs& args, const Channel& channel,
   for (int base = first; base < end; base += kWarpSize) {
     const int i = base + this_lane();
     const unsigned expert = i < end ? __ldg(args.op.expert_ids + i) : -1;
-    const unsigned ordinal =
-        take_number(histograms + (1 + warp) * experts, expert, expert < experts);
+    const unsigned ordinal = take_number(histograms + (1 + warp) * experts, experts, expert);
     if (i < end)
       channel.own_choices()[i] = {expert < experts ? expert : Choice::kNoExpert, ordinal, 0};
   }

@@ -22,10 +22,11 @@ struct SharedState {
   NetworkStaging::Memory pipes;
 };
 
-constexpr int kAllConsumed = -1;
+constexpr int kAllConsumed = INT_MAX;
 
 // Tells every peer how far the sums have come. One warp does it, so that the stamps only rise.
-// It ends when the adders do, whose waits have deadlines.
+// It ends when the adders do, whose waits have deadlines. A credit follows loads that have
+// completed, and so needs no fence.
 __device__ void give_credit(const Channel& channel, int& consumed) {
   for (int told = 0;;) {
     const int now = warp_group().shfl(BlockAtomic<int>(consumed).load(kRelaxed), 0);
@@ -40,19 +41,11 @@ __device__ void give_credit(const Channel& channel, int& consumed) {
   }
 }
 
-// One lane of the summing pipeline reports what it has consumed. Batches come in ticket order. Like
-// a credit, the report follows loads that have completed, and so needs no fence.
 template <bool kNetwork>
-__device__ void add(const CombineArgs& args, SharedState& shared, bool sums, Team team) {
-  const bool reports = ptx::in_register(sums && team.member == 0 && this_lane() == 0);
-  const BlockAtomic<int> consumed(shared.consumed);
+__device__ void add(const CombineArgs& args, SharedState& shared, bool sums, int member) {
   const Range stages = sums ? args.teams.summing() : args.teams.folding();
-  run_adder<kNetwork>(args.element, args.teams.stages, shared.syncs, stages, team.member, sums,
-                      [&](BatchHeader batch) {
-                        if (reports && batch.ticket >= 0)
-                          consumed.store(Ring::done(batch.ticket), kRelaxed);
-                      });
-  if (reports) consumed.store(kAllConsumed, kRelaxed);
+  run_adder<kNetwork>(args.element, args.teams.stages, shared.syncs, stages, member, sums);
+  if (sums) BlockAtomic<int>(shared.consumed).store(kAllConsumed, kRelaxed);
 }
 
 template <bool kNetwork>
@@ -62,17 +55,22 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Share
   const auto [role, team] = teams.role_of(warp);
   const NetworkStaging staging(args, channel, shared.progress, shared.pipes, args.packed.bytes,
                                Order::kForwards);
+  // Compiled twice. With both kinds of copy in one loop, the roles outgrow the instruction cache.
+  const auto run_stage = [&](auto bulk_copies) {
+    Producer producer(teams.stages, shared.syncs, warp, bulk_copies);
+    if (role == CombineRole::kFold) return FoldStage(args, channel, producer).run(team);
+    SumStage<kNetwork>(args, channel, staging, shared.progress, shared.consumed, producer)
+        .run(team);
+  };
 
   switch (role) {
     case CombineRole::kFold:
-    case CombineRole::kSum: {
-      Producer producer(teams.stages, shared.syncs, warp, args.handle);
-      if (role == CombineRole::kFold) return FoldStage(args, channel, producer).run(team);
-      return SumStage<kNetwork>(args, channel, staging, shared.progress, producer).run(team);
-    }
+    case CombineRole::kSum:
+      return ptx::kHasBulkCopies && args.bulk_copies ? run_stage(std::true_type{})
+                                                     : run_stage(std::false_type{});
     case CombineRole::kAddForFold:
     case CombineRole::kAddForSum:
-      return add<kNetwork>(args, shared, role == CombineRole::kAddForSum, team);
+      return add<kNetwork>(args, shared, role == CombineRole::kAddForSum, team.member);
     case CombineRole::kGiveCredit:
       channel.handshake_for_block(args.weights_by_token ? Channel::kWrites : Channel::kNothing);
       return give_credit(channel, shared.consumed);
@@ -112,8 +110,11 @@ cudaError_t enqueue(const LaunchContext& context, const CombineOp& op) {
     const CombineTeams teams = combine_teams(shape, packed);
     const Signature signature = signature_of(Operation::kCombine, context, packed,
                                              2 * int(op.element) + op.weights_by_token);
+    const Columns& columns = packed.parts[0];
+    const bool bulk_copies = context.handle.bulk_copies && aligned(columns.from, columns.bytes) &&
+                             aligned(columns.to, columns.stride);
     const CombineArgs args{Args::of(context, signature), packed, op.element, op.weights,
-                           op.weights_by_token,          teams};
+                           op.weights_by_token,          teams,  bulk_copies};
     const auto kernel = shape.has_network() ? combine_kernel<true> : combine_kernel<false>;
     const cudaError_t error =
         launch(context, kernel, teams.warps() * kWarpSize, teams.shared_bytes(), args);

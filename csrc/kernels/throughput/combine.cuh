@@ -12,6 +12,7 @@ struct CombineArgs : Args {
   const float* weights;
   bool weights_by_token;
   CombineTeams teams;
+  bool bulk_copies;  // For every row.
 
   __device__ const Columns& columns() const { return packed.parts[0]; }
 };
@@ -23,19 +24,19 @@ class FoldStage {
   __device__ FoldStage(const CombineArgs& args, const Channel& channel, Producer& producer)
       : args_(args), channel_(channel), producer_(producer) {}
 
-  // A load after a wait has to go to L2, so the rows to load are looked up a batch ahead.
+  // A load after a wait has to go to L2, so the entries are looked up a batch ahead.
   __device__ void run(Team team) {
     const Range span = args_.spans().incoming;
     const int batch = args_.teams.stages.batch;
-    const auto entry_at = [&](int first) -> const Incoming& {
+    const auto entry_at = [&](int first) {
       return args_.incoming()[min(first + min(this_lane(), batch - 1), span.end - 1)];
     };
     int first = span.begin + team.member * batch;
-    for (int row = first < span.end ? entry_at(first).row : 0; first < span.end;) {
+    for (Incoming next = first < span.end ? entry_at(first) : Incoming{}; first < span.end;) {
       const BatchLane lane{this_lane() < min(batch, span.end - first) ? this_lane() : -1};
-      producer_.load_rows(lane, true, args_.columns(), row);
-      const Incoming entry = entry_at(first);
-      row = entry_at(first += team.size * batch).row;
+      const Incoming entry = next;
+      producer_.load(lane, true, args_.columns().input(entry.row), args_.columns().bytes);
+      next = entry_at(first += team.size * batch);
       fold(entry, lane);
     }
     announce();
@@ -47,8 +48,9 @@ class FoldStage {
     channel_.await_handshake();
     const float weight = lane.is_taken() && channel_.ok() ? weight_of(entry) : 0;
     announce();  // The last batch's sums, so that their stores overlap this batch's loads.
-    producer_.add(lane, {weight, true, entry.closes ? kCloses : 0, -1});
+    producer_.hand_over(lane, weight, entry.closes ? kCloses : 0);
     store_sums(entry, lane);
+    producer_.await_sums();
   }
 
   __device__ float weight_of(const Incoming& entry) const {
@@ -89,6 +91,9 @@ class FoldStage {
   int peer_ = -1;
   int ticket_ = 0;
 };
+
+// What a term with no data loads, so that the adders need no case for it.
+alignas(kLineBytes) static __device__ const std::byte kZeroRow[kMaxSlotBytes] = {};
 
 // A term of a sum, in as few registers as may be.
 struct SumTerm {
@@ -131,11 +136,13 @@ template <bool kNetwork>
 class SumStage {
  public:
   __device__ SumStage(const CombineArgs& args, const Channel& channel,
-                      const NetworkStaging& staging, Progress& progress, Producer& producer)
+                      const NetworkStaging& staging, Progress& progress, int& consumed,
+                      Producer& producer)
       : args_(args),
         channel_(channel),
         staging_(staging),
         progress_(progress),
+        consumed_(consumed),
         producer_(producer) {}
 
   __device__ void run(Team team) {
@@ -156,8 +163,12 @@ class SumStage {
     const float weight = load_own_rows(each, lane);
     channel_.await_handshake();
     load_partial_sums(each, lane);
-    const int ticket = each.term == Term::kOwnRow ? -1 : each.ticket;
-    producer_.add(lane, {weight, each.term != Term::kZero, int(each.steps), ticket});
+    producer_.hand_over(lane, weight, each.steps);
+    const bool has_ticket = lane.is_taken() && each.term != Term::kOwnRow;
+    const int ticket = __reduce_max_sync(kAllLanes, has_ticket ? each.ticket : -1);
+    // The adders take the batches in ticket order, so all earlier ones have been read too.
+    producer_.await_sums();
+    if (this_lane() == 0) atomicMax_block(&consumed_, Ring::done(ticket));
     store_sums(each, lane);
   }
 
@@ -169,7 +180,8 @@ class SumStage {
   // Returns the weight of this lane's term.
   __device__ float load_own_rows(const SumTerm& each, BatchLane lane) {
     const bool is_own = lane.is_taken() && each.term == Term::kOwnRow;
-    producer_.load_rows(lane, is_own, args_.columns(), each.row);
+    producer_.load(lane, is_own || each.term == Term::kZero,
+                   is_own ? args_.columns().input(each.row) : kZeroRow, args_.columns().bytes);
     return is_own && args_.weights ? args_.weights[args_.weights_by_token ? each.ticket : each.row]
                                    : 1.0f;
   }
@@ -189,8 +201,7 @@ class SumStage {
       if (is_remote) slot = arrived;
     }
     producer_.stage.order_against_signals();
-    producer_.stage.load_each(
-        producer_.copy(lane, is_partial || is_remote, slot, args_.packed.bytes));
+    producer_.load(lane, is_partial || is_remote, slot, args_.packed.bytes);
   }
 
   __device__ void store_sums(const SumTerm& each, BatchLane lane) {
@@ -214,6 +225,7 @@ class SumStage {
   const Channel& channel_;
   const NetworkStaging& staging_;
   Progress& progress_;
+  int& consumed_;  // The tickets whose partial sums have been read. In shared memory.
   Producer& producer_;
   int step_ = 0;
 };

@@ -203,7 +203,7 @@ __device__ void play_role(const DispatchArgs& args, const Channel& channel, Prog
   const NetworkStaging staging(args, channel, progress, pipes, args.packed.bytes, kOrder);
   if (kNetwork && staging.is_served_by(warp)) return staging.serve({0, teams.senders}, warp);
 
-  Stage stage(stage_memory() + teams.offset_of(warp), loaded[warp], args.handle);
+  Stage stage(stage_memory() + teams.offset_of(warp), loaded[warp], args.handle.bulk_copies);
   if (warp < teams.senders) {
     send<kNetwork, kScales>(args, channel, staging, progress, stage, {warp, teams.senders});
   } else {

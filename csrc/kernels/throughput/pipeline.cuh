@@ -10,27 +10,17 @@
 
 namespace jax_ep::throughput {
 
-// What a stage asks of the adders: a batch of terms, with a bit for each in a mask.
+// What a stage asks of the adders: a batch of terms.
 struct alignas(8) BatchHeader {
-  int ticket : 26;    // The last whose partial sum it holds, or -1.
-  unsigned size : 6;  // 0 if there is no more work.
-  uint32_t masks;     // A byte for each `SumStep`, and then one for the terms that have a row.
+  static constexpr int kStepBits = 4;
 
-  static constexpr int kHasRow = 2 * kCloses;
+  int size;        // 0 if there is no more work.
+  uint32_t steps;  // Each term's mask of `SumStep`, from the lowest bits.
 
-  // Spreads four bits over the four bytes.
-  __device__ static uint32_t masks_of(int flags) { return flags * 0x00204081u & 0x01010101u; }
-  __device__ bool has(int flag, int in_batch) const { return masks & masks_of(flag) << in_batch; }
+  __device__ bool first_has(int any_of) const { return steps & any_of; }
+  __device__ BatchHeader rest() const { return {size - 1, steps >> kStepBits}; }
 };
-static_assert(kMaxBatch <= 8);
-
-// One lane's term of a batch.
-struct BatchTerm {
-  float weight;
-  bool has_row;
-  int steps;  // A mask of `SumStep`.
-  int ticket = -1;
-};
+static_assert(kMaxBatch * BatchHeader::kStepBits <= 32);
 
 // Between one stage and its adders, in shared memory.
 struct StageSync {
@@ -49,39 +39,34 @@ struct StageSync {
 // A stage's side of the pipeline. The whole warp calls every method.
 class Producer {
  public:
-  __device__ Producer(const Stages& stages, StageSync* syncs, int index, const DeviceHandle& handle)
-      : stage(stage_buffer(index, stages.buffer_bytes()), syncs[index].loaded, handle),
+  __device__ Producer(const Stages& stages, StageSync* syncs, int index, bool bulk_copies)
+      : stage(stage_buffer(index, stages.buffer_bytes()), syncs[index].loaded, bulk_copies),
         stages_(stages),
         sync_(syncs[index]) {}
 
-  // A lane's copy to or from its row of the batch, if it `takes_part`.
-  template <typename Byte>
-  __device__ Copy<Byte> copy(BatchLane lane, bool takes_part, Byte* global, int bytes) const {
-    return {global, lane.in_batch * stages_.slot_bytes, lane.is_taken() && takes_part ? bytes : 0};
+  __device__ void load(BatchLane lane, bool takes_part, const std::byte* row, int bytes) {
+    stage.load_each(copy(lane, takes_part, row, bytes));
   }
 
-  __device__ void load_rows(BatchLane lane, bool takes_part, const Columns& columns, int row) {
-    stage.load_each(copy(lane, takes_part, columns.input(row), columns.bytes));
-  }
-
-  // Hands the stage's buffer to the adders, and waits until they are done with it.
-  __device__ void add(BatchLane lane, const BatchTerm& own) {
+  // Gives the stage's buffer to the adders, until await_sums().
+  __device__ void hand_over(BatchLane lane, float weight, unsigned steps) {
     const bool taken = lane.is_taken();
-    if (taken) sync_.weights[lane.in_batch] = own.weight;
-    const unsigned masks = BatchHeader::masks_of(own.steps | own.has_row * BatchHeader::kHasRow);
-    const BatchHeader header{__reduce_max_sync(kAllLanes, taken ? own.ticket : -1),
-                             unsigned(__popc(__ballot_sync(kAllLanes, taken))),
-                             __reduce_or_sync(kAllLanes, taken ? masks << lane.in_batch : 0)};
+    if (taken) sync_.weights[lane.in_batch] = weight;
+    const BatchHeader header{
+        __popc(__ballot_sync(kAllLanes, taken)),
+        __reduce_or_sync(kAllLanes, taken ? steps << lane.in_batch * BatchHeader::kStepBits : 0)};
     stage.await_loads();
     stage.reclaim();
     post(header);
-    sync_.added.wait(parity_);
     parity_ ^= 1;
   }
+
+  __device__ void await_sums() { sync_.added.wait(parity_); }
 
   // Each lane that `takes_part` stores the sum that the adders left in its row.
   __device__ void store_sums(BatchLane lane, bool takes_part, std::byte* to, int bytes,
                              ptx::Reuse reuse) {
+    await_sums();
     ptx::fence_shared_proxy();
     stage.store_each(copy(lane, takes_part, to, bytes), reuse);
   }
@@ -89,12 +74,18 @@ class Producer {
   // Every stage calls this last, and says whether the next batch would have been its own.
   __device__ void stop(bool is_next) {
     __syncwarp();
-    if (is_next) post({-1, 0, 0});
+    if (is_next) post({0, 0});
   }
 
   Stage stage;
 
  private:
+  // A lane's copy to or from its row of the batch, if it `takes_part`.
+  template <typename Byte>
+  __device__ Copy<Byte> copy(BatchLane lane, bool takes_part, Byte* global, int bytes) const {
+    return {global, lane.in_batch * stages_.slot_bytes, lane.is_taken() && takes_part ? bytes : 0};
+  }
+
   __device__ void post(const BatchHeader& header) {
     if (this_lane() != 0) return;
     sync_.header = header;
@@ -103,7 +94,7 @@ class Producer {
 
   const Stages& stages_;
   StageSync& sync_;
-  uint32_t parity_ = 0;
+  uint32_t parity_ = 1;  // Of the last batch.
 };
 
 // The adders' side. The whole warp calls
