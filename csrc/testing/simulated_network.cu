@@ -118,7 +118,7 @@ __device__ bool put(const DeviceHandle& handle, int peer, Put request, Flag& the
   } else if (leader()) {
     pending.to = request.to - handle.window();
     pending.from = request.from - handle.window();
-    pending.bytes = simulation.is_timed() ? 0 : request.bytes;
+    pending.bytes = request.bytes;
     pending.add = add;
     // Pairs with the acquire in poll(). System scope: the reader is another process.
     due.store(arrival, cuda::memory_order_release);
@@ -135,14 +135,20 @@ __device__ void poll(const DeviceHandle& handle, int peer, Flag& ours) {
   }
   PendingPut& pending = pending_put(ours);
   const SystemAtomic<uint64_t> due(pending.due);
-  bool claimed = false;
-  if (uint64_t time;
-      leader() && (time = due.load(kRelaxed)) > PendingPut::kBeingDelivered && time <= now_ns()) {
-    claimed =
-        due.compare_exchange_strong(time, PendingPut::kBeingDelivered, cuda::memory_order_acquire);
+  const uint64_t time = leader() ? due.load(cuda::memory_order_acquire) : PendingPut::kNone;
+  const bool is_due = time > PendingPut::kBeingDelivered && time <= now_ns();
+  const auto claim_for = [&](uint64_t next) {
+    uint64_t expected = time;
+    return is_due && due.compare_exchange_strong(expected, next, kRelaxed);
+  };
+  if (handle.stand_in.writes_in_place) {
+    // As in put(), the sender's fence has published the data. Another would lengthen every trip.
+    const uint64_t add = is_due ? pending.add : 0;
+    if (claim_for(PendingPut::kNone)) atomicAdd_system(global_word(ours.seen), add);
+    return __syncwarp();
   }
+  if (!__any_sync(kAllLanes, claim_for(PendingPut::kBeingDelivered))) return;
   __syncwarp();
-  if (!__any_sync(kAllLanes, claimed)) return;
 
   const PendingPut claim = pending;
   std::byte* to = handle.window() + claim.to;
