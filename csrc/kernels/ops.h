@@ -66,7 +66,7 @@ struct CombineOp {
   std::vector<PackedRow> packed_rows;  // As in `DispatchOp`, with one part each.
   Element element;
   const float* weights;  // One for each row, or null for all ones.
-  // The weights are [num_tokens][top_k], and travel first. Only on one node, with no halves.
+  // The weights are [num_tokens][top_k], and travel first. Not in halves.
   bool weights_by_token = false;
 };
 

@@ -103,9 +103,8 @@ class CudaBackend:
         by_token: jax.Array | None = None,
     ) -> jax.Array:
         result = _Result((sizes.num_tokens, *rows.shape[1:]), rows.dtype)
-        # A whole call on one node moves the weights itself, and XLA drops the call that sent them.
-        apart = self.shape.has_halves if self._is_latency(sizes) else self.shape.has_network
-        fetches = by_token is not None and not apart
+        # A whole call moves the weights itself, and XLA drops the call that sent them.
+        fetches = by_token is not None and not (self._is_latency(sizes) and self.shape.has_halves)
         data = [x for x in (rows, by_token if fetches else weights) if x is not None]
         pieces = self._pack(sizes, PackedRow.of([_row_bytes(rows)]))
         return self._move(

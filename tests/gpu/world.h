@@ -144,7 +144,8 @@ struct Rank {
       case Operation::kDispatchWeights:
         return launch(WeightsOp{weights.data(), row_weights.data(), false});
       case Operation::kCombine:
-        if (half == Half::kBoth && test.tokens % 2 != 0)  // Some cases try each form of weights.
+        // Some cases try each form of weights.
+        if (test.kernels != Kernels::kLatencyInHalves && test.tokens % 2 != 0)
           return launch(CombineOp{packed(rows, y), Element::kFloat32, weights.data(), true});
         return launch(CombineOp{packed(rows, y), Element::kFloat32, row_weights.data()});
       case Operation::kCollectWeights:

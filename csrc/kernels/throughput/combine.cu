@@ -4,14 +4,24 @@
 #include "csrc/kernels/common/rows.cuh"
 #include "csrc/kernels/throughput/adder.cuh"
 #include "csrc/kernels/throughput/combine.cuh"
+#include "csrc/kernels/throughput/weights.cuh"
 
 namespace jax_ep::throughput {
 namespace {
 
-__device__ void offer_weights(const CombineArgs& args, const Channel& channel) {
+// Leaves the weights of the channel's items in the window, where the stages look for them.
+template <bool kNetwork>
+__device__ void fetch_weights(const CombineArgs& args, const Channel& channel) {
+  float* words = channel.weights(channel.local_rank());
+  if (kNetwork) {
+    const ControlMessages messages(channel);
+    offer_weights(args, messages, args.weights,
+                  [&](const Outgoing&, int index) -> float& { return words[index]; });
+    return messages.release();
+  }
   const int top_k = channel.shape().top_k;
   for_each_by_threads({args.tokens().begin * top_k, args.tokens().end * top_k},
-                      [&](int i) { channel.weights(channel.local_rank())[i] = args.weights[i]; });
+                      [&](int i) { words[i] = args.weights[i]; });
 }
 
 // In shared memory.
@@ -90,11 +100,11 @@ __global__ void __launch_bounds__(max_combine_warps(kNetwork) * kWarpSize, 1)
   shared.progress.reset();
   const Channel channel(args.handle, args.signature, state);
 
-  if (args.weights_by_token && channel.ok()) offer_weights(args, channel);
-  if (kNetwork) NetworkStaging::prepare(channel, shared.pipes);
+  if (kNetwork) NetworkStaging::prepare(channel, shared.pipes, !args.weights_by_token);
+  if (args.weights_by_token && channel.all_ok()) fetch_weights<kNetwork>(args, channel);
   if (channel.all_ok()) {
     play_role<kNetwork>(args, channel, shared);
-    if (kNetwork) NetworkStaging::finish(args.handle);
+    if (kNetwork) NetworkStaging::finish(args.handle, shared.pipes);
   }
   if (!channel.finish()) poison(args.packed, args.num_tokens);
 }

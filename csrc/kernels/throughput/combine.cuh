@@ -182,8 +182,9 @@ class SumStage {
     const bool is_own = lane.is_taken() && each.term == Term::kOwnRow;
     producer_.load(lane, is_own || each.term == Term::kZero,
                    is_own ? args_.columns().input(each.row) : kZeroRow, args_.columns().bytes);
-    return is_own && args_.weights ? args_.weights[args_.weights_by_token ? each.ticket : each.row]
-                                   : 1.0f;
+    if (!is_own || !args_.weights) return 1;
+    return args_.weights_by_token ? channel_.weights(channel_.local_rank())[each.ticket]
+                                  : args_.weights[each.row];
   }
 
   __device__ void load_partial_sums(const SumTerm& each, BatchLane lane) {

@@ -224,12 +224,12 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
   const Channel channel(args.handle, args.signature, state);
 
   const bool has_dots = kScales && args.scaling.dots;
-  if (kNetwork) NetworkStaging::prepare(channel, pipes);
+  if (kNetwork) NetworkStaging::prepare(channel, pipes, true);
   if (channel.all_ok()) {
     play_role<kNetwork, kScales>(args, channel, progress, pipes);
     pad(args.packed, args.extents(), channel.shape().local_experts(), args.zero_tail);
     if (has_dots) pad(args.scaling.dots, args.extents(), channel.shape().local_experts());
-    if (kNetwork) NetworkStaging::finish(args.handle);
+    if (kNetwork) NetworkStaging::finish(args.handle, pipes);
   }
   if (channel.finish()) return;
   poison(args.packed, args.num_rows);

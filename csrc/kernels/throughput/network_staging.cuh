@@ -45,20 +45,22 @@ class NetworkStaging {
   // In shared memory.
   struct Memory {
     PipeMemory rows;
-    PipeMemory control;  // Only in the block that greets.
+    PipeMemory control;
+    bool greets;
   };
 
-  // A barrier must follow.
-  __device__ static void prepare(const Call& call, Memory& memory) {
+  // The first block greets if the call `needs_greeting`: if it has no other control message. A
+  // barrier must follow.
+  __device__ static void prepare(const Call& call, Memory& memory, bool needs_greeting) {
     const WindowLayout& layout = call.handle().layout;
     if (threadIdx.x == 0) memory.rows = find_pipes(call, layout.row_pipes);
-    if (threadIdx.x == kWarpSize && greets())
+    if (threadIdx.x == kWarpSize && (memory.greets = needs_greeting && blockIdx.x == 0))
       memory.control = find_pipes(call, layout.control_pipes);
   }
 
-  __device__ static void finish(const DeviceHandle& handle) {
+  __device__ static void finish(const DeviceHandle& handle, const Memory& memory) {
     advance_pipes(handle, handle.layout.row_pipes);
-    if (greets()) advance_pipes(handle, handle.layout.control_pipes);
+    if (memory.greets) advance_pipes(handle, handle.layout.control_pipes);
   }
 
   // The network_warps() are the block's last.
@@ -67,7 +69,7 @@ class NetworkStaging {
       : args_(args),
         channel_(channel),
         pipes_(pipes_of(channel, memory.rows)),
-        control_(memory.control),
+        memory_(memory),
         progress_(progress),
         row_bytes_(row_bytes),
         order_(order) {}
@@ -92,12 +94,14 @@ class NetworkStaging {
   __device__ void serve(Range stages, int warp) const {
     const int member = warp - first_warp() - kFirstPoster;
     const Team team = member < 0 ? Team{} : Team{member, args_.network_warps - kFirstPoster};
-    channel_.await_handshake();
     const auto job = PipeWarp(kFirstPoster + min(member, 0));
-    if (job == kAcknowledger && greets()) pipes_of(channel_, control_).greet();
+    if (job == kAcknowledger && memory_.greets) {
+      channel_.await_handshake();
+      pipes_of(channel_, memory_.control).greet();
+    }
     pipes_.serve(job, team,
                  {args_.schedule(), args_.own_visits(), args_.relayed_visits(), order_, row_bytes_},
-                 ServingWarp{*this, stages});
+                 ServingWarp{*this, job, stages});
     progress_.begin(Progress::kDone);
   }
 
@@ -105,13 +109,19 @@ class NetworkStaging {
   // As Pipes::serve() needs it.
   struct ServingWarp {
     const NetworkStaging& staging;
+    PipeWarp job;
     Range stages;
 
     template <typename Visit>
     __device__ void deal(const MessageList& messages, Team team, Visit visit) const {
       jax_ep::deal(
           messages, {0, messages.size()}, team, [](const PipeMessage& each) { return each.exists; },
-          [&](const PipeMessage& each, int) { visit(each); });
+          [&](const PipeMessage& each, int) {
+            // A late rank of this node is blamed in the handshake. Room for a first lap depends
+            // only on earlier calls, so the stages can fill those messages meanwhile.
+            if (job != kRoomWatcher || each.lap > 0) staging.channel_.await_handshake();
+            visit(each);
+          });
     }
     __device__ void begin(int time) const { staging.progress_.begin(time); }
     __device__ void await_watcher(PipeWarp watcher, int time) const {
@@ -120,7 +130,6 @@ class NetworkStaging {
     __device__ void await_stages(int time) const { staging.progress_.await(stages, time); }
   };
 
-  __device__ static bool greets() { return blockIdx.x == 0; }
   __device__ int first_warp() const { return blockDim.x / kWarpSize - args_.network_warps; }
 
   __device__ void await(PipeWarp watcher, int time) const {
@@ -130,7 +139,7 @@ class NetworkStaging {
   const Args& args_;
   const Channel channel_;
   const Pipes<Transport> pipes_;
-  const PipeMemory& control_;
+  const Memory& memory_;
   Progress& progress_;
   const int row_bytes_;
   const Order order_;

@@ -37,13 +37,15 @@ def throughput(case: Case, demand: Demand, call: str) -> Flows:
     buffers, size = case.buffers("throughput"), case.ranks_per_node
     packed_rows = packing.for_throughput(_row(case, call), buffers, case.nodes > 1)
     crossing = np.repeat(demand.tokens_by_node, size, axis=1)
-    # Each launch also greets every node.
-    row_messages = (np.repeat(demand.messages_by_node, size, axis=1) + 1) * len(packed_rows)
+    launches = len(packed_rows)
     if call == DISPATCH:
         headers = _plan_header_bytes(case, buffers.round_tokens)
         control = headers + crossing * case.top_k * constants.CHOICE_BYTES
+        control_posts = case.num_sms + launches  # Each launch greets every node.
     else:
-        control = crossing * case.top_k * _WEIGHT_BYTES
+        control = crossing * case.top_k * _WEIGHT_BYTES * launches
+        control_posts = case.num_sms * launches
+    row_posts = np.repeat(demand.messages_by_node, size, axis=1) * launches
 
     near, far = _pairs(case)
     local_ranks = np.arange(case.ranks) % size
@@ -54,7 +56,7 @@ def throughput(case: Case, demand: Demand, call: str) -> Flows:
             far & (local_ranks[:, None] == local_ranks),
             _directed(crossing, call) * sum(packed.bytes for packed in packed_rows),
             control,
-            posts=case.num_sms + _directed(row_messages, call),
+            posts=control_posts + _directed(row_posts, call),
         ),
     )
 
