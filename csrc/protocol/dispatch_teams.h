@@ -24,7 +24,7 @@ struct DispatchTeams {
 inline DispatchTeams dispatch_teams(const Shape& shape, const PackedRow& packed) {
   // In receives. A sender also waits for its store to land and for a fence, and may quantise. For
   // each token that it relays, it writes one of its own into a message.
-  constexpr double kSendCost = 1.75, kRelayCost = 2.5, kQuantizeCost = 2.5;
+  constexpr double kSendCost = 1.85, kRelayCost = 2.5, kQuantizeCost = 2.5;
   const double sends = kSendCost + kRelayCost * expected_relays(shape) +
                        (packed.quantized.count > 0 ? kQuantizeCost : 0);
   const double receives = expected_receives(shape);

@@ -6,9 +6,8 @@
 // from every node. It opens in round 0.
 #pragma once
 
-#include <bit>
-
 #include "csrc/protocol/schedule.h"
+#include "csrc/wire/bits.h"
 #include "csrc/wire/messages.h"
 
 namespace jax_ep {
@@ -73,13 +72,6 @@ class Visits {
   }
 
  private:
-  static constexpr int count_bits(uint32_t bits) {
-#ifdef __CUDA_ARCH__
-    return __popc(bits);
-#else
-    return std::popcount(bits);
-#endif
-  }
   static constexpr int through(RoundTokens sent) { return sent.before + count_bits(sent.tokens); }
 
   constexpr int messages_for(int visits) const {

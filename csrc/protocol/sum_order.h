@@ -8,14 +8,20 @@
 // the rounded result, and recalls that at its place in the next.
 #pragma once
 
+#include <cstdint>
+
+#include "csrc/wire/bits.h"
+
 namespace jax_ep {
 
 // Where an assignment goes, as seen from the rank that sums.
 enum class Reach { kOwnRank, kOwnNode, kOtherNode, kNowhere };
 
-struct SumKey {
-  Reach reach;
-  bool is_term;  // Else it adds nothing, though it may be the first to name its rank or node.
+// Up to 32 of a token's assignments, with a bit for each, as seen from one of them.
+struct SumMasks {
+  uint32_t inner;  // Those of a nearer `Reach`.
+  uint32_t alike;
+  uint32_t terms;  // The others add nothing, though one may be the first to name its rank or node.
 };
 
 // What follows the addition of a term, in this order.
@@ -26,25 +32,25 @@ struct SumPlace {
   int steps;  // A mask of `SumStep`.
 };
 
-// `key_at(position)` describes each of the token's assignments.
-template <typename KeyAt>
-constexpr SumPlace place_in_sum(int position, int top_k, KeyAt key_at) {
-  const SumKey own = key_at(position);
+// `masks_from(first)` describes the token's assignments from position `first` on. A token with no
+// terms closes at its first place.
+template <typename MasksFrom>
+constexpr SumPlace place_in_sum(int position, bool is_term, int top_k, MasksFrom masks_from) {
   int place = 0, first_inner = top_k, next_term = top_k;
-  bool has_inner = false, has_outer = false, is_first_term = true;
-  for (int i = top_k - 1; i >= 0; --i) {
-    const SumKey other = key_at(i);
-    if (other.reach < own.reach) {
-      ++place, first_inner = i, has_inner |= other.is_term;
-    } else if (other.reach > own.reach) {
-      has_outer |= other.is_term;
-    } else if (i < position) {
-      ++place, is_first_term &= !other.is_term;
-    } else if (i > position && other.is_term) {
-      next_term = i;
-    }
+  bool has_terms = false, has_inner = false, has_outer = false, is_first_term = true;
+  for (int first = (top_k - 1) & -32; first >= 0; first -= 32) {
+    const auto [inner, alike, terms] = masks_from(first);
+    const uint32_t before = alike & low_bits(position - first);
+    const uint32_t later_terms = alike & terms & ~low_bits(position + 1 - first);
+    place += count_bits(inner | before);
+    if (inner) first_inner = first + lowest_bit(inner);
+    if (later_terms) next_term = first + lowest_bit(later_terms);
+    has_terms |= terms != 0;
+    has_inner |= (terms & inner) != 0;
+    has_outer |= (terms & ~inner & ~alike) != 0;
+    is_first_term &= (terms & before) == 0;
   }
-  if (!own.is_term) return {place, 0};
+  if (!is_term) return {place, place == 0 && !has_terms ? kCloses : 0};
   // The first two terms of a sum commute, so a stash that leads can follow the first.
   const bool recalls =
       has_inner && first_inner < next_term && (position < first_inner || is_first_term);

@@ -25,6 +25,11 @@ std::string rounded(Terms terms) {
   return text + ")";
 }
 
+struct SumKey {
+  Reach reach;
+  bool is_term;
+};
+
 struct Token {
   std::vector<int> ranks;  // Of each assignment, or -1.
   int node_size;
@@ -56,11 +61,25 @@ struct Token {
     return {Reach::kOtherNode, opens(position, node_size)};
   }
 
+  SumPlace place(int position, int own) const {
+    const auto [reach, is_term] = key(position, own);
+    return place_in_sum(position, is_term, ranks.size(), [&](int first) {
+      SumMasks masks{};
+      for (int i = 0; i < 32 && first + i < std::ssize(ranks); ++i) {
+        const SumKey other = key(first + i, own);
+        masks.inner |= uint32_t{other.reach < reach} << i;
+        masks.alike |= uint32_t{other.reach == reach} << i;
+        masks.terms |= uint32_t{other.is_term} << i;
+      }
+      return masks;
+    });
+  }
+
   std::string in_one_pass(int own) const {
     const int top_k = ranks.size();
     std::vector<std::pair<int, int>> order(top_k, {-1, 0});
     for (int i = 0; i < top_k; ++i) {
-      const auto [place, steps] = place_in_sum(i, top_k, [&](int j) { return key(j, own); });
+      const auto [place, steps] = this->place(i, own);
       EXPECT(std::exchange(order.at(place), {i, steps}).first == -1);
     }
     Terms terms;
@@ -82,12 +101,19 @@ struct Token {
 void every_rank_builds_the_sum_of_the_definition(int node_size) {
   std::minstd_rand random(node_size);
   for (int trial = 0; trial < 2000; ++trial) {
-    Token token{std::vector<int>(1 + random() % 9), node_size};
-    for (int& rank : token.ranks) rank = int(random() % (kRanks + 1)) - 1;
+    const bool is_long = trial % 8 == 0;  // It takes several masks.
+    Token token{std::vector<int>(1 + random() % (is_long ? 100 : 9)), node_size};
+    for (int& rank : token.ranks)
+      rank = is_long && random() % 8 ? -1 : int(random() % (kRanks + 1)) - 1;
     token.ranks[random() % token.ranks.size()] = random() % kRanks;
     for (int own = 0; own < kRanks; ++own)
       EXPECT(token.in_one_pass(own) == token.sum(0, kRanks, 2));
   }
+}
+
+void a_token_with_no_terms_closes_once() {
+  const Token token{std::vector<int>(40, -1), 1};
+  for (int i = 0; i < 40; ++i) EXPECT(token.place(i, 0).steps == (i == 0 ? kCloses : 0));
 }
 
 }  // namespace
@@ -97,4 +123,5 @@ int main() {
   using namespace jax_ep;
   for (const int node_size : {1, 2, 3, 6})
     RUN(every_rank_builds_the_sum_of_the_definition(node_size));
+  RUN(a_token_with_no_terms_closes_once());
 }

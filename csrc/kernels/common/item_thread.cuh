@@ -2,6 +2,7 @@
 #pragma once
 
 #include "csrc/kernels/common/layout.cuh"
+#include "csrc/wire/bits.h"
 
 namespace jax_ep {
 
@@ -13,7 +14,10 @@ class ItemThread {
  public:
   // `keys` has kItemKeyBytes, in shared memory.
   __device__ ItemThread(const Divider& top_k, int16_t* keys)
-      : top_k_(top_k), item_(int(threadIdx.x) / top_k), keys_(keys + item_ * top_k) {}
+      : top_k_(top_k),
+        item_(int(threadIdx.x) / top_k),
+        keys_(keys + item_ * top_k),
+        votes_(reinterpret_cast<uint32_t*>(keys)) {}
 
   // All threads call `visit(index, is_real)` together, until each of the range has had its turn.
   template <typename Visit>
@@ -33,8 +37,6 @@ class ItemThread {
     keys_[position()] = key;
     __syncthreads();
   }
-
-  __device__ int key_at(int position) const { return keys_[position]; }
 
   // These look for the shown keys of which `holds` is true: all, or those of the positions before
   // this one, or after it.
@@ -62,7 +64,27 @@ class ItemThread {
     return position;
   }
 
+  // As show(), for a few flags. They take the keys' place.
+  template <int kFlags>
+  __device__ void vote(const bool (&flags)[kFlags]) const {
+    static_assert(kFlags * kVoteWords * sizeof(uint32_t) <= kItemKeyBytes);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kFlags; ++i)
+      votes_[i * kVoteWords + threadIdx.x / kWarpSize] = __ballot_sync(kAllLanes, flags[i]);
+    __syncthreads();
+  }
+
+  // A bit for that flag of each position, from `first` on.
+  __device__ uint32_t votes(int flag, int first) const {
+    const unsigned thread = item_ * top_k_ + first;
+    const uint32_t* words = votes_ + flag * kVoteWords + thread / kWarpSize;
+    return __funnelshift_r(words[0], words[1], thread) & low_bits(top_k_ - first);
+  }
+
  private:
+  static constexpr int kVoteWords = kMaxPlanThreads / kWarpSize + 1;
+
   template <typename Holds>
   __device__ int count(Range positions, Holds holds) const {
     int found = 0;
@@ -74,6 +96,7 @@ class ItemThread {
   const Divider& top_k_;
   const int item_;
   int16_t* const keys_;
+  uint32_t* const votes_;
 };
 
 }  // namespace jax_ep

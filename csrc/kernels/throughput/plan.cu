@@ -51,12 +51,13 @@ __device__ int peer_of_thread() { return blockDim.x - 1 - threadIdx.x; }
 struct IncomingRows {
   int earlier;  // Through earlier channels.
   int all;
+  bool has_drops;
 };
 
 __device__ void grant_quotas(const PlanArgs& args, const Channel& channel, const Tables& tables,
                              int limit, IncomingRows& incoming_rows) {
   const Divider& local = args.local_experts;
-  IncomingRows own{0, 0};
+  int earlier = 0, all = 0;
   for_each_by_threads({0, channel.shape().num_experts}, [&](int i) {
     const int source = i / local, expert = i % local, start = tables.quotas[i].first_row;
     const Quota quota{tables.begins[expert] + start, max(limit - start, 0)};
@@ -65,12 +66,13 @@ __device__ void grant_quotas(const PlanArgs& args, const Channel& channel, const
     const int there = node * args.node_experts + channel.local_rank() * local + expert;
     tables.quotas[i] = channel.quotas(relay)[there] = quota;
     if (relay == channel.local_rank()) return;
-    own.earlier += min(quota.kept, tables.counts[i].earlier);
-    own.all += min(quota.kept, tables.counts[i].total);
+    earlier += min(quota.kept, tables.counts[i].earlier);
+    all += min(quota.kept, tables.counts[i].total);
+    if (quota.kept < tables.counts[i].total) incoming_rows.has_drops = true;
   });
-  own = {__reduce_add_sync(kAllLanes, own.earlier), __reduce_add_sync(kAllLanes, own.all)};
+  earlier = __reduce_add_sync(kAllLanes, earlier), all = __reduce_add_sync(kAllLanes, all);
   if (this_lane() == 0)
-    atomicAdd(&incoming_rows.earlier, own.earlier), atomicAdd(&incoming_rows.all, own.all);
+    atomicAdd(&incoming_rows.earlier, earlier), atomicAdd(&incoming_rows.all, all);
   __syncthreads();
 
   if (const int peer = peer_of_thread(); peer < channel.peers())
@@ -79,44 +81,52 @@ __device__ void grant_quotas(const PlanArgs& args, const Channel& channel, const
 
 template <bool kNetwork>
 __device__ Range list_incoming(const PlanArgs& args, const Channel& channel, const Tables& tables,
-                               int first) {
+                               const IncomingRows& rows_in) {
   const Shape& shape = channel.shape();
   const Divider& peers = args.peers;
   const int local = args.local_experts;
   const int first_expert = args.handle.rank * local, first_item = args.first_item();
+  const int first = rows_in.earlier;
 
-  // Calls `visit(entry)` for each row that the pair (schedule entry, peer) has here.
-  const auto for_each_row = [&](int pair, auto visit) {
+  // For the pair (schedule entry, peer), calls `visit(item, base, here)` for every eight positions.
+  // `here` has a byte for each, which is 1 if it chose this rank.
+  const auto for_each_eight = [&](int pair, auto visit) {
     const int index = pair / peers, peer = pair % peers;
     if (peer == channel.local_rank()) return;
     const int item = kNetwork ? channel.directory(peer)[index] : first_item + index;
     if (item < 0) return;
-    const int source =
-        (kNetwork ? args.schedule().entry(index, args.handle.node).node * peers : 0) + peer;
-    const Choice* choices = channel.choices(peer) + item * shape.top_k;
-    const auto* local_ranks = reinterpret_cast<const uint64_t*>(channel.local_ranks(peer, item));
-
-    // Most choices are for other ranks, so it looks at their local ranks first, eight at a time.
+    const auto* local_ranks = reinterpret_cast<const uint2*>(channel.local_ranks(peer, item));
+    const unsigned own = channel.local_rank() * 0x01010101u;
 #pragma unroll 1
-    for (int base = 0, ticket = -1; base < shape.top_k; base += 8) {
-      const uint64_t eight = local_ranks[base / 8];
-      const unsigned own = channel.local_rank() * 0x01010101u;
-      for (uint64_t here = __vseteq4(eight, own) | uint64_t(__vseteq4(eight >> 32, own)) << 32;
-           here != 0; here &= here - 1) {
+    for (int base = 0; base < shape.top_k; base += 8) {
+      const uint2 eight = local_ranks[base / 8];
+      const uint64_t here = __vseteq4(eight.x, own) | uint64_t(__vseteq4(eight.y, own)) << 32;
+      visit(item, base, here & ~uint64_t{0} >> 8 * max(base + 8 - shape.top_k, 0));
+    }
+  };
+  // Calls `visit(entry)` for each row that the pair has here.
+  const auto for_each_row = [&](int pair, auto visit) {
+    const int peer = pair % peers;
+    const int node = kNetwork ? args.schedule().entry(pair / peers, args.handle.node).node : 0;
+    const Quota* quotas = tables.quotas + (node * peers + peer) * local;
+    int ticket = -1;
+    for_each_eight(pair, [&](int item, int base, uint64_t here) {
+      for (; here != 0; here &= here - 1) {
         const int position = base + __ffsll(here) / 8;
-        if (position >= shape.top_k) break;
-        const Choice choice = choices[position];
+        const Choice choice = channel.choices(peer)[item * shape.top_k + position];
         if (ticket < 0) ticket = choice.ticket;
-        const int row =
-            row_of(choice, tables.quotas[source * local + choice.expert - first_expert]);
+        const int row = row_of(choice, quotas[choice.expert - first_expert]);
         if (row < 0) continue;
         visit(Incoming{row, ticket, item - first_item, uint16_t(peer), uint8_t(position), 0});
       }
-    }
+    });
   };
   const auto count_rows = [&](int pair) {
     int rows = 0;
-    for_each_row(pair, [&](const Incoming&) { ++rows; });
+    if (rows_in.has_drops)
+      for_each_row(pair, [&](const Incoming&) { ++rows; });
+    else
+      for_each_eight(pair, [&](int, int, uint64_t here) { rows += __popcll(here); });
     return rows;
   };
   const auto write_rows = [&](int pair, int before, int rows) {
@@ -170,15 +180,20 @@ __device__ void list_outgoing(const PlanArgs& args, const Channel& channel,
                         : entry.rank >= 0               ? Reach::kOwnNode
                         : entry.node >= 0               ? Reach::kOtherNode
                                                         : Reach::kNowhere;
-    thread.show(2 * int(reach) + (entry.term != Term::kNone));
+    const bool is_term = entry.term != Term::kNone;
+    // Flag r is for those nearer than reach r.
+    constexpr int kIsTerm = 5;
+    thread.vote({false, reach < Reach::kOwnNode, reach < Reach::kOtherNode, reach < Reach::kNowhere,
+                 true, is_term});
     if (!is_real) return;
-    const auto [place, steps] = place_in_sum(thread.position(), args.top_k, [&](int position) {
-      return SumKey{Reach(thread.key_at(position) / 2), thread.key_at(position) % 2 != 0};
-    });
+    const auto [place, steps] =
+        place_in_sum(thread.position(), is_term, args.top_k, [&](int first) {
+          const uint32_t inner = thread.votes(int(reach), first);
+          return SumMasks{inner, thread.votes(int(reach) + 1, first) & ~inner,
+                          thread.votes(kIsTerm, first)};
+        });
     entry.steps = steps;
-    if (place == 0 && entry.term == Term::kNone &&
-        thread.count([](int key) { return key % 2; }) == 0)
-      entry.term = Term::kZero, entry.steps = kCloses;
+    if (!is_term && steps == kCloses) entry.term = Term::kZero;
     args.outgoing(number)[place] = entry;
   });
 }
@@ -199,7 +214,7 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
   __shared__ Channel::State state;
   __shared__ IncomingRows incoming_rows;
   int* rest = memory + kItemKeyBytes / sizeof(int);
-  if (threadIdx.x == 0) incoming_rows = {0, 0};
+  if (threadIdx.x == 0) incoming_rows = {0, 0, false};
   count_choices(args, rest);
   prefetch_arguments(args);
   const Channel channel(args.handle, args.signature, state);
@@ -214,7 +229,7 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
     const int limit = lay_out_rows(args.op, args.handle, args.num_rows, args.local_experts,
                                    tables.demand, tables.begins, args.extents());
     grant_quotas(args, channel, tables, limit, incoming_rows);
-    const Range incoming = list_incoming<kNetwork>(args, channel, tables, incoming_rows.earlier);
+    const Range incoming = list_incoming<kNetwork>(args, channel, tables, incoming_rows);
     if (threadIdx.x == 0) args.spans() = {items, incoming};
     clear_unused(args, items, incoming_rows.all);
     if (const int peer = peer_of_thread(); peer < channel.peers())
