@@ -188,14 +188,18 @@ class Cluster {
     int turn_of(int item) const { return routing.tokens * shape.num_nodes() - 1 - item; }
 
     void send(int stage) {
+      const auto begin = [&](int index) {
+        begun[stage] = index < 0 ? INT_MAX : time_of(items[index].step, order);
+      };
+      begin(std::ssize(items) - 1 - stage);
       for (int index = std::ssize(items) - 1 - stage; index >= 0; index -= kStages) {
         const Item& item = items[index];
         const int turn = turn_of(index), previous = index + kRing.num_slots;
-        begun[stage] = time_of(item.step, order);
         if (item.node != node) check(item.step, item.node, item.pipe_row, tag_of(rank, item));
         for_each_visit(item, [&](int other, int pipe_row) {
           write(item.step, other, pipe_row, tag_of(rank, item));
         });
+        begin(index - kStages);
         if (previous < std::ssize(items)) {
           for (const int peer : items[previous].peers)
             wait(from(peer).freed[kRing.slot(turn)], Ring::done(kRing.predecessor(turn)));
@@ -204,7 +208,6 @@ class Cluster {
         for (const int peer : item.peers)
           to(peer).ready[kRing.slot(turn)] = stamped(Ring::done(turn));
       }
-      begun[stage] = INT_MAX;
     }
 
     // One receiver alone is the likeliest to be stuck.

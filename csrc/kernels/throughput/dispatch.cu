@@ -139,16 +139,25 @@ __device__ void send(const DispatchArgs& args, const Channel& channel,
   const Ring ring = args.teams.ring;
   const Range items = args.spans().items;
   const int own = channel.local_rank();
+  const auto time_at = [&](int index) {
+    return index < items.begin ? Progress::kDone : time_of(args.items()[index].step, kOrder);
+  };
 
+  if (kNetwork) progress.begin(time_at(items.end - 1 - team.member));
   for_each_in_team(reversed(items), team, [&](int negated) {
     const int index = -negated, turn = args.turn_of(index - args.first_item());
     const int slot = ring.slot(turn), previous = ring.predecessor(turn);
     const Assignments next(args, index),
         last(args, index + ring.num_slots < items.end ? index + ring.num_slots : -1);
     const Item item = args.item<kNetwork>(index);
-    if (kNetwork) progress.begin(time_of(item.step, kOrder));
+    const int next_time = kNetwork ? time_at(index - team.size) : 0;
     load_item<kNetwork>(args, staging, stage, item);
-    const bool leaves = kNetwork && export_token(args, staging, stage, item, next);
+    // The messages do not wait for the node's own part, so the link starts sooner.
+    if (kNetwork) {
+      if (export_token(args, staging, stage, item, next)) stage.await_stores();
+      stage.await_loads();
+      progress.begin(next_time);
+    }
     channel.await_handshake();
 
     // Also when this item stays at home: the slot's next user looks back only one turn.
@@ -158,9 +167,10 @@ __device__ void send(const DispatchArgs& args, const Channel& channel,
     // After a fault the slot is left alone, since a late peer may yet read it.
     const bool is_shared =
         next.for_each_peer(own, [](int) {}) && __all_sync(kAllLanes, channel.ok());
-    if (is_shared)
+    if (is_shared) {
       stage.store_slot(channel.ring(own) + ring.offset(turn), args.packed.bytes, ptx::Reuse::kRing);
-    if (is_shared || leaves) stage.await_stores();
+      stage.await_stores();
+    }
     stage.await_loads();
     // A plain store is only queued, so it can run beside the signal's fence. Scaling takes long.
     if (!kScales) next.for_each_row(own, [&](int row) { store_row(stage, args.packed, row); });
