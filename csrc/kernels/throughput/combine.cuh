@@ -47,9 +47,13 @@ class FoldStage {
   __device__ void fold(const Incoming& entry, BatchLane lane) {
     channel_.await_handshake();
     const float weight = lane.is_taken() && channel_.ok() ? weight_of(entry) : 0;
-    announce();  // The last batch's sums, so that their stores overlap this batch's loads.
     producer_.hand_over(lane, weight, entry.closes ? kCloses : 0);
-    store_sums(entry, lane);
+    // The last batch's sums are announced while this one is added: their fence takes microseconds.
+    // The credit for one sum may depend on an earlier one of its batch, so those go before any
+    // wait.
+    bool waits = lane.is_taken() && entry.closes;
+    do announce();
+    while (__any_sync(kAllLanes, waits) && store_some(entry, lane, waits));
     producer_.await_sums();
   }
 
@@ -58,20 +62,18 @@ class FoldStage {
     return args_.weights ? args_.weights[entry.row] : 1.0f;
   }
 
-  // The credit for one sum may depend on an earlier one of its batch, so those go before any wait.
-  __device__ void store_sums(const Incoming& entry, BatchLane lane) {
-    for (bool waits = lane.is_taken() && entry.closes; __any_sync(kAllLanes, waits);) {
-      announce();
-      const bool has_room = channel_.wait_for_first(waits, channel_.from(entry.sender).consumed,
-                                                    Ring::done(ring().predecessor(entry.ticket)),
-                                                    entry.sender, Phase::kFreeSlot);
-      // After a fault the slot is left alone, since a late peer may yet read it.
-      if (!__all_sync(kAllLanes, channel_.ok())) return;
-      std::byte* slot = channel_.ring(entry.sender) + ring().offset(entry.ticket);
-      producer_.stage.order_against_signals();
-      producer_.store_sums(lane, has_room, slot, ring().slot_bytes, ptx::Reuse::kRing);
-      if (has_room) peer_ = entry.sender, ticket_ = entry.ticket, waits = false;
-    }
+  // Stores the first sum that `waits`, and all others that have room. Says if more are to follow.
+  __device__ bool store_some(const Incoming& entry, BatchLane lane, bool& waits) {
+    const bool has_room = channel_.wait_for_first(waits, channel_.from(entry.sender).consumed,
+                                                  Ring::done(ring().predecessor(entry.ticket)),
+                                                  entry.sender, Phase::kFreeSlot);
+    // After a fault the slot is left alone, since a late peer may yet read it.
+    if (!__all_sync(kAllLanes, channel_.ok())) return false;
+    std::byte* slot = channel_.ring(entry.sender) + ring().offset(entry.ticket);
+    producer_.stage.order_against_signals();
+    producer_.store_sums(lane, has_room, slot, ring().slot_bytes, ptx::Reuse::kRing);
+    if (has_room) peer_ = entry.sender, ticket_ = entry.ticket, waits = false;
+    return __any_sync(kAllLanes, waits);
   }
 
   __device__ void announce() {
