@@ -117,6 +117,7 @@ Endpoint open_endpoint(const EndpointOptions& options) {
                       .node = options.rank / shape.ranks_per_node,
                       .local_rank = options.rank % shape.ranks_per_node,
                       .bulk_copies = options.bulk_copies,
+                      .has_clusters = describe_device(options.device).major >= 9,
                       .keeps_counters = options.keeps_counters,
                       .stand_in = rig->network(),
                       .timeout_ns = uint64_t(std::min(options.timeout_seconds, kCentury) * 1e9),

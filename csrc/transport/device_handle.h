@@ -37,6 +37,7 @@ struct DeviceHandle {
   int node;
   int local_rank;
   bool bulk_copies;
+  bool has_clusters;
   bool keeps_counters;
   StandInNetwork stand_in;
   uint64_t timeout_ns;

@@ -14,14 +14,25 @@ inline cudaLaunchAttribute highest_priority() {
   return attribute;
 }
 
+// Single blocks spread over twice as many pairs of SMs, and a clustered GEMM beside them can use
+// only whole pairs.
+inline cudaLaunchAttribute in_pairs() {
+  cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {2, 1, 1};
+  return attribute;
+}
+
 template <typename... Parameters>
 cudaError_t launch(const LaunchContext& context, void (*kernel)(Parameters...), int threads,
                    int shared_bytes, const std::type_identity_t<Parameters>&... arguments) {
-  cudaLaunchAttribute priority = highest_priority();
   const Shape& shape = context.handle.shape;
-  const dim3 blocks(context.half == Half::kWhole ? shape.num_channels : shape.latency_blocks);
+  const bool is_whole = context.half == Half::kWhole;
+  const dim3 blocks(is_whole ? shape.num_channels : shape.latency_blocks);
+  const bool pairs = is_whole && context.handle.has_clusters && blocks.x % 2 == 0;
+  cudaLaunchAttribute attributes[] = {highest_priority(), in_pairs()};
   const size_t bytes = shared_bytes + kStageAlignment;
-  const cudaLaunchConfig_t config{blocks, dim3(threads), bytes, context.stream, &priority, 1};
+  const cudaLaunchConfig_t config{blocks,         dim3(threads), bytes,
+                                  context.stream, attributes,    1u + pairs};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
