@@ -161,10 +161,12 @@ def test_ids_of_any_integer_type_keep_their_meaning(ranks, dtype, odd_ones):
 
 def test_a_token_gets_the_same_bits_on_every_rank_and_in_every_place(ranks):
     """Both modes and both back ends answer to one definition, so they agree with each other."""
-    tokens, top_k, experts = 24, 7, 2 * ranks.size
+    tokens, top_k, experts = 24, 70, 2 * ranks.size
     group = ranks.group(num_experts=experts, top_k=top_k, hidden=1100, max_tokens=tokens)
     # The kernels fuse each product with its sum and XLA need not, so the products are exact.
     ids = ranks.random.integers(-1, experts, (tokens, top_k), np.int32)
+    # About seven choices for each token, spread over more positions than a warp has lanes.
+    ids[ranks.random.random(ids.shape) < 0.9] = -1
     weights = ranks.random.normal(size=ids.shape) * 2.0 ** ranks.random.integers(-9, 9, ids.shape)
     weights = weights.astype(jnp.bfloat16).astype(np.float32)
     x = ranks.random.normal(size=(tokens, 1100)).astype(jnp.bfloat16)

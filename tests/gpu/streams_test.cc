@@ -174,6 +174,19 @@ void different_calls_are_a_mismatch(int nodes, Kernels kernels) {
   EXPECT(all_nan(world[0].rows) && all_nan(world[1].y));
 }
 
+// The weights' message takes the place of a greeting.
+void a_combine_with_weights_meets_a_dispatch(int nodes) {
+  World world({.ranks = 2, .tokens = 21, .hidden = 64, .nodes = nodes, .timeout = 1});
+  world.draw_inputs();
+  world.enqueue_all();
+  world[0].enqueue(kDispatch, Half::kWhole);
+  world[1].enqueue(kCombine, Half::kWhole);
+  synchronize(0);
+  EXPECT(has(world.fault(0), "met rank 1 in combine") ||
+         has(world.fault(1), "met rank 0 in dispatch"));
+  EXPECT(all_nan(world[0].rows) && all_nan(world[1].y));
+}
+
 void rows_against_a_plan_are_a_mismatch(int nodes) {
   World world({.ranks = 2, .tokens = 20, .hidden = 64, .nodes = nodes, .timeout = 1});
   world.draw_inputs();
@@ -196,9 +209,9 @@ void run_cases(Kernels kernels, bool bulk, bool small) {
   run(1, 1, 9, 33, 1);
   run(3, 1, 21, 2048, 2);
   run(2, 1, 9, 4099, 1);
-  run(4, 2, 60, 130, 2);
+  for (const int tokens : {60, 61}) run(4, 2, tokens, 130, 2);
   if (small) return;
-  for (const int nodes : {1, 2, 4, 8}) run(8, nodes, 100, 512, 4);
+  for (const int nodes : {1, 2, 4, 8}) run(8, nodes, 100 + nodes / 4 % 2, 512, 4);
   for (const int nodes : {1, 2}) run(6, nodes, 150, 8, 4);
   for (const int nodes : {1, 16}) run(16, nodes, 20, 72, 2);
   run(4, 2, 1, 5000, 3);
@@ -222,6 +235,7 @@ int main(int argc, char** argv) {
   for (const bool closed : {false, true}) RUN(a_replayed_graph_names_the_fault(closed));
   RUN(two_calls_at_once_are_a_fault());
   for (const int nodes : {1, 2}) RUN(rows_against_a_plan_are_a_mismatch(nodes));
+  for (const int nodes : {1, 2}) RUN(a_combine_with_weights_meets_a_dispatch(nodes));
   for (const int tokens : {1, 601}) RUN(a_latency_grid_may_outnumber_the_sms(tokens));
   for (const Kernels kernels : kAllKernels) {
     RUN(graphs_replay_with_new_routing(kernels));

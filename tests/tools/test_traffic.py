@@ -54,10 +54,10 @@ def test_rows_are_those_of_a_walk_token_by_token(scheme, per_node):
     ("scheme", "call", "from_0", "from_1"),
     [
         # Two channels, of two rounds and one. Each posts a control message. Rank 0's tokens take
-        # three messages, and rank 1 has an empty one in each channel. Each rank greets the other.
-        # A post has a release.
+        # three messages, and rank 1 has an empty one in each channel. A dispatch also greets the
+        # other rank. A post has a release.
         ("throughput", "dispatch", (3072, 11 * 8 + 2 * 8 + 3 * 8 + 3 * 16, 11), (0, 128, 11)),
-        ("throughput", "combine", (0, 11 * 8 + 3 * 8, 11), (3072, 88, 11)),
+        ("throughput", "combine", (0, 9 * 8 + 3 * 8, 9), (3072, 72, 9)),
         ("latency", "dispatch", (3072, 4 * 8 + 16 + 5 * 8, 4), (0, 48, 4)),
         ("latency", "combine", (0, 4 * 8 + 5 * 4, 4), (3072, 32, 4)),
         ("flat", "dispatch", (5120, 0, 1), (0, 0, 0)),

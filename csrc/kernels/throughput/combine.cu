@@ -11,13 +11,12 @@ namespace {
 
 // Leaves the weights of the channel's items in the window, where the stages look for them.
 template <bool kNetwork>
-__device__ void fetch_weights(const CombineArgs& args, const Channel& channel) {
+__device__ void fetch_weights(const CombineArgs& args, const Channel& channel,
+                              const ControlMessages& messages) {
   float* words = channel.weights(channel.local_rank());
   if (kNetwork) {
-    const ControlMessages messages(channel);
-    offer_weights(args, messages, args.weights,
-                  [&](const Outgoing&, int index) -> float& { return words[index]; });
-    return messages.release();
+    return offer_weights(args, messages, args.weights,
+                         [&](const Outgoing&, int index) -> float& { return words[index]; });
   }
   const int top_k = channel.shape().top_k;
   for_each_by_threads({args.tokens().begin * top_k, args.tokens().end * top_k},
@@ -99,10 +98,12 @@ __global__ void __launch_bounds__(max_combine_warps(kNetwork) * kWarpSize, 1)
   if (threadIdx.x == 0) shared.consumed = 0;
   shared.progress.reset();
   const Channel channel(args.handle, args.signature, state);
+  const ControlMessages messages(channel);
 
   if (kNetwork) NetworkStaging::prepare(channel, shared.pipes, !args.weights_by_token);
-  if (args.weights_by_token && channel.all_ok()) fetch_weights<kNetwork>(args, channel);
+  if (args.weights_by_token && channel.all_ok()) fetch_weights<kNetwork>(args, channel, messages);
   if (channel.all_ok()) {
+    if (kNetwork && args.weights_by_token) messages.release();
     play_role<kNetwork>(args, channel, shared);
     if (kNetwork) NetworkStaging::finish(args.handle, shared.pipes);
   }
