@@ -144,6 +144,12 @@ def test_the_handlers_accept_the_types_that_the_back_end_gives(ranks, mode, one_
             jax.block_until_ready(each.primitive.bind(*operands, **each.params))
 
 
+@pytest.mark.parametrize(("mode", "fetches"), [("throughput", "true"), ("latency", "false")])
+def test_across_nodes_only_a_whole_combine_carries_its_weights(ranks, mode, fetches):
+    text = lowered_for_cuda(ranks, mode, layer)
+    assert set(re.findall(r"weights_by_token = (\w+)", text)) == {fetches}
+
+
 def test_latency_halves_carry_their_scheduler_hints(ranks):
     text = lowered_for_cuda(ranks, "latency", layer)
     hints = re.findall(r'@jax_ep_\w+_(send|receive)\(.*scheduler_hint = "(\w+)"', text)
