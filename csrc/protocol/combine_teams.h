@@ -26,7 +26,7 @@ constexpr int adders_for(int row_bytes) {
 // narrow rows in batches.
 struct Stages {
   int count;
-  int batch;       // Rows in each one's buffer. On one node, one with kMaxStrips.
+  int batch;       // Rows in each one's buffer.
   int slot_bytes;  // For a row. Every adder's share is whole, so that none checks for the end.
   int strips;
 
@@ -38,6 +38,7 @@ constexpr Stages stages_for(const Shape& shape, int row_bytes, int warps, int ma
   const int strips = strips_for(row_bytes), slot_bytes = round_up(row_bytes, strips * kStripBytes);
   warps = std::min(warps, kMaxPipelineStages);
   const int rows = max_stages(shape, slot_bytes, warps * kMaxBatch);
+  // On one node, the adders of the widest rows have no loop over a batch.
   const int batch = std::min(strips == kMaxStrips && !shape.has_network() ? 1 : max_batch,
                              std::max(kMaxSlotBytes / slot_bytes, (rows + warps / 2) / warps));
   return {std::min(warps, rows / batch), batch, slot_bytes, strips};

@@ -102,8 +102,11 @@ class Pipes {
 
   // On the control pipes: an empty message to each node, and one from each. The first message of
   // rows may wait for one from its receiver, so nodes in different calls might never hear of it.
-  JAX_EP_DEVICE void greet() const {
+  // It posts before the node's handshake, which may wait for a rank that waits for another node.
+  template <typename Warp>
+  JAX_EP_DEVICE void greet(const Warp& warp) const {
     for_each_node([&](const PipeMessage& each) { await_room(each), post(each, 0, false, [] {}); });
+    warp.await_handshake();
     for_each_node([&](const PipeMessage& each) { await_message(each), release(each, [] {}); });
   }
 
@@ -112,6 +115,7 @@ class Pipes {
   //
   //   void deal(MessageList, Team, visit)   calls visit(message) on its share of those that exist
   //   void begin(int time)                  tells the block that this warp is done with all before
+  //   void await_handshake()                returns once the node's ranks have met
   //   void await_watcher(PipeWarp, int time), await_stages(int time)
   //                                         return once those warps are past the time
   template <typename Warp>
@@ -127,6 +131,9 @@ class Pipes {
                                call.order,
                                watches ? Moment::kTakenUp : Moment::kDone};
     warp.deal(messages, team, [&](const PipeMessage& message) {
+      // A late rank of this node is blamed in the handshake. Room for a first lap depends only on
+      // earlier calls, so the stages can fill those messages meanwhile.
+      if (job != kRoomWatcher || message.lap > 0) warp.await_handshake();
       if (watches) {
         warp.begin(message.time);
         return sends ? await_room(message) : await_message(message);

@@ -142,7 +142,8 @@ __device__ void poll(const DeviceHandle& handle, int peer, Flag& ours) {
     return is_due && due.compare_exchange_strong(expected, next, kRelaxed);
   };
   if (handle.stand_in.writes_in_place) {
-    // As in put(), the sender's fence has published the data. Another would lengthen every trip.
+    // The sender's fence has ended, so on one GPU its data are there for every warp. The memory
+    // model would ask for another here, which would lengthen every trip.
     const uint64_t add = is_due ? pending.add : 0;
     if (claim_for(PendingPut::kNone)) atomicAdd_system(global_word(ours.seen), add);
     return __syncwarp();

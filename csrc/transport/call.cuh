@@ -22,7 +22,7 @@ inline constexpr unsigned kAllLanes = ~0u;
 __device__ inline int this_lane() { return threadIdx.x % kWarpSize; }
 __device__ inline uint64_t now_ns() { return cuda::ptx::get_sreg_globaltimer(); }
 
-// For relaxed additions. An atomic_ref's address is generic: its code is several times as long, and
+// For relaxed updates. An atomic_ref's address is generic: its code is several times as long, and
 // stalls the thread until the result is back.
 __device__ inline unsigned long long* global_word(uint64_t& word) {
   __builtin_assume(__isGlobal(&word));

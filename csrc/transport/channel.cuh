@@ -106,8 +106,8 @@ class Channel : public Call {
       BlockAtomic<int>(state_.handshake_done).store(1, cuda::memory_order_release);
   }
 
-  // Before a warp touches a peer's window, or waits for one: a late rank is blamed in the
-  // handshake.
+  // Before a warp touches the window of a peer in its node, or waits for one: a late rank is blamed
+  // in the handshake.
   __device__ void await_handshake() const {
     while (!BlockAtomic<int>(state_.handshake_done).load(cuda::memory_order_acquire))
       __nanosleep(32);

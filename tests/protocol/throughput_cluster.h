@@ -200,6 +200,7 @@ class Cluster {
           write(item.step, other, pipe_row, tag_of(rank, item));
         });
         begin(index - kStages);
+        await_handshake();
         if (previous < std::ssize(items)) {
           for (const int peer : items[previous].peers)
             wait(from(peer).freed[kRing.slot(turn)], Ring::done(kRing.predecessor(turn)));
@@ -289,6 +290,7 @@ class Cluster {
         }
       }
       void begin(int time) const { kernel.watched[job] = time; }
+      void await_handshake() const { kernel.await_handshake(); }
       void await_watcher(PipeWarp watcher, int time) const { kernel.await_watcher(watcher, time); }
       void await_stages(int time) const { kernel.await_past(kernel.begun, time); }
     };
@@ -308,16 +310,20 @@ class Cluster {
         visit(routing.relay_of(local_rank, node));
     }
 
+    void await_handshake() {
+      for_each_peer([&](int peer) { wait(from(peer).handshake[call % 2], 0); });
+    }
+
     void run() {
       for_each_peer([&](int peer) { to(peer).handshake[call % 2] = stamped(0); });
-      for_each_peer([&](int peer) { wait(from(peer).handshake[call % 2], 0); });
-      std::vector<std::function<void()>> warps{[&] { combines ? fold() : receive(); }};
-      if (combines) warps.push_back([&] { sum(); });
+      std::vector<std::function<void()>> warps{
+          [&] { await_handshake(), combines ? fold() : receive(); }};
+      if (combines) warps.push_back([&] { await_handshake(), sum(); });
       for (int i = 0; i < kStages && !combines; ++i) warps.push_back([this, i] { send(i); });
       for (const PipeWarp job : {kRoomWatcher, kMessageWatcher})
         warps.push_back([=, this] { serve(job, {}); });
       warps.push_back([this] {
-        Pipes{transport, shape, rank, node, control}.greet();
+        Pipes{transport, shape, rank, node, control}.greet(ServingWarp{*this, kAcknowledger});
         serve(kAcknowledger, {});
       });
       for (int i = 0, size = posters(shape); i < size; ++i)

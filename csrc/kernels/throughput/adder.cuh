@@ -24,8 +24,8 @@ struct Terms {
   }
 };
 
-// A lane's sums where it has several vectors of each row. Only the summing pipeline's `kNest`. The
-// other's terms neither stash nor recall, and its sums are all partial.
+// A lane's sums where it has several vectors of each row. Unless they `kNest`, no term stashes or
+// recalls, and every sum is partial. Without `kBatches`, stages_for() must give batches of one row.
 template <typename Scalar, bool kNest, int kStrips, bool kBatches = true>
 struct WideSums {
   VectorSum<Scalar> sums[kStrips];

@@ -18,7 +18,7 @@ class Progress {
     for_each_by_threads({0, kMaxWarps}, [&](int i) { steps_[i] = 0; });
   }
 
-  // This warp's loads and stores for all earlier steps have landed.
+  // This warp's loads from messages and stores to them have landed, for all earlier steps.
   __device__ void begin(int step) {
     __syncwarp();
     // Pairs with the acquire in await(). Block scope.
@@ -95,13 +95,11 @@ class NetworkStaging {
     const int member = warp - first_warp() - kFirstPoster;
     const Team team = member < 0 ? Team{} : Team{member, args_.network_warps - kFirstPoster};
     const auto job = PipeWarp(kFirstPoster + min(member, 0));
-    if (job == kAcknowledger && memory_.greets) {
-      channel_.await_handshake();
-      pipes_of(channel_, memory_.control).greet();
-    }
+    const ServingWarp serving{*this, stages};
+    if (job == kAcknowledger && memory_.greets) pipes_of(channel_, memory_.control).greet(serving);
     pipes_.serve(job, team,
                  {args_.schedule(), args_.own_visits(), args_.relayed_visits(), order_, row_bytes_},
-                 ServingWarp{*this, job, stages});
+                 serving);
     progress_.begin(Progress::kDone);
   }
 
@@ -109,21 +107,16 @@ class NetworkStaging {
   // As Pipes::serve() needs it.
   struct ServingWarp {
     const NetworkStaging& staging;
-    PipeWarp job;
     Range stages;
 
     template <typename Visit>
     __device__ void deal(const MessageList& messages, Team team, Visit visit) const {
       jax_ep::deal(
           messages, {0, messages.size()}, team, [](const PipeMessage& each) { return each.exists; },
-          [&](const PipeMessage& each, int) {
-            // A late rank of this node is blamed in the handshake. Room for a first lap depends
-            // only on earlier calls, so the stages can fill those messages meanwhile.
-            if (job != kRoomWatcher || each.lap > 0) staging.channel_.await_handshake();
-            visit(each);
-          });
+          [&](const PipeMessage& each, int) { visit(each); });
     }
     __device__ void begin(int time) const { staging.progress_.begin(time); }
+    __device__ void await_handshake() const { staging.channel_.await_handshake(); }
     __device__ void await_watcher(PipeWarp watcher, int time) const {
       staging.await(watcher, time);
     }
