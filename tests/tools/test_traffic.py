@@ -79,8 +79,9 @@ def test_counts_are_those_of_the_host_model(call):
     case = Case(32, 1, tokens=256, hidden=512, experts=32, top_k=8, num_sms=1)
     with tuning.override(message_bytes=7 * 1024):
         flow = schemes.throughput(case, demand.count(case, ids), call).network
-    control_messages = 2 * 32 * 31
-    assert (flow.row_bytes.sum(), flow.messages.sum()) == (57017 * 1024, 19098 + control_messages)
+    # The model greets every node and has no plan. Combine's weights take the greeting's place.
+    plan_messages = 2 * 32 * 31 if call == "dispatch" else 0
+    assert (flow.row_bytes.sum(), flow.messages.sum()) == (57017 * 1024, 19098 + plan_messages)
 
 
 @pytest.mark.parametrize(("num_ranks", "most"), [(64, 5152), (256, 10_000)])
