@@ -174,8 +174,20 @@ void different_calls_are_a_mismatch(int nodes, Kernels kernels) {
   EXPECT(all_nan(world[0].rows) && all_nan(world[1].y));
 }
 
-// On two nodes each rank differs from both that it waits for. The weights' message takes the place
-// of a greeting.
+// The weights' message takes the place of a greeting.
+void a_combine_with_weights_meets_a_dispatch(int nodes) {
+  World world({.ranks = 2, .tokens = 21, .hidden = 64, .nodes = nodes, .timeout = 1});
+  world.draw_inputs();
+  world.enqueue_all();
+  world[0].enqueue(kDispatch, Half::kWhole);
+  world[1].enqueue(kCombine, Half::kWhole);
+  synchronize(0);
+  EXPECT(has(world.fault(0), "met rank 1 in combine") ||
+         has(world.fault(1), "met rank 0 in dispatch"));
+  EXPECT(all_nan(world[0].rows) && all_nan(world[1].y));
+}
+
+// On two nodes each rank differs from both that it waits for.
 void crossed_calls_are_a_mismatch(int nodes, Operation other) {
   World world({.ranks = 4, .tokens = 21, .hidden = 64, .nodes = nodes, .timeout = 1});
   world.draw_inputs();
@@ -235,6 +247,7 @@ int main(int argc, char** argv) {
   for (const bool closed : {false, true}) RUN(a_replayed_graph_names_the_fault(closed));
   RUN(two_calls_at_once_are_a_fault());
   for (const int nodes : {1, 2}) RUN(rows_against_a_plan_are_a_mismatch(nodes));
+  for (const int nodes : {1, 2}) RUN(a_combine_with_weights_meets_a_dispatch(nodes));
   for (const int nodes : {1, 2}) {
     for (const auto other : {kPlan, kCombine}) RUN(crossed_calls_are_a_mismatch(nodes, other));
   }
