@@ -27,22 +27,31 @@ void call_driver(const char* name, Arguments... arguments) {
 
 #define JAX_EP_DRIVER(name, ...) call_driver<decltype(name)>(#name, __VA_ARGS__)
 
-}  // namespace
-
-SmPartition::SmPartition(int device, int index, int count) {
-  const OnDevice scope(device);
+// Parts that follow the GPU's own clusters of SMs (GPCs) are tried first. With others, several
+// ranks' blocks can crowd one cluster's path to L2, as they could not with a GPU each.
+std::vector<CUdevResource> split_sms(int device, unsigned count) {
+  constexpr unsigned kClusterGranularity = 8;
   CUdevResource all;
   JAX_EP_DRIVER(cuDeviceGetDevResource, device, &all, CU_DEV_RESOURCE_TYPE_SM);
   const unsigned sms = all.sm.smCount / count / 2 * 2;
   std::vector<CUdevResource> parts(count);
-  unsigned made = count;
-  JAX_EP_DRIVER(cuDevSmResourceSplitByCount, parts.data(), &made, &all, nullptr,
-                CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, sms);
-  if (made < parts.size()) {
-    throw std::runtime_error("the GPU splits into " + std::to_string(made) + " parts, not " +
-                             std::to_string(count));
-  }
+  const auto split = [&](unsigned flags) {
+    unsigned made = count;
+    JAX_EP_DRIVER(cuDevSmResourceSplitByCount, parts.data(), &made, &all, nullptr, flags, sms);
+    return made;
+  };
+  if (sms % kClusterGranularity == 0 && split(0) == count) return parts;
+  const unsigned made = split(CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING);
+  if (made == count) return parts;
+  throw std::runtime_error("the GPU splits into " + std::to_string(made) + " parts, not " +
+                           std::to_string(count));
+}
 
+}  // namespace
+
+SmPartition::SmPartition(int device, int index, int count) {
+  const OnDevice scope(device);
+  std::vector<CUdevResource> parts = split_sms(device, count);
   CUdevResourceDesc description;
   CUgreenCtx green;
   CUcontext context;
