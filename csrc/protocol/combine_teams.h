@@ -22,6 +22,10 @@ constexpr int adders_for(int row_bytes) {
   return ceil_div(row_bytes, strips_for(row_bytes) * kStripBytes);
 }
 
+// The summing adders stash a row (sum_order.h). Their registers have no room for the widest, so it
+// takes a slot after the stages' buffers. In local memory it would be written through to L2.
+constexpr bool stashes_in_slot(int strips) { return strips == kMaxStrips; }
+
 // The stages of a block's pipelines. A step costs much the same whatever it moves, so a stage takes
 // narrow rows in batches.
 struct Stages {
@@ -31,13 +35,15 @@ struct Stages {
   int strips;
 
   constexpr int buffer_bytes() const { return batch * slot_bytes; }
-  constexpr int shared_bytes() const { return count * buffer_bytes(); }
+  constexpr int shared_bytes() const {
+    return count * buffer_bytes() + stashes_in_slot(strips) * slot_bytes;
+  }
 };
 
 constexpr Stages stages_for(const Shape& shape, int row_bytes, int warps, int max_batch) {
   const int strips = strips_for(row_bytes), slot_bytes = round_up(row_bytes, strips * kStripBytes);
   warps = std::min(warps, kMaxPipelineStages);
-  const int rows = max_stages(shape, slot_bytes, warps * kMaxBatch);
+  const int rows = max_stages(shape, slot_bytes, warps * kMaxBatch) - stashes_in_slot(strips);
   // On one node, the adders of the widest rows have no loop over a batch.
   const int batch = std::min(strips == kMaxStrips && !shape.has_network() ? 1 : max_batch,
                              std::max(kMaxSlotBytes / slot_bytes, (rows + warps / 2) / warps));
@@ -91,7 +97,7 @@ inline CombineTeams combine_teams(const Shape& shape, const PackedRow& packed) {
 
   // In rows summed. Folding reads memory and waits for a fence, and the rank that sets the pace
   // folds more than the mean. Across nodes, summing waits for the pipes.
-  const double fold_cost = shape.has_network() ? 1.1 : 2.45;
+  const double fold_cost = shape.has_network() ? 1.3 : 2.45;
   const double own_rows = double(shape.top_k) / shape.ranks_per_node;
   const double terms = own_rows + expected_receives(shape) + expected_relays(shape);
   const int fold = share_of(stages.count, fold_cost * (shape.top_k - own_rows), terms);

@@ -30,14 +30,6 @@ __device__ inline uint32_t in_register(uint32_t value) {
   return __shfl_sync(~0u, value, threadIdx.x);
 }
 
-// Hides an array's address from the compiler, which then cannot keep the array in registers.
-template <typename T>
-__device__ T* in_local_memory(T* array) {
-  size_t address = __cvta_generic_to_local(array);
-  asm volatile("" : "+l"(address));
-  return static_cast<T*>(__cvta_local_to_generic(address));
-}
-
 // A barrier in shared memory. Each use is one phase, and users track the phase's parity.
 class Barrier {
  public:

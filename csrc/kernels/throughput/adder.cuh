@@ -8,8 +8,14 @@
 
 namespace jax_ep::throughput {
 
-// The terms that remain of a batch, as one lane of an adder sees them. Its vectors of a row lie a
-// warp apart.
+// One lane's vectors of a row in shared memory. They lie a warp apart.
+struct Strips {
+  uint4* first;
+
+  __device__ uint4& operator[](int strip) const { return first[strip * kWarpSize]; }
+};
+
+// The terms that remain of a batch, as one lane of an adder sees them.
 struct Terms {
   BatchHeader header;
   const float* weight;
@@ -17,7 +23,7 @@ struct Terms {
   int row_vectors;
 
   __device__ bool has(int steps) const { return header.first_has(steps); }
-  __device__ uint4& at(int strip) const { return row[strip * kWarpSize]; }
+  __device__ uint4& at(int strip) const { return Strips{row}[strip]; }
   __device__ bool is_empty() const { return header.size == 0; }
   __device__ Terms rest() const {
     return {header.rest(), weight + 1, row + row_vectors, row_vectors};
@@ -29,7 +35,7 @@ struct Terms {
 template <typename Scalar, bool kNest, int kStrips, bool kBatches = true>
 struct WideSums {
   VectorSum<Scalar> sums[kStrips];
-  uint4* stash;  // As many vectors. Neither registers nor shared memory have room for them.
+  std::conditional_t<stashes_in_slot(kStrips), Strips, uint4[kStrips]> stash;
 
   __device__ void add(Terms terms) {
 #pragma unroll 1
@@ -96,11 +102,11 @@ __device__ void run_adder(Element element, const Stages& stages, StageSync* sync
   };
   with_scalar(element, [&]<typename Scalar>(Scalar) {
     if (stages.strips == 1) return run(NarrowSums<Scalar>{});
-    uint4 stashed[kMaxStrips];
-    uint4* stash = ptx::in_local_memory(stashed);
-    if (stages.strips == 2) return run(WideSums<Scalar, true, 2>{{}, stash});
-    if (nests) return run(WideSums<Scalar, true, kMaxStrips, kNetwork>{{}, stash});
-    run(WideSums<Scalar, false, kMaxStrips, kNetwork>{});
+    if (stages.strips == 2) return run(WideSums<Scalar, true, 2>{});
+    if (!nests) return run(WideSums<Scalar, false, kMaxStrips, kNetwork>{});
+    const std::byte* slot = stage_buffer(stages.count, stages.buffer_bytes());
+    const Strips stash{ptx::at_shared<uint4>(ptx::in_register(ptx::shared_address(slot) + offset))};
+    run(WideSums<Scalar, true, kMaxStrips, kNetwork>{{}, stash});
   });
 }
 
