@@ -25,7 +25,7 @@ find_package(nanobind CONFIG REQUIRED PATHS ${nanobind}/cmake NO_DEFAULT_PATH)
 
 # As in csrc/BUILD, the folders are the list of sources.
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cu csrc/runtime/*.cc csrc/testing/*.cc)
-list(FILTER engine_sources EXCLUDE REGEX "/csrc/experts/(hopper/)?[^/]*$")
+list(FILTER engine_sources EXCLUDE REGEX "/csrc/gemm/([^/]*/)?[^/]*$")
 file(GLOB module_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/python/*.cc)
 # With a static runtime and no link to libcuda, the module loads on a machine with no driver.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
@@ -55,13 +55,13 @@ function(configure_for_experts target)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 endfunction()
 
-file(GLOB gemm_sources CONFIGURE_DEPENDS csrc/experts/*.cu csrc/experts/*.cc)
+file(GLOB gemm_sources CONFIGURE_DEPENDS csrc/gemm/*.cc csrc/gemm/sm80/*.cu)
 nanobind_add_module(_gemm NOMINSIZE STABLE_ABI ${gemm_sources} csrc/runtime/device.cc)
 configure_for_experts(_gemm ${jaxlib}/include)
 install(TARGETS _gemm LIBRARY DESTINATION jax_ep)
 
 if(cutlass)
-  file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/experts/hopper/*.cu csrc/experts/hopper/*.cc)
+  file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/gemm/sm90/*.cu csrc/gemm/sm90/*.cc)
   add_library(hopper STATIC ${hopper_sources})
   configure_for_experts(hopper ${cutlass}/include)
   set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -2,7 +2,7 @@ load("//bazel:defs.bzl", "HAS_HOPPER", "cuda_library", "expert_library")
 
 package(default_visibility = ["//visibility:public"])
 
-PROTOCOL = glob(["wire/*.h", "protocol/*.h", "experts/tiles.h"]) + ["//jax_ep:_core/constants.h"]
+PROTOCOL = glob(["wire/*.h", "protocol/*.h", "gemm/scheduler/*.h"]) + ["//jax_ep:_core/constants.h"]
 
 # Plain C++: no CUDA, NVSHMEM or XLA.
 cc_library(
@@ -12,8 +12,8 @@ cc_library(
 
 cuda_library(
     name = "kernels",
-    srcs = glob(["**/*.cu"], exclude = ["experts/**"]),
-    hdrs = PROTOCOL + glob(["transport/*.h", "kernels/*.h", "testing/simulated_network.h", "**/*.cuh"], exclude = ["experts/**"]),
+    srcs = glob(["**/*.cu"], exclude = ["gemm/**"]),
+    hdrs = PROTOCOL + glob(["transport/*.h", "transfers/*.h", "testing/simulated_network.h", "**/*.cuh"], exclude = ["gemm/**"]),
     deps = ["@deps//:nvshmem_libs"],
 )
 
@@ -45,12 +45,12 @@ cc_library(
     alwayslink = True,
 )
 
-EXPERTS = glob(["experts/*.h", "experts/*.cuh"]) + ["runtime/device.h", "wire/shape.h", "//jax_ep:_core/constants.h"]
+EXPERTS = glob(["device/*", "gemm/**/*.h", "gemm/**/*.cuh"]) + ["runtime/device.h", "wire/shape.h", "//jax_ep:_core/constants.h"]
 
 expert_library(
     name = "hopper",
-    srcs = glob(["experts/hopper/*.cc", "experts/hopper/*.cu"]),
-    hdrs = EXPERTS + glob(["experts/hopper/*.h", "experts/hopper/*.cuh"]) + ["kernels/common/fp8.cuh"],
+    srcs = glob(["gemm/sm90/*.cc", "gemm/sm90/*.cu"]),
+    hdrs = EXPERTS,
     defines = ["JAX_EP_HOPPER"],
     for_hopper = True,
     deps = ["@deps//:cudart"],
@@ -58,8 +58,8 @@ expert_library(
 
 expert_library(
     name = "experts",
-    srcs = glob(["experts/*.cc", "experts/*.cu"]) + ["runtime/device.cc"],
-    hdrs = EXPERTS + ["kernels/common/ptx.cuh"],
+    srcs = glob(["gemm/*.cc", "gemm/sm80/*.cu"]) + ["runtime/device.cc"],
+    hdrs = EXPERTS,
     deps = ["@deps//:cudart", "@deps//:nanobind_lib", "@deps//:xla_ffi_headers"] +
            ([":hopper"] if HAS_HOPPER else []),
 )

@@ -1,11 +1,11 @@
 """Expert-parallel dispatch and combine for mixture-of-experts models in JAX."""
 
 from jax_ep import balance, moe
+from jax_ep._dropless.expert_mlp import expert_mlp
+from jax_ep._dropless.rounds import apply_experts
 from jax_ep._experts.activations import ClampedSwiGLU
 from jax_ep._experts.gemm import grouped_gemm
 from jax_ep._experts.weights import transpose_fp8
-from jax_ep._layers.expert_mlp import expert_mlp
-from jax_ep._layers.rounds import apply_experts
 from jax_ep._ops.api import combine, dispatch, dispatch_fp8, dispatch_weights, plan
 from jax_ep._ops.group import Group
 from jax_ep._ops.group_cache import get_group

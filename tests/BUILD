@@ -28,7 +28,7 @@ pytest_test(
     timeout = "long",
     env = QUICKLY,
     # `make test` also runs the manual, and the jobs that do not depend on the version of jax.
-    paths = ["balance", "examples", "experts", "layers", "moe", "ops"] + [
+    paths = ["balance", "dropless", "examples", "experts", "moe", "ops"] + [
         "runtime/test_coordinator.py",
         "runtime/test_network_setup.py",
         "runtime/test_processes.py",

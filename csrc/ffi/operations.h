@@ -6,7 +6,7 @@
 #include <optional>
 #include <stdexcept>
 
-#include "csrc/kernels/ops.h"
+#include "csrc/transfers/ops.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_ep::operations {

@@ -8,12 +8,12 @@
 #include <thread>
 #include <utility>
 
-#include "csrc/kernels/ops.h"
 #include "csrc/protocol/limits.h"
 #include "csrc/protocol/stamps.h"
 #include "csrc/protocol/teams.h"
 #include "csrc/runtime/device.h"
 #include "csrc/runtime/status.h"
+#include "csrc/transfers/ops.h"
 #include "csrc/transport/nvshmem.h"
 
 namespace jax_ep {

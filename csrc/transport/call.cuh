@@ -4,6 +4,7 @@
 #include <cuda/atomic>
 #include <cuda/ptx>
 
+#include "csrc/device/warp.cuh"
 #include "csrc/protocol/stamps.h"
 #include "csrc/transport/device_handle.h"
 
@@ -17,9 +18,7 @@ template <typename T>
 using BlockAtomic = cuda::atomic_ref<T, cuda::thread_scope_block>;
 
 inline constexpr auto kRelaxed = cuda::memory_order_relaxed;
-inline constexpr unsigned kAllLanes = ~0u;
 
-__device__ inline int this_lane() { return threadIdx.x % kWarpSize; }
 __device__ inline uint64_t now_ns() { return cuda::ptx::get_sreg_globaltimer(); }
 
 // For relaxed updates. An atomic_ref's address is generic: its code is several times as long, and

@@ -1,4 +1,4 @@
-"""Block-scaled FP8 in plain JAX. csrc/kernels/common/rows.cuh computes the same bits."""
+"""Block-scaled FP8 in plain JAX. csrc/transfers/common/rows.cuh computes the same bits."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The operations as custom calls, handled in csrc/experts/handlers.cc.
+"""The operations as custom calls, handled in csrc/gemm/handlers.cc.
 
 Each takes a `Call` and the operation's options, and returns None if its kernels cannot serve it.
 """

@@ -9,11 +9,11 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_ep._backends import scheduling
 from jax_ep._core.collectives import pmax, psum
+from jax_ep._dropless.expert_mlp import choose_split, default_capacity, run_experts
+from jax_ep._dropless.rounds import nan_for_invalid_ids
 from jax_ep._experts.activations import Gating
 from jax_ep._experts.mlp import GatedMLP
 from jax_ep._experts.weights import Experts, TransposedFp8
-from jax_ep._layers.expert_mlp import choose_split, default_capacity, run_experts
-from jax_ep._layers.rounds import nan_for_invalid_ids
 from jax_ep._ops.group import Group
 from jax_ep.balance import route
 from jax_ep.balance._tie import tie_replicas

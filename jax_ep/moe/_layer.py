@@ -12,13 +12,13 @@ from jax.typing import ArrayLike
 
 from jax_ep._core.checks import flag
 from jax_ep._ops.group import Group
-from jax_ep.moe import _host
-from jax_ep.moe._call import call
-from jax_ep.moe._draw import draw
+from jax_ep.moe import _checkpoint
 from jax_ep.moe._forward import Tokens
+from jax_ep.moe._init import draw
 from jax_ep.moe._layout import PLACEMENT, Arrays, layout
 from jax_ep.moe._options import Options
 from jax_ep.moe._placement import rebalance
+from jax_ep.moe._shard_map import call
 
 Tree = TypeVar("Tree")
 
@@ -139,11 +139,11 @@ class Layer(Options):
                 any placement. `router_bias` is by default zeros.
             placement: As in `init`.
         """
-        return self._split(_host.load(self, weights, placement))
+        return self._split(_checkpoint.load(self, weights, placement))
 
     def export(self, params: Arrays, state: Arrays) -> dict[str, np.ndarray]:
         """The arrays in NumPy, as a layer with no placement and no tensor axis has them."""
-        return _host.export(self, {**params, **state})
+        return _checkpoint.export(self, {**params, **state})
 
     def _split(self, arrays: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         entries = layout(self)

@@ -13,11 +13,11 @@ from jax_ep._core.checks import flag, is_positive_number, one_of, positive_int
 from jax_ep._core.collectives import Axes
 from jax_ep._core.config import Config, as_axes
 from jax_ep._core.constants import SCALE_BLOCK
+from jax_ep._dropless.expert_mlp import CAPACITY_FACTOR
+from jax_ep._dropless.parts import check_parts
 from jax_ep._experts import gemm
 from jax_ep._experts.activations import Activation
 from jax_ep._experts.mlp import GroupedGemm, check_mlp
-from jax_ep._layers.expert_mlp import CAPACITY_FACTOR
-from jax_ep._layers.parts import check_parts
 from jax_ep._ops.group import Group, config_of
 from jax_ep.moe._routers import Router, SoftmaxRouter
 

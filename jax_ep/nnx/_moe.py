@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_ep._ops.group import Group, config_of
 from jax_ep.moe import Layer
-from jax_ep.moe._draw import draw
+from jax_ep.moe._init import draw
 from jax_ep.moe._layout import PLACEMENT, Arrays, layout
 from jax_ep.nnx._optimizer import variables_of
 from jax_ep.nnx._sharding import mesh_axes, sharded

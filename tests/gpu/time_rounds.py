@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ep
-from jax_ep._layers import rounds
+from jax_ep._dropless import rounds
 from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._tools.bench import gpus
 from jax_ep._tools.bench.routing import Routing

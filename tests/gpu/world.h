@@ -7,13 +7,13 @@
 #include <string>
 #include <vector>
 
-#include "csrc/kernels/ops.h"
 #include "csrc/protocol/latency_routes.h"
 #include "csrc/protocol/throughput_routes.h"
 #include "csrc/runtime/device.h"
 #include "csrc/runtime/endpoint.h"
 #include "csrc/runtime/status.h"
 #include "csrc/testing/test_rig.h"
+#include "csrc/transfers/ops.h"
 #include "tests/expect.h"
 
 namespace jax_ep::test {

@@ -1,4 +1,4 @@
-// The halves of latency calls in any order that XLA may choose, as in csrc/kernels/latency.
+// The halves of latency calls in any order that XLA may choose, as in csrc/transfers/latency.
 #include <numeric>
 
 #include "csrc/protocol/buffer_sets.h"

@@ -1,4 +1,4 @@
-// One channel of dispatch and combine, with the warps' roles of csrc/kernels/throughput.
+// One channel of dispatch and combine, with the warps' roles of csrc/transfers/throughput.
 #pragma once
 
 #include <array>

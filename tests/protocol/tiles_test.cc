@@ -1,5 +1,5 @@
 // The tickets of a grouped product.
-#include "csrc/experts/tiles.h"
+#include "csrc/gemm/scheduler/tiles.h"
 
 #include <random>
 #include <set>
@@ -8,7 +8,7 @@
 
 #include "tests/expect.h"
 
-namespace jax_ep::experts {
+namespace jax_ep::gemm {
 namespace {
 
 using Key = std::tuple<int, int, int, int, int, int>;  // As Tile's first members.
@@ -66,6 +66,6 @@ void each_tile_has_one_ticket() {
 }
 
 }  // namespace
-}  // namespace jax_ep::experts
+}  // namespace jax_ep::gemm
 
-int main() { RUN(jax_ep::experts::each_tile_has_one_ticket()); }
+int main() { RUN(jax_ep::gemm::each_tile_has_one_ticket()); }

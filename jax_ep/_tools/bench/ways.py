@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ep._layers.expert_mlp import expert_mlp
+from jax_ep._dropless.expert_mlp import expert_mlp
 from jax_ep._ops import api
 from jax_ep._ops.group import Group
 from jax_ep._tools.bench.workload import AXIS, Workload

@@ -1,0 +1,53 @@
+#include "csrc/gemm/sm90/boxes.h"
+
+#include <array>
+#include <stdexcept>
+#include <string>
+
+#include "csrc/runtime/device.h"
+
+namespace jax_ep::gemm {
+namespace {
+
+// Through the runtime, so that the module loads on a machine with no driver.
+auto* encoder() {
+  void* found = nullptr;
+  check(
+      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault),
+      "find cuTensorMapEncodeTiled");
+  return reinterpret_cast<decltype(cuTensorMapEncodeTiled)*>(found);
+}
+
+CUtensorMap encode(const void* data, int element_bytes, std::array<int64_t, 3> sizes,
+                   std::array<int64_t, 2> strides) {
+  static auto* const kEncode = encoder();
+  const auto type =
+      element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const cuuint32_t box[] = {cuuint32_t(kLineBytes / element_bytes), kBoxLines, 1};
+  const cuuint32_t dense[] = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = kEncode(
+      &map, type, sizes.size(), const_cast<void*>(data),
+      reinterpret_cast<cuuint64_t*>(sizes.data()), reinterpret_cast<cuuint64_t*>(strides.data()),
+      box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("could not describe rows of " + std::to_string(strides[0]) +
+                             " bytes to the GPU: CUDA error " + std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace
+
+Stack::Stack(const void* data, int element_bytes, int groups, int rows, int columns) {
+  const int64_t stride = int64_t{columns} * element_bytes;
+  map_ = encode(data, element_bytes, {columns, rows, groups}, {stride, stride * rows});
+}
+
+Rows::Rows(const void* data, int element_bytes, int rows, int columns) {
+  const int64_t stride = int64_t{columns} * element_bytes;
+  map_ = encode(data, element_bytes, {columns, kBoxLines, rows}, {stride, stride});
+}
+
+}  // namespace jax_ep::gemm

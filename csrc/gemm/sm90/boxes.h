@@ -1,0 +1,49 @@
+// Operands as the copy engine sees them: in boxes of 64 lines of 128 bytes, swizzled. What lies
+// outside an operand is not read, and arrives as zeros.
+#pragma once
+
+#include <cuda.h>
+
+#include <algorithm>
+
+#include "csrc/wire/shape.h"
+
+namespace jax_ep::gemm {
+
+inline constexpr int kBoxBytes = kBoxLines * kLineBytes;
+
+struct Box {
+  const CUtensorMap* map;
+  int x, y, z;
+};
+
+// [groups, rows, columns]
+class Stack {
+ public:
+  Stack(const void* data, int element_bytes, int groups, int rows, int columns);
+
+  constexpr Box box(int group, int row, int column) const { return {&map_, column, row, group}; }
+
+ private:
+  CUtensorMap map_;
+};
+
+// [rows, columns], where a box may leave out its first rows. One map serves all groups: z picks the
+// window of 64 rows from row z on, and those lines of the box lie before the window. Triton's
+// ragged descriptors use the same idea.
+class Rows {
+ public:
+  Rows() = default;
+  Rows(const void* data, int element_bytes, int rows, int columns);
+
+  // Rows before `begin` arrive as zeros.
+  constexpr Box box(int row, int begin, int column) const {
+    const int window = std::max(row, begin);
+    return {&map_, column, row - window, window};
+  }
+
+ private:
+  CUtensorMap map_;
+};
+
+}  // namespace jax_ep::gemm

@@ -1,0 +1,59 @@
+// CuTe's warp-group products, on boxes and on plain arrays of registers.
+#pragma once
+
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/util.hpp>
+#include <utility>
+
+#include "csrc/gemm/sm90/boxes.h"
+
+namespace jax_ep::gemm {
+
+namespace gmma = cute::SM90::GMMA;
+
+// K if the sum runs along an operand's lines, and MN if it runs across them.
+using gmma::Major;
+
+inline constexpr int kSlices = 4;  // The instructions that one step takes.
+
+// Consecutive boxes, as a tensor core reads them.
+template <Major kMajor>
+class Operand {
+ public:
+  __device__ explicit Operand(const void* boxes) {
+    cute::GmmaDescriptor fields;
+    fields.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B128);
+    fields.bitfield.leading_byte_offset_ = kMajor == Major::K ? 1 : kBoxBytes / kVectorBytes;
+    fields.bitfield.stride_byte_offset_ = 8 * kLineBytes / kVectorBytes;
+    constexpr uint32_t kAddressBits = 0x3ffff;  // Those above name the block in its cluster.
+    low_ = fields.reg32_[0] | (cute::cast_smem_ptr_to_uint(boxes) & kAddressBits) / kVectorBytes;
+    high_ = fields.reg32_[1];
+  }
+
+  __device__ uint64_t slice(int index) const {
+    constexpr int kBytes = (kMajor == Major::K ? kLineBytes : kBoxBytes) / kSlices;
+    return uint64_t{high_} << 32 | (low_ + index * kBytes / kVectorBytes);
+  }
+
+ private:
+  uint32_t low_;
+  uint32_t high_;
+};
+
+// Starts `sums = operands' product`, or adds that to the sums.
+template <typename Instruction, int kSize, typename... Operands>
+__device__ void start_product(float (&sums)[kSize], bool adds, const Operands&... operands) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    Instruction::fma(operands..., sums[kIndex]..., static_cast<gmma::ScaleOut>(adds));
+  }(std::make_integer_sequence<int, kSize>{});
+}
+
+// Keeps the compiler from moving uses of these registers across this point.
+template <typename Word, int kSize>
+__device__ void pin(Word (&registers)[kSize]) {
+#pragma unroll
+  for (Word& each : registers) cute::warpgroup_fence_operand(each);
+}
+
+}  // namespace jax_ep::gemm

@@ -1,0 +1,129 @@
+// Where a rank's rows lie: the part of plan that both modes share.
+#pragma once
+
+#include <cooperative_groups/scan.h>
+
+#include "csrc/protocol/extent.h"
+#include "csrc/transfers/common/warp.cuh"
+#include "csrc/transfers/ops.h"
+
+namespace jax_ep {
+
+namespace cg = cooperative_groups;
+
+inline constexpr int kMaxPlanThreads = 1024;
+
+// A warp with nothing to do still runs every step, and slows the others. The fewest are one that
+// enters the call and eight that count meanwhile.
+constexpr int plan_threads(int work) {
+  return std::clamp(round_up(work, kWarpSize), 288, kMaxPlanThreads);
+}
+
+struct Sums {
+  int before;  // Of the threads below this one.
+  int all;
+};
+
+// The whole block takes part.
+__device__ inline Sums sum_over_threads(int own) {
+  __shared__ int by_warp[kMaxPlanThreads / kWarpSize];
+  const int warp = threadIdx.x / kWarpSize, through = cg::inclusive_scan(warp_group(), own);
+  if (this_lane() == kWarpSize - 1) by_warp[warp] = through;
+  __syncthreads();
+  const int other = this_lane() < blockDim.x / kWarpSize ? by_warp[this_lane()] : 0;
+  __syncthreads();
+  return {__reduce_add_sync(kAllLanes, this_lane() < warp ? other : 0) + through - own,
+          __reduce_add_sync(kAllLanes, other)};
+}
+
+// Calls `emit(i, sum of count(j) for j < i, count(i))` for each i of the range, and returns the sum
+// of all. The whole block takes part. No barrier follows the last `emit`.
+template <typename Count, typename Emit>
+__device__ int scan_by_threads(Range range, Count count, Emit emit) {
+  int total = 0;
+#pragma unroll 1
+  for (int base = range.begin; base < range.end; base += blockDim.x) {
+    const int i = base + threadIdx.x, own = i < range.end ? count(i) : 0;
+    const Sums tile = sum_over_threads(own);
+    if (i < range.end) emit(i, total + tile.before, own);
+    total += tile.all;
+  }
+  return total;
+}
+
+// Gives each lane whose `key` is below `size` the next number of its counter, in the order of the
+// lanes.
+__device__ inline int take_number(int* counters, int size, unsigned key) {
+  const bool has_key = key < size;
+  // A vote for each bit. __match_any_sync() would take a turn for each value.
+  unsigned alike = __ballot_sync(kAllLanes, has_key);
+#pragma unroll 1
+  for (unsigned bit = 1; bit < size; bit *= 2) {
+    const unsigned set = __ballot_sync(kAllLanes, key & bit);
+    alike &= key & bit ? set : ~set;
+  }
+  const int number = has_key ? counters[key] + __popc(alike & lanes_below()) : 0;
+  __syncwarp();
+  if (has_key && alike >> this_lane() == 1) counters[key] = number + 1;
+  __syncwarp();
+  return number;
+}
+
+// The most rows that any expert keeps. Each warp works it out for itself.
+__device__ inline int row_limit(const PlanOp& op, const int* demand, int local) {
+  if (op.batched) return op.capacity - op.capacity % op.alignment;
+  const auto fits = [&](int limit) {
+    int rows = 0;
+#pragma unroll 1
+    for (int expert = this_lane(); expert < local; expert += kWarpSize) {
+      rows += op.aligned(min(demand[expert], limit));
+    }
+    return __reduce_add_sync(kAllLanes, rows) <= op.capacity;
+  };
+  if (fits(op.capacity)) [[likely]]
+    return op.capacity;
+  int low = 0;
+  for (int high = op.capacity; low < high;) {
+    const int middle = high - (high - low) / 2;
+    fits(middle) ? low = middle : high = middle - 1;
+  }
+  return low;
+}
+
+// Finds each local expert's first row, and returns the limit. Every block does, and one reports.
+__device__ inline int lay_out_rows(const PlanOp& op, const DeviceHandle& handle, int num_rows,
+                                   int local, const int* demand, int* begins, Extent* extents) {
+  const int limit = row_limit(op, demand, local);
+  const auto count = [&](int expert) { return min(demand[expert], limit); };
+  const auto size = [&](int expert) { return op.aligned(count(expert)); };
+  const auto room = [&](int expert) { return op.batched ? op.capacity : size(expert); };
+
+  scan_by_threads({0, local}, room, [&](int expert, int begin, int rows) {
+    begins[expert] = begin;
+    if (blockIdx.x != 0) return;
+    const int end = expert + 1 == local ? num_rows : begin + rows;
+    extents[expert] = {begin, begin + count(expert), begin + size(expert), end};
+    op.demand[expert] = demand[expert];
+    op.counts[expert] = count(expert);
+    op.group_sizes[expert] = size(expert);
+    if (handle.keeps_counters)
+      DeviceAtomic<uint64_t>(handle.layout.loads.in(handle.window())[expert])
+          .fetch_add(demand[expert], kRelaxed);
+  });
+  __syncthreads();
+  return limit;
+}
+
+// No later call of a failed group reads its routes. Empty groups keep a GEMM in bounds.
+__device__ inline void poison(const PlanOp& op, int local) {
+  for_each_by_threads({0, local}, [&](int expert) {
+    op.demand[expert] = op.counts[expert] = -1;
+    op.group_sizes[expert] = 0;
+  });
+}
+
+inline Signature signature_of(const LaunchContext& context, const PlanOp& op) {
+  return sign(Operation::kPlan, context.num_tokens, {op.capacity, op.alignment, op.batched});
+}
+
+}  // namespace jax_ep

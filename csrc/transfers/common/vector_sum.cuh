@@ -1,0 +1,86 @@
+// The arithmetic of combine. Both modes use it, so that their results have the same bits.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "csrc/protocol/teams.h"
+#include "csrc/transfers/common/warp.cuh"
+
+namespace jax_ep {
+
+// Calls `use` with a value of the element's type.
+template <typename Use>
+__device__ void with_scalar(Element element, Use use) {
+  switch (element) {
+    case Element::kFloat32:
+      return use(float{});
+    case Element::kFloat16:
+      return use(half{});
+    case Element::kBFloat16:
+      return use(nv_bfloat16{});
+  }
+}
+
+// Sixteen bytes of a row, and their running sums.
+template <typename Scalar>
+struct VectorSum {
+  float sums[kVectorBytes / sizeof(Scalar)] = {};
+
+  __device__ void add(uint4 bits, float weight) {
+    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (std::is_same_v<Scalar, float>) {
+        sums[i] = fmaf(weight, __uint_as_float(words[i]), sums[i]);
+      } else {
+        const float2 pair = widen(words[i]);
+        sums[2 * i] = fmaf(weight, pair.x, sums[2 * i]);
+        sums[2 * i + 1] = fmaf(weight, pair.y, sums[2 * i + 1]);
+      }
+    }
+  }
+
+  // Rounds the sums, and starts new ones.
+  __device__ uint4 take_partial() {
+    const uint4 rounded{word(0), word(1), word(2), word(3)};
+    *this = {};
+    return rounded;
+  }
+
+  // Likewise, but -0 gives +0, as it would after the further sum that some ranks can skip.
+  __device__ uint4 take() {
+    const uint4 rounded = take_partial();
+    return {plus_zero(rounded.x), plus_zero(rounded.y), plus_zero(rounded.z), plus_zero(rounded.w)};
+  }
+
+ private:
+  __device__ static float2 widen(uint32_t word) {
+    if constexpr (std::is_same_v<Scalar, half>) {
+      return __half22float2(reinterpret_cast<const half2&>(word));
+    } else {
+      return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+    }
+  }
+
+  __device__ uint32_t word(int i) const {
+    if constexpr (std::is_same_v<Scalar, float>) {
+      return __float_as_uint(sums[i]);
+    } else if constexpr (std::is_same_v<Scalar, half>) {
+      return bits_as<uint32_t>(__floats2half2_rn(sums[2 * i], sums[2 * i + 1]));
+    } else {
+      return bits_as<uint32_t>(__floats2bfloat162_rn(sums[2 * i], sums[2 * i + 1]));
+    }
+  }
+
+  __device__ static uint32_t plus_zero(uint32_t word) {
+    if constexpr (std::is_same_v<Scalar, float>) {
+      return __float_as_uint(__fadd_rn(__uint_as_float(word), 0));
+    } else {
+      using Pair = std::conditional_t<std::is_same_v<Scalar, half>, half2, nv_bfloat162>;
+      return bits_as<uint32_t>(__hadd2(reinterpret_cast<const Pair&>(word), Pair(0, 0)));
+    }
+  }
+};
+
+}  // namespace jax_ep

@@ -1,0 +1,142 @@
+// Ways to share work among the lanes of a warp, and among warps.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "csrc/device/warp.cuh"
+#include "csrc/transport/call.cuh"
+
+namespace jax_ep {
+
+__device__ inline auto warp_group() {
+  return cooperative_groups::tiled_partition<kWarpSize>(cooperative_groups::this_thread_block());
+}
+
+__device__ inline Team all_warps_of_block() { return {this_warp(), int(blockDim.x / kWarpSize)}; }
+
+__device__ inline Team all_warps_of_grid() {
+  const Team block = all_warps_of_block();
+  return {int(block.member * gridDim.x + blockIdx.x), int(block.size * gridDim.x)};
+}
+
+template <typename Visit>
+__device__ void for_each_in_team(Range range, Team team, Visit visit) {
+#pragma unroll 1  // Unrolling begins with a division, and most threads make one pass.
+  for (int i = range.begin + team.member; i < range.end; i += team.size) visit(i);
+}
+
+template <typename Visit>
+__device__ void for_each_by_threads(Range range, Visit visit) {
+  for_each_in_team(range, {int(threadIdx.x), int(blockDim.x)}, visit);
+}
+
+template <typename Visit>
+__device__ void for_each_by_threads_of_grid(Range range, Visit visit) {
+  for_each_in_team(range, {int(blockIdx.x * blockDim.x + threadIdx.x), int(gridDim.x * blockDim.x)},
+                   visit);
+}
+
+// A kernel fetches each line of its arguments on first use. This has seven warps fetch them all at
+// once, while the first enters the call.
+template <typename Args>
+__device__ void prefetch_arguments(const Args& args) {
+  constexpr int kWarps = 7, kLineWords = 16, kLines = sizeof(Args) / sizeof(int) / kLineWords;
+  const unsigned member = threadIdx.x / kWarpSize - 1;
+  if (member >= kWarps) return;
+  int sum = 0;
+#pragma unroll
+  for (int line = 0; line < kLines; line += kWarps)
+    sum += reinterpret_cast<const int*>(&args)[min(line + member, kLines - 1) * kLineWords];
+  if (sum == -1) __nanosleep(0);  // A use, which keeps the loads.
+}
+
+// Deals the entries that `wanted` picks to the team's members in turn, and has the whole warp call
+// `visit(entry, index)` on each of its own, in order.
+template <typename List, typename Wanted, typename Visit>
+__device__ void deal(List list, Range span, Team team, Wanted wanted, Visit visit) {
+  int dealt = 0;
+  for (int base = span.begin; base < span.end; base += kWarpSize) {
+    const auto entry = list[min(base + this_lane(), span.end - 1)];
+    const bool picked = base + this_lane() < span.end && wanted(entry);
+    const unsigned picks = __ballot_sync(kAllLanes, picked);
+    const int lane = (dealt + __popc(picks & lanes_below())) % team.size;
+    for (unsigned own = __ballot_sync(kAllLanes, picked && lane == team.member); own != 0;
+         own &= own - 1) {
+      const int lane = __ffs(own) - 1;
+      visit(of_lane(entry, lane), base + lane);
+    }
+    dealt += __popc(picks);
+  }
+}
+
+// One lane's entry, while its warp visits a batch.
+struct BatchLane {
+  int in_batch;  // In the batch, or -1 if the entry is not part of it.
+
+  __device__ bool is_taken() const { return in_batch >= 0; }
+};
+
+// As deal(), in batches of up to `size` entries that agree in `step_of(entry)`. The whole warp
+// calls `visit(entry, turn)`, each lane with an entry of its own. Says if this member's turn is
+// next.
+template <typename List, typename Wanted, typename Visit, typename StepOf>
+__device__ bool deal_batches(List list, Range span, Team team, int size, Wanted wanted, Visit visit,
+                             StepOf step_of) {
+  int next = team.member * size;
+  while (span.size() > 0) {
+    const int index = span.begin + this_lane();
+    const auto entry = list[min(index, span.end - 1)];
+    const bool in_step = __shfl_sync(kAllLanes, step_of(entry), 0) == step_of(entry);
+    const bool picked = index < span.end && in_step && wanted(entry);
+    const unsigned picks = __ballot_sync(kAllLanes, picked);
+    span.begin += __popc(__ballot_sync(kAllLanes, in_step));
+    for (; next < __popc(picks); next += team.size * size) {
+      const unsigned in_batch = __popc(picks & lanes_below()) - next;
+      visit(entry, BatchLane{picked && in_batch < size ? int(in_batch) : -1});
+    }
+    next -= round_up(__popc(picks), size);
+  }
+  return next == 0;
+}
+
+// Calls `use` with the widest word that divides `alignment`, an OR of addresses and sizes.
+template <typename Use>
+__device__ void with_widest_word(uintptr_t alignment, Use use) {
+  if (alignment % 16 == 0) return use(uint4{});
+  if (alignment % 4 == 0) return use(uint32_t{});
+  if (alignment % 2 == 0) return use(uint16_t{});
+  return use(uint8_t{});
+}
+
+// Not a function call, which would leave the stages too few registers.
+template <int kInFlight>
+__device__ void copy_by_lanes(std::byte* __restrict__ to, const std::byte* __restrict__ from,
+                              int bytes) {
+  with_widest_word(uintptr_t(to) | uintptr_t(from) | bytes, [&]<typename Word>(Word) {
+    constexpr int kUnroll = sizeof(Word) == kVectorBytes ? 1 : kInFlight;
+#pragma unroll kUnroll
+    for (int i = this_lane(); i < bytes / int(sizeof(Word)); i += kWarpSize) {
+      reinterpret_cast<Word*>(to)[i] = reinterpret_cast<const Word*>(from)[i];
+    }
+  });
+}
+
+// All bits set: a NaN in float32, float16, bfloat16 and FP8.
+inline constexpr uint32_t kPoison = ~0u;
+
+// Unless all four bytes of `value` are alike, `to` and `bytes` must be multiples of four.
+__device__ inline void fill_by_lanes(std::byte* to, uint32_t value, int bytes) {
+  const uint32_t pattern[] = {value, value, value, value};
+  with_widest_word(uintptr_t(to) | bytes, [&]<typename Word>(Word word) {
+    memcpy(&word, pattern, sizeof(Word));
+#pragma unroll 2
+    for (int i = this_lane(); i < bytes / int(sizeof(Word)); i += kWarpSize) {
+      reinterpret_cast<Word*>(to)[i] = word;
+    }
+  });
+}
+
+}  // namespace jax_ep

@@ -1,0 +1,141 @@
+// One use of a buffer set: a message to every rank, this one included, and one from each. The whole
+// block calls each method that does not return an address, unless it says otherwise.
+#pragma once
+
+#include "csrc/transfers/common/warp.cuh"
+#include "csrc/transport/peer_memory.cuh"
+#include "csrc/transport/transport.cuh"
+
+namespace jax_ep::latency {
+
+inline constexpr int kNoPeer = -1;
+
+// Only calls that have halves can cross a network, and the others are smaller without its code.
+template <bool kHalves>
+class BufferSet {
+ public:
+  __device__ BufferSet(const Call& call, const BufferSetLayout& layout, const Lease& lease)
+      : call_(call), layout_(layout), lease_(lease) {}
+
+  // As in `BufferSetLayout`.
+  __device__ std::byte* by_rank(int peer) const {
+    return in_set(layout_.by_rank) + peer * layout_.bytes_by_rank;
+  }
+  __device__ std::byte* offered() const { return in_set(layout_.offered); }
+  __device__ std::byte* out() const { return in_set(layout_.out); }
+  __device__ std::byte* back() const { return in_set(layout_.back); }
+
+  __device__ bool is_near(int peer) const { return !kHalves || handle().is_near(peer); }
+
+  // Where to write a message before its put.
+  __device__ std::byte* send_buffer(int peer, const Put& request) const {
+    if (is_near(peer)) return handle().at_near(peer, request.to);
+    return Transport(call_).send_buffer(peer, request);
+  }
+
+  __device__ Put control_message(int peer, size_t bytes) const {
+    return {by_rank(handle().rank), out() + peer * layout_.bytes_by_rank, bytes};
+  }
+
+  // The waits return false after a fault.
+  __device__ bool await_room() const {
+    for_each_mailbox(
+        all_ranks(), [&](int peer) { return near(peer).has_room() ? kNoPeer : peer; },
+        [](auto box) { box.await_room(); });
+    return call_.all_ok();
+  }
+
+  // Publishes all that the block has written. If several blocks write these messages, each calls
+  // this with the same arguments, and the last posts. One that has failed is never counted.
+  template <typename PutFor>
+  __device__ void post(Range peers, PutFor put_for, int writers = 1) const {
+    if (!call_.all_ok()) return;
+    if (writers > 1 && !__syncthreads_or(threadIdx.x == 0 && is_last_writer(peers.begin, writers)))
+      return;
+    for_each_mailbox(peers, Each{}, [&](auto box) { box.post(put_for(box.peer)); });
+  }
+
+  // Waits for the senders that `peer_of(i)` names among `entries`.
+  template <typename PeerOf>
+  __device__ bool await_messages(Range entries, PeerOf peer_of) const {
+    for_each_mailbox(entries, peer_of, [](auto box) { box.await_message(); });
+    return call_.all_ok();
+  }
+  __device__ bool await_messages(Range peers) const { return await_messages(peers, Each{}); }
+
+  // For one warp.
+  __device__ bool await_message(int peer) const {
+    if (!is_near(peer)) return mailbox<Transport>(peer).await_message();
+    if (this_lane() == 0) near(peer).await_message();
+    return __all_sync(kAllLanes, call_.ok());
+  }
+
+  // For messages that the block will not read. No barrier follows.
+  __device__ void await_other_messages() const {
+    for_each_mailbox(
+        all_ranks(), [&](int peer) { return kHalves && near(peer).has_message() ? kNoPeer : peer; },
+        [](auto box) { box.await_message(); });
+  }
+
+  __device__ void release() const {
+    for_each_mailbox(all_ranks(), Each{}, [](auto box) { box.release(); });
+  }
+
+ private:
+  struct Each {
+    __device__ int operator()(int peer) const { return peer; }
+  };
+
+  __device__ bool is_last_writer(int first_peer, int writers) const {
+    // Each block releases its stores here, and the last acquires them all. Device scope: the post
+    // that follows carries them to the system.
+    const DeviceAtomic<uint32_t> done(
+        handle().layout.writers_done.in(handle().window())[first_peer]);
+    if (done.fetch_add(1, cuda::memory_order_acq_rel) + 1 < writers) return false;
+    done.store(0, kRelaxed);
+    return true;
+  }
+
+  // One thread calls `peer_of(i)` for each of `entries`. If that names a peer, the thread visits
+  // its mailbox, or its whole warp does if the network lies between. The last warps go first, since
+  // they are the likeliest to have no rows.
+  template <typename PeerOf, typename Visit>
+  __device__ void for_each_mailbox(Range entries, PeerOf peer_of, Visit visit) const {
+    const int thread = blockDim.x - 1 - threadIdx.x;
+    const int own =
+        kHalves ? thread % kWarpSize * (blockDim.x / kWarpSize) + thread / kWarpSize : thread;
+#pragma unroll 1
+    for (int base = entries.begin; base < entries.end; base += blockDim.x) {
+      const int peer = base + own < entries.end ? peer_of(base + own) : kNoPeer;
+      if (peer != kNoPeer && is_near(peer)) visit(near(peer));
+      if constexpr (kHalves) {
+        unsigned far = __ballot_sync(kAllLanes, peer != kNoPeer && !is_near(peer));
+        for (; far != 0; far &= far - 1)
+          visit(mailbox<Transport>(__shfl_sync(kAllLanes, peer, __ffs(far) - 1)));
+      }
+    }
+  }
+
+  template <typename Link>
+  __device__ Mailbox<Link> mailbox(int peer) const {
+    Flags* flags = in_set(layout_.flags);
+    return {Link(call_), peer, flags[peer], flags[handle().rank], lease_.use};
+  }
+
+  // Any peer's flags lie in this rank's window, so this also serves to look at a far one's.
+  __device__ Mailbox<PeerMemory> near(int peer) const { return mailbox<PeerMemory>(peer); }
+
+  template <typename Element>
+  __device__ Element* in_set(const Region<Element>& region) const {
+    return region.in(handle().window(), uint32_t(lease_.receipt.set));
+  }
+
+  __device__ const DeviceHandle& handle() const { return call_.handle(); }
+  __device__ Range all_ranks() const { return {0, call_.shape().num_ranks}; }
+
+  const Call& call_;
+  const BufferSetLayout& layout_;
+  const Lease& lease_;
+};
+
+}  // namespace jax_ep::latency

@@ -1,0 +1,143 @@
+// Combine. A rank folds the rows that each token has here into one, and sends that to the token's
+// rank, which sums what comes back. protocol/sum_order.h has the order.
+#include "csrc/transfers/common/rows.cuh"
+#include "csrc/transfers/latency/sums.cuh"
+#include "csrc/transfers/latency/weights.cuh"
+
+namespace jax_ep::latency {
+namespace {
+
+struct CombineArgs : Args {
+  PackedRow packed;
+  const float* weights;
+  bool weights_by_token;
+  Crews crews;
+  // A message is posted as soon as the few blocks that write it are done.
+  Divider writers =
+      std::clamp(blocks / handle.shape.num_ranks, 1, ceil_div(num_tokens, crews.count));
+  Divider writing_crews = writers * crews.count;
+  int part_peers = ceil_div<int>(handle.shape.num_ranks, blocks);
+  int crew_tokens = ceil_div(ceil_div<int>(num_tokens, blocks), crews.count);
+  // With few tokens, several blocks sum the same ones, and take turns at their strips.
+  Divider summers = std::max(blocks / ceil_div(num_tokens, crews.count), 1);
+
+  __device__ const Columns& columns() const { return packed.parts[0]; }
+
+  // The calling crew's share of `entries`, in whole tokens.
+  __device__ Range share_to_fold(Range entries, int writer) const {
+    const Range share =
+        even_share(entries.size(), writer * crews.count + crews.own(), writing_crews);
+    const auto round_down = [&](int i) {
+      return entries.begin + i -
+             (0 < i && i < entries.size() ? incoming[entries.begin + i].earlier : 0);
+    };
+    return {round_down(share.begin), round_down(share.end)};
+  }
+
+  __device__ Range terms_of(Range some_crews) const {
+    return assignments_of({min(some_crews.begin * crew_tokens, num_tokens),
+                           min(some_crews.end * crew_tokens, num_tokens)});
+  }
+};
+
+template <bool kHalves>
+__device__ void send(const CombineArgs& args, const Exchange<kHalves>& exchange, int part) {
+  const BufferSet<kHalves> buffers = exchange.rows(), control = exchange.control();
+  const bool sends_weights = !kHalves && args.weights_by_token;
+  // The first part has the weights, since the other ranks' parts wait for them. So it is the last
+  // to be given rows.
+  if (sends_weights && part == 0) send_weights(args, control, args.weights, args.all_ranks());
+
+  const int turn = args.blocks - 1 - part, first_peer = turn / args.writers * args.part_peers;
+  const Range peers{first_peer, min(first_peer + args.part_peers, args.handle.shape.num_ranks)};
+  if (peers.size() <= 0) return;
+  const size_t bytes = args.packed.bytes;
+  const auto put_for = [&](int peer) -> Put {
+    const Range slots = args.sources[peer].slots;
+    std::byte* to = buffers.is_near(peer) ? buffers.by_rank(args.handle.rank)
+                                          : buffers.back() + slots.begin * bytes;
+    return {to, buffers.by_rank(peer), slots.size() * bytes, true};
+  };
+  const auto term_at = [&](int i) {
+    const auto [row, slot, request, rank, earlier, closes] = args.incoming[i];
+    Term term;
+    if (row >= 0) term.from = args.columns().input(row);
+    if (row >= 0 && args.weights)
+      term.weight = sends_weights ? weights_from(control, rank) + request : args.weights + row;
+    if (closes) term.to = buffers.send_buffer(rank, put_for(rank)) + slot * bytes;
+    return term;
+  };
+
+  args.crews.sum<false>(args.share_to_fold(args.incoming_from(peers), turn % args.writers), term_at,
+                        [&] { return !sends_weights || control.await_messages(peers); });
+  buffers.post(peers, put_for, args.writers);
+}
+
+template <bool kHalves>
+__device__ void receive(const CombineArgs& args, const BufferSet<kHalves>& buffers, int part) {
+  const size_t bytes = args.packed.bytes;
+  const int first_crew = part / args.summers * args.crews.count,
+            crew = first_crew + args.crews.own();
+  const auto term_at = [&](int i) {
+    const Outgoing each = args.outgoing[i];
+    Term term;
+    if (each.is_first) {
+      const std::byte* slots = buffers.is_near(each.rank)
+                                   ? buffers.by_rank(each.rank)
+                                   : buffers.back() + args.headers[each.rank].slots.begin * bytes;
+      term.from = slots + each.slot * bytes;
+    }
+    if (each.is_last) term.to = args.columns().output(i / args.top_k);
+    term.ends_inner = each.ends_node;
+    return term;
+  };
+  // Within a node, a block's tokens need nearly all of the ranks.
+  const auto await_senders = [&] {
+    if (!kHalves) return buffers.await_messages(args.all_ranks());
+    return buffers.await_messages(
+        args.terms_of({first_crew, first_crew + args.crews.count}),
+        [&](int i) { return args.outgoing[i].is_first ? args.outgoing[i].rank : kNoPeer; });
+  };
+
+  const bool has_strip = args.crews.strip() % args.summers == part % args.summers;
+  args.crews.sum<kHalves>(args.terms_of({crew, crew + has_strip}), term_at, await_senders);
+  if (kHalves) buffers.await_other_messages();
+}
+
+template <bool kHalves>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
+    combine_kernel(const __grid_constant__ CombineArgs args) {
+  __shared__ ExchangeState state;
+  prefetch_arguments(args);
+  const bool sends_weights = !kHalves && args.weights_by_token;
+  const Exchange<kHalves> exchange(
+      args, sends_weights ? Contents::kControlAndRows : Contents::kRows, state);
+  if (!exchange.run([&](int part) { send(args, exchange, part); },
+                    [&](int part) { receive(args, exchange.rows(), part); }))
+    poison(args.packed, args.num_tokens);
+}
+
+const bool kListed = list_kernels(combine_kernel<false>, combine_kernel<true>);
+
+}  // namespace
+
+cudaError_t enqueue(const LaunchContext& context, const CombineOp& op) {
+  const auto kernel =
+      context.handle.shape.has_halves ? combine_kernel<true> : combine_kernel<false>;
+  return enqueue_rows(
+      context, op.packed_rows,
+      [&](const PackedRow& packed) {
+        return signature_of(Operation::kCombine, context, packed,
+                            2 * int(op.element) + op.weights_by_token);
+      },
+      [&](const Args& args, const PackedRow& packed) {
+        const Columns& columns = packed.parts[0];
+        const uintptr_t alignment =
+            uintptr_t(columns.from) | uintptr_t(columns.to) | columns.stride | columns.bytes;
+        const Crews crews{op.element, int(columns.bytes), alignment % kVectorBytes == 0};
+        return launch(context, kernel, crews.threads(), 0,
+                      {args, packed, op.weights, op.weights_by_token, crews});
+      });
+}
+
+}  // namespace jax_ep::latency

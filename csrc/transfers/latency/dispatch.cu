@@ -1,0 +1,105 @@
+// Dispatch. A rank loads each token once. It offers one copy to its node, whose ranks read it from
+// there, and puts one into the message to each far rank that the token chose.
+#include "csrc/transfers/common/rows.cuh"
+#include "csrc/transfers/latency/exchange.cuh"
+
+namespace jax_ep::latency {
+namespace {
+
+struct DispatchArgs : Args {
+  PackedRow packed;
+  int stage_bytes;
+  bool zero_tail;
+  int part_tokens = ceil_div<int>(num_tokens, blocks);
+  int writers = ceil_div(num_tokens, part_tokens);
+};
+
+// A token is for several peers, so all messages are complete at about the same time.
+template <bool kHalves>
+__device__ void send(const DispatchArgs& args, const BufferSet<kHalves>& buffers, Stage& stage,
+                     int part) {
+  if (part >= args.writers) return;
+  const size_t bytes = args.packed.bytes;
+  const auto put_for = [&](int peer) -> Put {
+    const Range slots = args.headers[peer].slots;
+    return {buffers.by_rank(args.handle.rank), buffers.out() + slots.begin * bytes,
+            slots.size() * bytes, true};
+  };
+
+  const Range tokens{part * args.part_tokens, min((part + 1) * args.part_tokens, args.num_tokens)};
+  for_each_in_team(tokens, all_warps_of_block(), [&](int token) {
+    load_token(stage, args.packed, token);
+    // The far ranks come first, so that their routes are read while the token loads.
+    if (kHalves) {
+      deal(
+          args.outgoing, args.assignments_of({token, token + 1}), Team{},
+          [&](const Outgoing& each) { return each.is_first && !buffers.is_near(each.rank); },
+          [&](const Outgoing& each, int) {
+            std::byte* message = buffers.send_buffer(each.rank, put_for(each.rank));
+            stage.store_slot(message + each.slot * bytes, bytes, ptx::Reuse::kShort);
+          });
+    }
+    stage.store_slot(buffers.offered() + token * bytes, bytes, ptx::Reuse::kShort);
+  });
+  stage.await_stores();
+  buffers.post(args.all_ranks(), put_for, args.writers);
+}
+
+// A stage waits only for the sender of its token.
+template <bool kHalves>
+__device__ void receive(const DispatchArgs& args, const BufferSet<kHalves>& buffers, Stage& stage,
+                        int part) {
+  int heard = kNoPeer;
+  deal(
+      args.incoming, even_share(args.num_incoming(), part, args.blocks), all_warps_of_block(),
+      [](const Incoming& entry) { return entry.closes != 0; },
+      [&](const Incoming& last, int index) {
+        const std::byte* slots = buffers.is_near(last.rank)
+                                     ? args.handle.at_near(last.rank, buffers.offered())
+                                     : buffers.by_rank(last.rank);
+        if (last.rank != heard && !buffers.await_message(last.rank)) return;
+        heard = last.rank;
+        stage.load_slot(slots + size_t(last.slot) * args.packed.bytes, args.packed.bytes);
+        scatter_token(stage, args.packed, args.incoming, last, index);
+      });
+  pad(args.packed, args.extents, args.local_experts, args.zero_tail);
+  buffers.await_other_messages();
+}
+
+template <bool kHalves>
+__global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
+    dispatch_kernel(const __grid_constant__ DispatchArgs args) {
+  __shared__ ExchangeState state;
+  __shared__ ptx::Barrier loaded[kMaxDispatchWarps];
+  prefetch_arguments(args);
+  Stage stage(stage_buffer(this_warp(), args.stage_bytes), loaded[this_warp()],
+              args.handle.bulk_copies);
+  const Exchange<kHalves> exchange(args, Contents::kRows, state);
+
+  if (exchange.run([&](int part) { send(args, exchange.rows(), stage, part); },
+                   [&](int part) { receive(args, exchange.rows(), stage, part); }))
+    return;
+  stage.await_stores();
+  __syncthreads();
+  poison(args.packed, args.num_rows);
+}
+
+const bool kListed = list_kernels(dispatch_kernel<false>, dispatch_kernel<true>);
+
+}  // namespace
+
+cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op) {
+  const Shape& shape = context.handle.shape;
+  const auto kernel = shape.has_halves ? dispatch_kernel<true> : dispatch_kernel<false>;
+  return enqueue_rows(
+      context, op.packed_rows,
+      [&](const PackedRow& packed) { return signature_of(Operation::kDispatch, context, packed); },
+      [&](const Args& args, const PackedRow& packed) {
+        const int bytes = packed.stage_bytes(),
+                  stages = max_stages(shape, bytes, kMaxDispatchWarps);
+        return launch(context, kernel, stages * kWarpSize, stages * bytes,
+                      {args, packed, bytes, op.zero_tail});
+      });
+}
+
+}  // namespace jax_ep::latency
