@@ -6,12 +6,12 @@ from jax_ep._dropless.rounds import apply_experts
 from jax_ep._experts.activations import ClampedSwiGLU
 from jax_ep._experts.gemm import grouped_gemm
 from jax_ep._experts.weights import transpose_fp8
+from jax_ep._job.joining import initialize
 from jax_ep._ops.api import combine, dispatch, dispatch_fp8, dispatch_weights, plan
 from jax_ep._ops.group import Group
 from jax_ep._ops.group_cache import get_group
 from jax_ep._ops.overlap import overlap_report
 from jax_ep._ops.plan import Plan
-from jax_ep._runtime.joining import initialize
 
 __all__ = [
     "ClampedSwiGLU",

@@ -13,8 +13,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import tuning
-from jax_ep._runtime.rendezvous import Rendezvous
 
 # The GPU suite runs the conformance tests in jobs of these sizes.
 JOB_SIZES = (1, 2, 3, 8, 6, 16)

@@ -16,10 +16,10 @@ from jax_ep._backends.xla import XlaBackend
 from jax_ep._core.checks import is_positive_number
 from jax_ep._core.config import DEFAULT_TIMEOUT, Config, make_config
 from jax_ep._core.jax_compat import is_compile_only
+from jax_ep._job.launcher_notes import Deadline
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import topology, tuning
 from jax_ep._runtime.connection import Connection, Counters, compile_only_shape
-from jax_ep._runtime.launcher_notes import Deadline
-from jax_ep._runtime.rendezvous import Rendezvous
 
 _NO_GROUP = 0  # No open group has this id, so a program that names it fails on real GPUs at once.
 

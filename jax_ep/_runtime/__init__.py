@@ -1,4 +1,1 @@
-"""Processes and their memory: joining a job, agreeing, and opening a group's native side.
-
-The launcher's agents import `addresses` without JAX, so this file imports nothing.
-"""
+"""The native side of a group: the CUDA module, its windows and the watchdog."""

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from jax_ep._core.config import Config
 from jax_ep._core.jax_compat import cuda_ordinal
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import extension, grids, topology, tuning, watchdog, windows
 from jax_ep._runtime.process import THIS_PROCESS
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.rig import make_rig
 
 _OLDEST_GPU = 8  # Compute capability.

@@ -32,10 +32,6 @@ class World:
 class Process:
     # Ids depend only on the order in which groups are made, so compiled programs can be cached.
     last_group_id: int = 0
-    meetings: int = 0
-    # The coordinator never forgets a barrier, so one serves until it fails, which all see.
-    barrier: str = "jax_ep"
-    deadlines: dict[object, float] = dataclasses.field(default_factory=dict)  # The oldest first.
     # Of `get_group`: its arguments, and the group. The oldest first.
     cached_groups: list[tuple[dict[str, Any], Any]] = dataclasses.field(default_factory=list)
     hosts: Hosts | None = None

@@ -12,8 +12,8 @@ import sys
 import threading
 import time
 
+from jax_ep._job.launcher_notes import tell_launcher
 from jax_ep._runtime import extension
-from jax_ep._runtime.launcher_notes import tell_launcher
 
 _PERIOD_SECONDS = 0.05
 _reporting = threading.Lock()

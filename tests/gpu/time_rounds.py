@@ -18,7 +18,7 @@ import numpy as np
 
 import jax_ep
 from jax_ep._dropless import rounds
-from jax_ep._runtime.rendezvous import Rendezvous
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._tools.bench import gpus
 from jax_ep._tools.bench.routing import Routing
 from jax_ep._tools.bench.timing import Timer

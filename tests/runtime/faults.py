@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from harness import Ranks, on_gpu
 
 import jax_ep
-from jax_ep._runtime.rendezvous import Rendezvous
+from jax_ep._job.rendezvous import Rendezvous
 
 MOMENT, FAULT, TIMEOUT = sys.argv[1], sys.argv[2], float(sys.argv[3])
 RANK = int(os.environ.get("JAX_EP_PROCESS_ID") or os.environ["OMPI_COMM_WORLD_RANK"])

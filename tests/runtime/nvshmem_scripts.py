@@ -14,8 +14,8 @@ from harness import Ranks
 from scripts import SMALL, _check_layer
 
 import jax_ep
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import extension
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.windows.deadline import within_deadline
 
 

@@ -18,7 +18,7 @@ from harness import Ranks, layer, on_gpu
 from oracle import DenseLayer
 
 import jax_ep
-from jax_ep._runtime.rendezvous import Rendezvous
+from jax_ep._job.rendezvous import Rendezvous
 
 SMALL = {"num_experts": 4, "top_k": 2, "hidden": 8, "max_tokens": 8}
 

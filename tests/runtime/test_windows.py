@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import extension
 from jax_ep._runtime.process import THIS_PROCESS, World
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.windows import ipc
 from jax_ep._runtime.windows.heap import HeapWindows
 

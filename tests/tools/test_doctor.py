@@ -15,9 +15,9 @@ import pytest
 from jax.sharding import Mesh
 from rich.console import Console
 
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._ops import api
 from jax_ep._runtime import extension
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._tools import doctor
 from jax_ep._tools.doctor import job, report, software
 from jax_ep._tools.doctor.findings import Finding, Level

@@ -137,7 +137,7 @@ def test_a_host_whose_name_is_loopback_never_listens_on_every_interface(cluster,
     own = (tmp_path / "hosts").read_text().replace("192.0.2.2 node0", "127.0.1.1 node0")
     (tmp_path / "debian").write_text(own)
     cluster.shell("node0", f"mount --bind {tmp_path}/debian /etc/hosts")
-    code = "from jax_ep._runtime.cluster import find_membership as find; "
+    code = "from jax_ep._job.cluster import find_membership as find; "
     code += "print(find().coordinator_addresses()[1])"
     command = cluster.on("node0", sys.executable, "-c", code)
     slurm = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "node[0-1]", "SLURM_NTASKS": "2"}

@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from jax_ep._core.config import Config
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import topology
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.topology import Member
 from jax_ep._runtime.windows import ipc, nvshmem
 from jax_ep._runtime.windows.heap import HeapWindows

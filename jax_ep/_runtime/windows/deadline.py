@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from jax_ep._runtime.rendezvous import Rendezvous
+from jax_ep._job.rendezvous import Rendezvous
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 5  # Once a process has failed, for the others to fail as well.

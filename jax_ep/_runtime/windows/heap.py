@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jax_ep._core.checks import round_up
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import extension
 from jax_ep._runtime.process import World
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.topology import Member
 from jax_ep._runtime.windows import nvshmem
 from jax_ep._runtime.windows.deadline import within_deadline

@@ -7,9 +7,9 @@ import jax
 
 from jax_ep._core.checks import round_up
 from jax_ep._core.jax_compat import cuda_ordinal
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import extension
 from jax_ep._runtime.process import THIS_PROCESS, Hosts
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.topology import Member
 from jax_ep._runtime.windows.peer import allocate_window
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import jax
 
 from jax_ep._core.jax_compat import cuda_ordinal
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import extension
 from jax_ep._runtime.process import THIS_PROCESS, Hosts, World
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.windows.deadline import within_deadline
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 
 from jax_ep._core.jax_compat import cuda_ordinal
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import extension
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.topology import Member
 
 OUT_OF_MEMORY = (

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._ops.group import Group
 from jax_ep._runtime import tuning
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._tools.bench import calls, gpus, routing, stragglers, ways
 from jax_ep._tools.bench.timing import Timer
 from jax_ep._tools.bench.verify import count_wrong_values

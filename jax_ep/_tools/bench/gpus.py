@@ -5,9 +5,9 @@ import os
 import jax
 
 from jax_ep._core.jax_compat import cuda_ordinal
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import extension
 from jax_ep._runtime.process import THIS_PROCESS
-from jax_ep._runtime.rendezvous import Rendezvous
 
 MPS_SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 

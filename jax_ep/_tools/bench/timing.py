@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jax_ep._runtime.rendezvous import Rendezvous
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._tools.bench.workload import Workload
 
 _TRIALS = 3

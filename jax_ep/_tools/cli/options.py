@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from jax_ep._runtime import joining
+from jax_ep._job import joining
 from jax_ep._tools import launch
 from jax_ep._tools.bench.routing import Routing
 from jax_ep._tools.launch import Platform

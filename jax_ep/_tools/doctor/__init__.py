@@ -10,8 +10,8 @@ import numpy as np
 from jax.sharding import Mesh
 from rich.console import Console
 
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._ops.group import Group
-from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.windows import nvshmem
 from jax_ep._tools.doctor import gpus, job, nics, report, software
 from jax_ep._tools.doctor.findings import Finding, Level, as_notes, some

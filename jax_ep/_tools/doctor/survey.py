@@ -9,7 +9,7 @@ import itertools
 import statistics
 from collections.abc import Callable, Iterator
 
-from jax_ep._runtime.rendezvous import Rendezvous
+from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._tools.doctor.probe import Outcome, Pair
 
 MOST_BLOCKS = 16

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 
-from jax_ep._runtime.addresses import is_loopback
+from jax_ep._job.addresses import is_loopback
 from jax_ep._tools.launch import certificate, placement
 from jax_ep._tools.launch import coordinator as coordinators
 from jax_ep._tools.launch.hosts import Host

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jax_ep._core.jax_compat import TAKES_CERTIFICATES
-from jax_ep._runtime import addresses
+from jax_ep._job import addresses
 
 # Only `openssl ca` can date a certificate back, for hosts whose clocks lag, in every version.
 _CONFIG = """

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from jax_ep._runtime import addresses
-from jax_ep._runtime.addresses import LOOPBACK, is_loopback
+from jax_ep._job import addresses
+from jax_ep._job.addresses import LOOPBACK, is_loopback
 from jax_ep._tools.launch.placement import Offer
 
 # Gives `addresses.routes` of a name on each host.

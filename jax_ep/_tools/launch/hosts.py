@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jax_ep._runtime import hostlist
+from jax_ep._job import hostlist
 
 _NAME = re.compile(r"(\w[\w.-]*@)?(\w[\w.-]*|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*)", re.ASCII)
 _SLOTS, _MAX_SLOTS = ("slots", "cpu", "count"), ("max_slots", "max-slots")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_ep._runtime import joining
+from jax_ep._job import joining
 from jax_ep._tools.launch.hosts import Host
 
 _FORWARDED = re.compile(

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from jax_ep._runtime import addresses
+from jax_ep._job import addresses
 
 from .gpus import describe_gpus
 from .messages import BEAT_SECONDS, decode, encode, pack, unpack

@@ -55,7 +55,7 @@ def _reason(error: BaseException) -> str:
 
 def _main() -> None:
     pid, notes = os.getpid(), int(sys.argv[1])
-    os.environ["JAX_EP_NOTES"] = f"{pid} {notes}"  # For jax_ep._runtime.launcher_notes.
+    os.environ["JAX_EP_NOTES"] = f"{pid} {notes}"  # For jax_ep._job.launcher_notes.
 
     def tell(status: int, why: str = "") -> None:
         if os.getpid() == pid:  # And not a fork.

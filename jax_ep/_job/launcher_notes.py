@@ -5,7 +5,7 @@ import json
 import os
 from typing import Any
 
-from jax_ep._runtime.process import THIS_PROCESS
+from jax_ep._job.state import THIS_JOB
 
 _NOTES = "JAX_EP_NOTES"
 
@@ -22,9 +22,9 @@ class Deadline:
     """The launcher holds the ranks to the newest deadline that has not been lifted."""
 
     def __init__(self, seconds: float) -> None:
-        THIS_PROCESS.deadlines[self] = float(seconds)
+        THIS_JOB.deadlines[self] = float(seconds)
         tell_launcher(timeout=float(seconds))
 
     def lift(self) -> None:
-        THIS_PROCESS.deadlines.pop(self, None)
-        tell_launcher(timeout=next(reversed(THIS_PROCESS.deadlines.values()), None))
+        THIS_JOB.deadlines.pop(self, None)
+        tell_launcher(timeout=next(reversed(THIS_JOB.deadlines.values()), None))

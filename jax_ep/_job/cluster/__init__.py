@@ -1,7 +1,7 @@
 """Finds a process's rank in a job that Slurm, MPI or Kubernetes started."""
 
-from jax_ep._runtime.cluster import kubernetes, mpi, slurm
-from jax_ep._runtime.cluster.membership import Membership
+from jax_ep._job.cluster import kubernetes, mpi, slurm
+from jax_ep._job.cluster.membership import Membership
 
 __all__ = ["IDENTITY", "Membership", "find_membership"]
 

@@ -6,9 +6,9 @@ import re
 import socket
 
 from jax_ep._core.jax_compat import cluster_detector
-from jax_ep._runtime import addresses
-from jax_ep._runtime.cluster import pmi
-from jax_ep._runtime.cluster.membership import Membership, coordinator
+from jax_ep._job import addresses
+from jax_ep._job.cluster import pmi
+from jax_ep._job.cluster.membership import Membership, coordinator
 
 # The variables for the job's size, the rank, the rank on its host and the ranks on its host.
 _NAMES = (

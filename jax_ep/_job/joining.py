@@ -9,8 +9,8 @@ import sys
 
 import jax
 
-from jax_ep._runtime import addresses, cluster
-from jax_ep._runtime.launcher_notes import tell_launcher
+from jax_ep._job import addresses, cluster
+from jax_ep._job.launcher_notes import tell_launcher
 
 # Set by `jax-ep launch`, beside JAX's own JAX_COORDINATOR_ADDRESS and JAX_LOCAL_DEVICE_IDS.
 NUM_PROCESSES = "JAX_EP_NUM_PROCESSES"

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jax_ep._core.jax_compat import coordination_client
-from jax_ep._runtime.process import THIS_PROCESS
+from jax_ep._job.state import THIS_JOB
 
 _ERRORS = {error.__name__: error for error in (TypeError, ValueError, RuntimeError)}
 
@@ -27,16 +27,14 @@ class Rendezvous:
         """Returns each process's JSON `value`. `purpose` completes "waited for them to ..."."""
         if self._alone:
             return {jax.process_index(): json.loads(json.dumps(value))}
-        client, number = coordination_client(), THIS_PROCESS.meetings
-        THIS_PROCESS.meetings += 1
+        client, number = coordination_client(), THIS_JOB.num_gathers
+        THIS_JOB.num_gathers += 1
         folder = f"jax_ep/{number}"
         client.key_value_set(f"{folder}/{jax.process_index()}", json.dumps([purpose, value]))
         try:
-            client.wait_at_barrier(
-                THIS_PROCESS.barrier, min(int(self._timeout * 1000) + 1, 2**31 - 1)
-            )
+            client.wait_at_barrier(THIS_JOB.barrier, min(int(self._timeout * 1000) + 1, 2**31 - 1))
         except jax.errors.JaxRuntimeError as error:
-            THIS_PROCESS.barrier = folder
+            THIS_JOB.barrier = folder
             late = sorted(set(range(jax.process_count())) - set(self._read(folder)))
             who = f"processes {late}" if late else "another process"
             raise PeerMissingError(

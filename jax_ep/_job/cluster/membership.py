@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax_ep._runtime import addresses
+from jax_ep._job import addresses
 
 JOIN_SECONDS = 300  # JAX's default.
 

@@ -4,7 +4,7 @@ import importlib.util
 import os
 
 from jax_ep._core.jax_compat import cluster_detector
-from jax_ep._runtime.cluster.membership import Membership, coordinator
+from jax_ep._job.cluster.membership import Membership, coordinator
 
 IDENTITY = ("JOB_COMPLETION_INDEX",)
 

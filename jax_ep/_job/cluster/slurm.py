@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from jax_ep._core.jax_compat import cluster_detector
-from jax_ep._runtime import hostlist
-from jax_ep._runtime.cluster.membership import Membership, coordinator
+from jax_ep._job import hostlist
+from jax_ep._job.cluster.membership import Membership, coordinator
 
 IDENTITY = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
 _INTERACTIVE_STEP = str(0xFFFFFFFA)  # The shell of salloc.

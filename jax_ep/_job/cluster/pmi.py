@@ -7,7 +7,7 @@ import select
 import socket
 import sys
 
-from jax_ep._runtime.cluster.membership import JOIN_SECONDS
+from jax_ep._job.cluster.membership import JOIN_SECONDS
 
 
 def is_offered() -> bool:
