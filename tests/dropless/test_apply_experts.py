@@ -2,14 +2,11 @@
 
 import dataclasses
 import functools
-import re
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from commands import TESTS, run
 from harness import Ranks
 from jax import lax
 from jax.sharding import NamedSharding
@@ -245,11 +242,3 @@ def test_wrong_arguments_are_refused(fn, capacity, error, words):
     )
     with pytest.raises(error, match=words):
         layer(np.ones((8, 3), np.float32), np.zeros((8, 8), np.int32))
-
-
-def test_the_benchmark_runs():
-    options = ["--tokens", 8, "--hidden", 8, "--experts", 2, "--top-k", 1]
-    command = [sys.executable, TESTS / "gpu/time_rounds.py", *options]
-    output = run(command, JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_backend_optimization_level=0")
-    timed = re.findall(r"(\w+): \d+ us, [+-]\d", output)
-    assert timed == ["plain_calls", "with_agreement", "with_branch", "in_rounds"]

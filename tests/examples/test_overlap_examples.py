@@ -1,6 +1,5 @@
-"""The overlap examples on CPU devices, and their measurement."""
+"""The overlap examples on CPU devices."""
 
-import json
 import re
 import sys
 
@@ -69,35 +68,3 @@ def test_an_example_computes_what_plain_code_does(module, plain):
 def test_an_example_runs_as_a_script():
     output = run([sys.executable, FOLDER / "overlap_decode.py"], **QUICKLY)
     assert float(re.search(r"the norm (\S+)", output)[1]) > 0
-
-
-def test_the_measurement_runs_and_its_trace_is_drawn(tmp_path):
-    run(
-        [sys.executable, FOLDER / "overlap_measure.py", "--mode", "throughput", "--out", tmp_path],
-        JAX_NUM_CPU_DEVICES="2",
-        # On CPU devices, the programs that it compares are the same.
-        JAX_COMPILATION_CACHE_DIR=str(tmp_path / "cache"),
-        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
-        **QUICKLY,
-    )
-    results = json.loads((tmp_path / "results.json").read_text())
-    for case in ("shared expert", "micro-batches"):
-        each = results[f"throughput, {case}"]
-        saved = each["serial_us"] - each["overlapped_us"]
-        assert each["hidden"] == pytest.approx(saved / each["hideable_us"], rel=1e-2, abs=1e-3)
-        assert each["same_bits"] is True
-
-    picture = tmp_path / "timeline.svg"
-    run([sys.executable, FOLDER / "overlap_draw.py", tmp_path / "throughput/kernels.json", picture])
-    assert re.search(r"serial: [\d.]+ ms.*overlapped: [\d.]+ ms", picture.read_text(), re.DOTALL)
-
-
-def test_the_layer_s_measurement_runs_and_parts_keep_a_token_s_bits(tmp_path):
-    options = ["--parts", "2", "--runs", "3", "--out", tmp_path]
-    run([sys.executable, FOLDER / "overlap_layer.py", *options], JAX_NUM_CPU_DEVICES="2", **QUICKLY)
-    results = json.loads((tmp_path / "results.json").read_text())
-    for name, before in {"hidden": "serial_us", "gained": "unsplit_us"}.items():
-        shares = sorted((r[before] - r["split_us"]) / r["transfers_us"] for r in results["runs"])
-        (least, most), median = results[name]["range"], results[name]["median"]
-        assert [least, median, most] == pytest.approx(shares, abs=1e-3)
-    assert results["same_bits_again"] is results["same_bits_as_unsplit"] is True

@@ -7,9 +7,9 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+import split_layer as example
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from overlap_examples import layer as example
 from overlap_examples import parts
 
 import jax_ep

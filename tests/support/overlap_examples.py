@@ -4,10 +4,10 @@ import importlib
 import sys
 from pathlib import Path
 
-FOLDER = Path(__file__).parents[1] / "examples"
+FOLDER = Path(__file__).parents[2] / "examples"
 sys.path.append(str(FOLDER))
 
-parts, shared_expert, micro_batches, decode, layer = (
+parts, shared_expert, micro_batches, decode = (
     importlib.import_module(f"overlap_{name}")
-    for name in ("parts", "shared_expert", "micro_batches", "decode", "layer")
+    for name in ("parts", "shared_expert", "micro_batches", "decode")
 )

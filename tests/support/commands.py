@@ -11,14 +11,16 @@ from pathlib import Path
 
 import jax_ep
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 JAX_EP = [sys.executable, "-m", "jax_ep"]
 
 
 def environment(**changes):
-    """Children import the same jax_ep as the tests, and choose their own platform."""
+    """Children import the same jax_ep and helpers as the tests, and choose their own platform."""
     env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
-    return env | {"PYTHONPATH": str(Path(jax_ep.__file__).parents[1]), "COLUMNS": "200"} | changes
+    path = f"{Path(jax_ep.__file__).parents[1]}:{SUPPORT}"
+    return env | {"PYTHONPATH": path, "COLUMNS": "200"} | changes
 
 
 def script(tmp_path, text, name="script.py"):

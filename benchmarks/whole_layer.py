@@ -1,0 +1,127 @@
+"""The manual's tables of `moe.Layer`, as one rank with a whole GPU. run.sh starts it."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tables import Tables
+
+import jax_ep
+from jax_ep import moe
+
+MESH = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("ep",))
+ON_CPU = jax.default_backend() == "cpu"  # There this only checks the script.
+TRIAL_SECONDS = 0.0 if ON_CPU else 0.25
+CHAIN = 2 if ON_CPU else 8  # Differently routed calls, so that L2 does not keep the weights.
+DECODED_TOKENS = (1, 128)
+
+
+class Model(NamedTuple):
+    name: str
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+    quantized: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.experts} experts of {self.hidden} by {self.width}"
+
+    def as_timed(self) -> "Model":
+        return self._replace(experts=2, top_k=2, hidden=16, width=8) if ON_CPU else self
+
+
+TRAINING = {
+    Model("DeepSeek-V3", 32, 8, 7168, 2048): 4096,
+    Model("Qwen3-30B", 16, 8, 2048, 768): 8192,
+}
+DECODING = [
+    Model("DeepSeek-V3 in FP8", 32, 8, 7168, 2048, quantized=True),
+    Model("Qwen3-30B", 128, 8, 2048, 768),
+]
+
+
+@contextlib.contextmanager
+def layer_of(model: Model, tokens: int) -> Iterator[tuple[moe.Layer, Any, Any]]:
+    sizes: dict[str, Any] = {"top_k": model.top_k, "hidden": model.hidden, "max_tokens": tokens}
+    with jax_ep.Group(MESH, "ep", num_experts=model.experts, **sizes) as group:
+        layer = moe.Layer(group, model.width, param_dtype=jnp.bfloat16, quantized=model.quantized)
+        yield layer, *layer.init(jax.random.key(0))
+
+
+def batches(model: Model, count: int, tokens: int) -> list[jax.Array]:
+    shape = count, tokens, model.hidden
+    drawn = np.random.default_rng(0).standard_normal(shape, np.float32).astype(jnp.bfloat16)
+    return jax.device_put(list(drawn), jax.NamedSharding(MESH, jax.P()))
+
+
+def microseconds(function: Callable[..., Any], *arguments: Any) -> float:
+    """The median of three trials. The host runs ahead, so its waits do not count."""
+
+    def trial(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = function(*arguments)
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls
+
+    trial(2)
+    calls = max(4, math.ceil(TRIAL_SECONDS / trial(4)))
+    return 1e6 * statistics.median(trial(calls) for _ in range(3))
+
+
+def train(model: Model, tokens: int) -> float:
+    with layer_of(model, tokens) as (layer, params, state):
+
+        @jax.jit
+        def step(params: Any, state: Any, x: jax.Array, cotangent: jax.Array) -> Any:
+            def forward(params: Any, x: jax.Array) -> Any:
+                y, stats = layer(params, state, x)
+                return y, stats.balance_loss
+
+            results, backward = jax.vjp(forward, params, x)
+            return results, backward((cotangent, jnp.float32(0.01)))
+
+        return microseconds(step, params, state, *batches(model, 2, tokens))
+
+
+def decode(model: Model) -> list[float]:
+    with layer_of(model, max(DECODED_TOKENS)) as (layer, params, state):
+
+        @jax.jit
+        def chain(params: Any, state: Any, batches: list[jax.Array]) -> jax.Array:
+            y = jnp.zeros_like(batches[0])
+            for x in batches:
+                y = layer(params, state, x + y / 1024)[0]
+            return y
+
+        return [
+            microseconds(chain, params, state, batches(model, CHAIN, tokens)) / CHAIN
+            for tokens in DECODED_TOKENS
+        ]
+
+
+def main() -> None:
+    tables = Tables()
+    tables.begin("Training step", "Tokens", "Time in µs", "TFLOP/s")
+    for model, tokens in TRAINING.items():
+        with tables.case(f"Training {model.name}"):
+            took = train(model.as_timed(), 8 if ON_CPU else tokens)
+            operations = 18 * tokens * model.top_k * model.hidden * model.width
+            tables.row(model, tokens, round(took), round(operations / took / 1e6))
+
+    tables.begin("Decoding step", *(f"Batch of {tokens}, in µs" for tokens in DECODED_TOKENS))
+    for model in DECODING:
+        with tables.case(f"Decoding {model.name}"):
+            tables.row(model, *map(round, decode(model.as_timed())))
+    tables.finish()
+
+
+if __name__ == "__main__":
+    main()
