@@ -4,7 +4,7 @@
 // So a flag never has two signals in flight, and the network may reorder all that it likes. The
 // release also tells the sender that the network has read its source. A `Transport` provides:
 //
-//   uint64_t wait(Flag&, uint64_t stamp, int peer, Phase)   until `seen` has reached the stamp
+//   uint64_t wait(Flag&, uint64_t stamp, int peer, WaitKind)   until `seen` has reached the stamp
 //   uint64_t look(Flag&)   what `seen` holds now; only for the questions that do not wait
 //   void put(int peer, Put, Flag& theirs, Flag& ours, uint64_t stamp)   the signal after the data
 //   bool expect(Signature theirs, int peer)   false after a mismatch, or any other fault
@@ -40,7 +40,7 @@ struct Mailbox {
   }
 
   JAX_EP_DEVICE bool await_room() const {
-    transport.wait(ours.freed, stamp(use, 0), peer, Phase::kCredit);
+    transport.wait(ours.freed, stamp(use, 0), peer, WaitKind::kCredit);
     return transport.ok();
   }
 
@@ -50,7 +50,7 @@ struct Mailbox {
   }
 
   JAX_EP_DEVICE bool await_message() const {
-    const uint64_t seen = transport.wait(ours.ready, stamp(use + 1, 0), peer, Phase::kMessage);
+    const uint64_t seen = transport.wait(ours.ready, stamp(use + 1, 0), peer, WaitKind::kMessage);
     return transport.expect(Signature{count_of(seen)}, peer);
   }
 

@@ -44,13 +44,13 @@ struct Quantized {
 
 // The columns that travel together in one slot. With `quantized`, they are its values and scales.
 struct PackedRow {
-  Columns parts[kMaxParts];
-  int num_parts;
+  Columns fields[kMaxFields];
+  int num_fields;
   int bytes;
   Quantized quantized;
 
-  constexpr const Columns* begin() const { return parts; }
-  constexpr const Columns* end() const { return parts + num_parts; }
+  constexpr const Columns* begin() const { return fields; }
+  constexpr const Columns* end() const { return fields + num_fields; }
 
   constexpr bool fits(int64_t slot_bytes) const {
     return bytes <= slot_bytes && stage_bytes() <= kMaxSlotBytes;
@@ -64,13 +64,13 @@ struct PackedRow {
   // All that decides how ranks read each other's slots.
   constexpr Signature signature(Operation operation, int tokens, int rows, int kind) const {
     return sign(operation, tokens,
-                {rows, kind, num_parts, bytes, parts[0].stride, quantized.count,
+                {rows, kind, num_fields, bytes, fields[0].stride, quantized.count,
                  int(quantized.element), quantized.power_of_two});
   }
 
   constexpr void add(Columns columns) {
     columns.offset = bytes;
-    parts[num_parts++] = columns;
+    fields[num_fields++] = columns;
     bytes += round_up<int>(columns.bytes, kVectorBytes);
   }
 };
@@ -95,7 +95,7 @@ inline std::vector<PackedRow> pack(const Payload& payload, std::span<const Piece
     if (number == std::ssize(rows)) rows.emplace_back();
     PackedRow& row = rows.at(number);
     const Columns& whole = payload.arrays.at(array);
-    if (begin + bytes > whole.bytes || row.num_parts == kMaxParts)
+    if (begin + bytes > whole.bytes || row.num_fields == kMaxFields)
       throw std::invalid_argument("a piece lies outside its array or its packed row");
     row.add({.from = whole.from ? whole.from + begin : nullptr,
              .to = whole.to ? whole.to + begin : nullptr,

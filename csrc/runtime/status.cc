@@ -68,19 +68,19 @@ const char* name(Operation operation) {
   return "an unknown call";
 }
 
-const char* name(Phase phase) {
-  switch (phase) {
-    case Phase::kHandshake:
+const char* name(WaitKind kind) {
+  switch (kind) {
+    case WaitKind::kHandshake:
       return "to begin the call";
-    case Phase::kQuotas:
+    case WaitKind::kQuotas:
       return "to place its rows";
-    case Phase::kRow:
+    case WaitKind::kRow:
       return "to send a row";
-    case Phase::kFreeSlot:
+    case WaitKind::kFreeSlot:
       return "to take a row";
-    case Phase::kMessage:
+    case WaitKind::kMessage:
       return "to send a message";
-    case Phase::kCredit:
+    case WaitKind::kCredit:
       return "to take a message";
   }
   return "";
@@ -129,7 +129,8 @@ std::string describe(Fault& fault) {
   if (number > first) text << " (call " << number << ")";
   if (cause == Cause::kDeadline) {
     text << ", waited " << fault.timeout_ns / 1e9 << " s for rank " << fault.peer << " "
-         << name(fault.phase) << ". See that rank's log, or raise `timeout` if it is only slow.";
+         << name(fault.wait_kind)
+         << ". See that rank's log, or raise `timeout` if it is only slow.";
   } else if (cause == Cause::kMismatch) {
     text << ", met rank " << fault.peer << " in " << name(fault.peer_operation)
          << (fault.peer_operation == fault.operation ? " with other shapes" : "")

@@ -29,7 +29,7 @@ __device__ inline unsigned long long* global_word(uint64_t& word) {
 }
 
 // The modes share no buffer, and count their calls apart.
-enum class Mode { kThroughput, kLatency };
+enum class Protocol { kThroughput, kLatency };
 
 // After a fault, waits return at once and signals are withheld. So a kernel runs on to its end
 // without early exits, and no peer takes its later data for good.
@@ -45,9 +45,9 @@ class Call {
   // One thread calls `begin` if the call may touch them, while its number is on its way, and then
   // `prepare` in any case.
   template <typename Begin, typename Prepare>
-  __device__ Call(const DeviceHandle& handle, Mode mode, Signature signature, State& state,
+  __device__ Call(const DeviceHandle& handle, Protocol protocol, Signature signature, State& state,
                   Begin begin, Prepare prepare)
-      : handle_(handle), mode_(mode), signature_(signature), state_(state) {
+      : handle_(handle), protocol_(protocol), signature_(signature), state_(state) {
     if (threadIdx.x == 0) enter(begin), prepare();
     __syncthreads();
   }
@@ -73,7 +73,7 @@ class Call {
   // Polls until `is_over()`, or until a fault. Every wait for a peer runs here. `all(flag)` makes
   // one answer from those of the threads that wait together.
   template <typename IsOver, typename All>
-  __device__ void wait_until(IsOver is_over, All all, int peer, Phase phase) const {
+  __device__ void wait_until(IsOver is_over, All all, int peer, WaitKind kind) const {
     constexpr int kPollsPerClockRead = 64;
     // Apart, so that a wait that is over at once takes one branch past all the rest.
     if (all(is_over())) return;
@@ -81,10 +81,10 @@ class Call {
     for (unsigned polls = 0;; polls = polls % kPollsPerClockRead + 1) {
       const bool ends = all(is_over()) || !all(ok());
       if (handle_.keeps_counters && ends == (polls > 0)) [[unlikely]]
-        count_waiter(ends ? -1 : 1, peer, phase);
+        count_waiter(ends ? -1 : 1, peer, kind);
       if (ends) return;
       if (polls == kPollsPerClockRead) [[unlikely]]
-        deadline = look_at_clock(deadline, peer, phase);
+        deadline = look_at_clock(deadline, peer, kind);
     }
   }
 
@@ -93,12 +93,13 @@ class Call {
       fail(Cause::kMismatch, peer, {}, theirs.operation());
   }
 
-  __device__ void fail(Cause cause, int peer = -1, Phase phase = {}, Operation theirs = {}) const {
+  __device__ void fail(Cause cause, int peer = -1, WaitKind kind = {},
+                       Operation theirs = {}) const {
     BlockAtomic<int>(state_.failed).store(1, kRelaxed);
     if (atomicOr(global_word(*handle_.status), DeviceHandle::kFailed) & DeviceHandle::kFailed)
       return;
     Fault& fault = *handle_.fault;
-    fault.operation = signature_.operation(), fault.peer_operation = theirs, fault.phase = phase;
+    fault.operation = signature_.operation(), fault.peer_operation = theirs, fault.wait_kind = kind;
     fault.rank = handle_.rank, fault.peer = peer;
     fault.group = handle_.group, fault.timeout_ns = handle_.timeout_ns;
     if (state_.entered) copy(fault.history, handle_.local_state().history);
@@ -114,7 +115,7 @@ class Call {
     return DeviceAtomic<uint64_t>(*handle_.status);
   }
   __device__ uint64_t& call_counter() const {
-    return handle_.layout.call_counters.in(handle_.window(), int(mode_))[blockIdx.x];
+    return handle_.layout.call_counters.in(handle_.window(), int(protocol_))[blockIdx.x];
   }
 
   template <typename Begin>
@@ -160,32 +161,32 @@ class Call {
   }
 
   // A call's first message is a sign of arrival, and a layer's first call is its plan.
-  __device__ WaitTimer& wait_timer(int peer, Phase phase) const {
+  __device__ WaitTimer& wait_timer(int peer, WaitKind kind) const {
     Awaited awaited = Awaited::kRows;
-    if (phase == Phase::kHandshake || signature_.operation() == Operation::kPlan)
+    if (kind == WaitKind::kHandshake || signature_.operation() == Operation::kPlan)
       awaited = Awaited::kArrival;
-    if (phase == Phase::kFreeSlot || phase == Phase::kCredit) awaited = Awaited::kRoom;
+    if (kind == WaitKind::kFreeSlot || kind == WaitKind::kCredit) awaited = Awaited::kRoom;
     return handle_.peer(peer).waited[int(awaited)];
   }
 
   // Returns the deadline, which is 0 at first.
-  __device__ uint64_t look_at_clock(uint64_t deadline, int peer, Phase phase) const {
+  __device__ uint64_t look_at_clock(uint64_t deadline, int peer, WaitKind kind) const {
     if (deadline == 0) return now_ns() + handle_.timeout_ns;
     // A changed status means that another block has given up, and has recorded why.
     if (now_ns() > deadline || status().load(kRelaxed) != handle_.group)
-      fail(Cause::kDeadline, peer, phase);
+      fail(Cause::kDeadline, peer, kind);
     return deadline;
   }
 
   // The first to wait starts the timer, and the last stops it.
-  __device__ void count_waiter(int change, int peer, Phase phase) const {
-    WaitTimer& watch = wait_timer(peer, phase);
+  __device__ void count_waiter(int change, int peer, WaitKind kind) const {
+    WaitTimer& watch = wait_timer(peer, kind);
     if (atomicAdd(global_word(watch.waiting), change) == (change < 0))
       atomicAdd(global_word(watch.ns), -change * now_ns());
   }
 
   const DeviceHandle& handle_;
-  const Mode mode_;
+  const Protocol protocol_;
   const Signature signature_;
   State& state_;
 };

@@ -19,7 +19,7 @@ class Channel : public Call {
 
   __device__ Channel(const DeviceHandle& handle, Signature signature, State& state)
       : Call(
-            handle, Mode::kThroughput, signature, state, [] {},
+            handle, Protocol::kThroughput, signature, state, [] {},
             [&] { find_offsets(handle, state); }),
         state_(state) {}
 
@@ -57,14 +57,14 @@ class Channel : public Call {
   }
 
   // Waits until `peer` has signalled `count` or more on `word`, or until a fault.
-  __device__ void wait(uint64_t& word, uint32_t count, int peer, Phase phase) const {
-    poll(word, count, peer, phase);
+  __device__ void wait(uint64_t& word, uint32_t count, int peer, WaitKind kind) const {
+    poll(word, count, peer, kind);
   }
 
   // The whole warp calls this, and some lanes `take_part`. It waits only for the first of those,
   // and tells each whether its own count has come.
   __device__ bool wait_for_first(bool takes_part, uint64_t& word, int count, int peer,
-                                 Phase phase) const {
+                                 WaitKind kind) const {
     const int first = __ffs(__ballot_sync(kAllLanes, takes_part)) - 1;
     bool has_come = takes_part && count <= 0;
     const auto is_over = [&] {
@@ -73,7 +73,7 @@ class Channel : public Call {
     };
     wait_until(
         is_over, [](bool flag) { return __all_sync(kAllLanes, flag); },
-        handle().first_of_node() + __shfl_sync(kAllLanes, peer, first), phase);
+        handle().first_of_node() + __shfl_sync(kAllLanes, peer, first), kind);
     return has_come;
   }
 
@@ -97,7 +97,8 @@ class Channel : public Call {
     }
 #pragma unroll 1
     for (int peer = this_lane(); peer < peers(); peer += kWarpSize) {
-      const uint64_t handshake = poll(from(peer).handshake[parity()], 0, peer, Phase::kHandshake);
+      const uint64_t handshake =
+          poll(from(peer).handshake[parity()], 0, peer, WaitKind::kHandshake);
       expect(Signature{count_of(handshake)}, handle().first_of_node() + peer);
     }
     __syncwarp();
@@ -142,11 +143,11 @@ class Channel : public Call {
     return SystemAtomic<uint64_t>(word).load(cuda::memory_order_acquire);
   }
 
-  __device__ uint64_t poll(uint64_t& word, uint32_t count, int peer, Phase phase) const {
+  __device__ uint64_t poll(uint64_t& word, uint32_t count, int peer, WaitKind kind) const {
     const uint64_t wanted = stamp(number(), count);
     uint64_t seen;
     const auto is_over = [&] { return reached(seen = acquire(word), wanted); };
-    wait_until(is_over, [](bool flag) { return flag; }, handle().first_of_node() + peer, phase);
+    wait_until(is_over, [](bool flag) { return flag; }, handle().first_of_node() + peer, kind);
     return seen;
   }
 

@@ -24,10 +24,10 @@ class PeerMemory {
     return SystemAtomic<uint64_t>(ours.seen).load(cuda::memory_order_acquire);
   }
 
-  __device__ uint64_t wait(Flag& ours, uint64_t wanted, int peer, Phase phase) const {
+  __device__ uint64_t wait(Flag& ours, uint64_t wanted, int peer, WaitKind kind) const {
     uint64_t seen;
     const auto is_over = [&] { return reached(seen = look(ours), wanted); };
-    call_.wait_until(is_over, [](bool flag) { return flag; }, peer, phase);
+    call_.wait_until(is_over, [](bool flag) { return flag; }, peer, kind);
     return seen;
   }
 

@@ -26,7 +26,7 @@ class Transport {
                : request.from;
   }
 
-  __device__ uint64_t wait(Flag& ours, uint64_t wanted, int peer, Phase phase) const {
+  __device__ uint64_t wait(Flag& ours, uint64_t wanted, int peer, WaitKind kind) const {
     const bool stands_in = handle().stand_in.state;
     uint64_t seen;
     const auto is_over = [&] {
@@ -37,8 +37,8 @@ class Transport {
       __nanosleep(200);  // Many warps may wait here, for much longer than this.
       return false;
     };
-    call_.wait_until(is_over, [](bool flag) { return all(flag); }, peer, phase);
-    if (!stands_in && phase == Phase::kMessage && ok()) flush(ours, seen);
+    call_.wait_until(is_over, [](bool flag) { return all(flag); }, peer, kind);
+    if (!stands_in && kind == WaitKind::kMessage && ok()) flush(ours, seen);
     return seen;
   }
 

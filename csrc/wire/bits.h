@@ -1,4 +1,4 @@
-// Masks, on the host and in kernels.
+// Bit masks, for both the host and the kernels.
 #pragma once
 
 #include <algorithm>
@@ -15,10 +15,10 @@ constexpr int count_bits(uint32_t bits) {
 #endif
 }
 
-// `bits` must have one.
+// `bits` must not be 0.
 constexpr int lowest_bit(uint32_t bits) { return count_bits(~bits & (bits - 1)); }
 
-// Any `count` will do.
+// A mask of the lowest `count` bits. `count` is clamped to 0..32.
 constexpr uint32_t low_bits(int count) { return (uint64_t{1} << std::clamp(count, 0, 32)) - 1; }
 
 }  // namespace jax_ep

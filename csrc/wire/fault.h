@@ -8,7 +8,7 @@ namespace jax_ep {
 enum class Operation : uint32_t { kPlan, kDispatch, kCombine, kDispatchWeights, kCollectWeights };
 
 // What a rank was waiting for.
-enum class Phase : uint32_t { kHandshake, kQuotas, kRow, kFreeSlot, kMessage, kCredit };
+enum class WaitKind : uint32_t { kHandshake, kQuotas, kRow, kFreeSlot, kMessage, kCredit };
 
 enum class Cause : uint32_t {
   kNone,
@@ -34,10 +34,10 @@ struct History {
 };
 
 struct Fault {
-  Cause cause;  // Written last.
+  Cause cause;  // This is written last, and publishes the other fields.
   Operation operation;
   Operation peer_operation;
-  Phase phase;
+  WaitKind wait_kind;
   int32_t rank;
   int32_t peer;
   uint64_t group;

@@ -29,14 +29,15 @@ constexpr Int round_up(Int value, Int multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
-// A positive number that a kernel divides by. A GPU's own division takes some 25 instructions.
+// A positive divisor with its reciprocal precomputed, since a GPU's own integer division takes some
+// 25 instructions.
 class Divider {
  public:
   constexpr Divider(int value) : value_(value), inverse_((uint64_t{1} << 63) / value + 1) {}
 
   constexpr operator int() const { return value_; }
 
-  // For any `x` that is not negative.
+  // `x` must not be negative.
   friend constexpr int operator/(int x, const Divider& by) {
     const uint64_t low = uint64_t(uint32_t(x)) * uint32_t(by.inverse_);
     return (uint64_t(uint32_t(x)) * uint32_t(by.inverse_ >> 32) + (low >> 32)) >> 31;
@@ -61,26 +62,27 @@ struct Team {
   int size = 1;
 };
 
-// Rank r is the (r % ranks_per_node)th of node r / ranks_per_node. A node's ranks map each other.
+// Rank r has local rank r % ranks_per_node in node r / ranks_per_node. The ranks of a node map each
+// other's memory.
 struct Shape {
   int num_ranks;
   int ranks_per_node;
   int num_experts;
   int top_k;
-  int num_channels;  // One block, and so one SM, for each.
+  int num_channels;  // A channel is one block, and so takes one SM.
   int shared_bytes;  // Shared memory that a block may use on every rank.
-  int row_bytes;     // What the network's buffers hold of a row. Wider rows travel in pieces.
+  int row_bytes;     // The widest row in the network's buffers. Wider ones travel in pieces.
 
-  int throughput_tokens;  // The most in one call. 0 if the group does not use the mode.
+  int throughput_tokens;  // The most tokens in a call, or 0 if the mode is not in use.
   int dispatch_ring_bytes;
   int combine_ring_bytes;
   int round_tokens;  // The tokens in a round, and the rows in a full message to another node.
   int pipe_slots;    // The messages that a channel may have under way to one node.
 
   int latency_tokens;
-  int latency_blocks;  // As num_channels, but they have no fixed partners.
-  bool has_halves;     // Whether its calls send and receive in separate launches. Always, with a
-                       // network.
+  int latency_blocks;  // The grid of a latency kernel.
+  // Whether a latency call sends and receives in separate launches, as it must across nodes.
+  bool has_halves;
 
   constexpr int num_nodes() const { return num_ranks / ranks_per_node; }
   constexpr int local_experts() const { return num_experts / num_ranks; }

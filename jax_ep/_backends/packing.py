@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from jax_ep._core import fp8
 from jax_ep._core.checks import round_up
-from jax_ep._core.constants import LINE_BYTES, MAX_PARTS, MAX_SLOT_BYTES, SCALE_BLOCK, VECTOR_BYTES
+from jax_ep._core.constants import LINE_BYTES, MAX_FIELDS, MAX_SLOT_BYTES, SCALE_BLOCK, VECTOR_BYTES
 from jax_ep._runtime.tuning import Buffers
 
 
@@ -50,7 +50,7 @@ class PackedRow(NamedTuple):
         rows: list[PackedRow] = []
         for whole in self.pieces:
             for piece in _cut(whole, slot_bytes):
-                joins = rows and piece.begin == whole.begin and len(rows[-1].pieces) < MAX_PARTS
+                joins = rows and piece.begin == whole.begin and len(rows[-1].pieces) < MAX_FIELDS
                 joins = joins and rows[-1].bytes + piece.bytes <= slot_bytes
                 rows.append(PackedRow((*(rows.pop().pieces if joins else ()), piece)))
         return rows

@@ -3,7 +3,7 @@
 import pytest
 
 from jax_ep._backends.packing import PackedRow, as_table, for_latency
-from jax_ep._core.constants import MAX_PARTS, MAX_SLOT_BYTES
+from jax_ep._core.constants import MAX_FIELDS, MAX_SLOT_BYTES
 from jax_ep._runtime.tuning import Buffers
 
 every_slot = pytest.mark.parametrize("slot_bytes", [256, 1024, 14336, MAX_SLOT_BYTES])
@@ -24,7 +24,7 @@ def test_packed_rows_carry_every_byte_once(slot_bytes):
     assert_covered_in_order(rows, widths)
     for row in rows:
         assert row.bytes <= slot_bytes
-        assert len({piece.array for piece in row.pieces}) == len(row.pieces) <= MAX_PARTS
+        assert len({piece.array for piece in row.pieces}) == len(row.pieces) <= MAX_FIELDS
         assert row.split(slot_bytes) == [row]
 
 

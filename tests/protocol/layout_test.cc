@@ -49,15 +49,15 @@ void channels_cover_every_token_once() {
   }
 }
 
-void pieces_become_parts_of_packed_rows() {
+void pieces_become_fields_of_packed_rows() {
   std::byte from[1000], to[1000];
   const Payload payload{{{from, to, 500, 500}, {from + 500, to + 500, 3, 3}}};
   const std::vector<PackedRow> rows =
       pack(payload, {{{0, 0, 0, 256}, {1, 0, 256, 244}, {1, 1, 0, 3}}});
   EXPECT(rows.size() == 2 && rows[0].bytes == 256 && rows[1].bytes == 272);
-  EXPECT(rows[1].parts[0].input(1) == from + 756 && rows[1].parts[0].output(0) == to + 256);
-  EXPECT(rows[1].parts[1].offset == 256 && rows[1].num_parts == 2);
-  EXPECT(rows[1].parts[0].bytes + rows[1].parts[1].bytes == 247);
+  EXPECT(rows[1].fields[0].input(1) == from + 756 && rows[1].fields[0].output(0) == to + 256);
+  EXPECT(rows[1].fields[1].offset == 256 && rows[1].num_fields == 2);
+  EXPECT(rows[1].fields[0].bytes + rows[1].fields[1].bytes == 247);
 }
 
 void a_quantized_piece_reads_its_own_values() {
@@ -146,7 +146,7 @@ int main() {
   RUN(stamps_rise_across_every_wrap());
   RUN(signatures_tell_calls_apart());
   RUN(channels_cover_every_token_once());
-  RUN(pieces_become_parts_of_packed_rows());
+  RUN(pieces_become_fields_of_packed_rows());
   RUN(a_quantized_piece_reads_its_own_values());
   for (const int shared : {kHopperShared, kAdaShared}) {
     for (const int top_k : {1, 8, 255}) {

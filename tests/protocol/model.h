@@ -153,8 +153,8 @@ struct Transport {
     return true;
   }
 
-  uint64_t wait(Flag& flag, uint64_t wanted, int, Phase phase) const {
-    if (phase != Phase::kCredit || machine.bug() != Bug::kSkipCredit) {
+  uint64_t wait(Flag& flag, uint64_t wanted, int, WaitKind kind) const {
+    if (kind != WaitKind::kCredit || machine.bug() != Bug::kSkipCredit) {
       machine.await([&flag, wanted] { return reached(flag.seen, wanted); });
     }
     return flag.seen;

@@ -63,7 +63,7 @@ __device__ void quantize_in_place(std::byte* buffer, int count, float* scales, b
 
 __device__ inline void quantize(std::byte* buffer, const PackedRow& packed) {
   const Quantized& source = packed.quantized;
-  float* scales = reinterpret_cast<float*>(buffer + packed.parts[1].offset);
+  float* scales = reinterpret_cast<float*>(buffer + packed.fields[1].offset);
   switch (source.element) {
     case Element::kFloat32:
       return quantize_in_place<float>(buffer, source.count, scales, source.power_of_two);

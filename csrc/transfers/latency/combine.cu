@@ -21,7 +21,7 @@ struct CombineArgs : Args {
   // With few tokens, several blocks sum the same ones, and take turns at their strips.
   Divider summers = std::max(blocks / ceil_div(num_tokens, crews.count), 1);
 
-  __device__ const Columns& columns() const { return packed.parts[0]; }
+  __device__ const Columns& columns() const { return packed.fields[0]; }
 
   // The calling crew's share of `entries`, in whole tokens.
   __device__ Range share_to_fold(Range entries, int writer) const {
@@ -131,7 +131,7 @@ cudaError_t enqueue(const LaunchContext& context, const CombineOp& op) {
                             2 * int(op.element) + op.weights_by_token);
       },
       [&](const Args& args, const PackedRow& packed) {
-        const Columns& columns = packed.parts[0];
+        const Columns& columns = packed.fields[0];
         const uintptr_t alignment =
             uintptr_t(columns.from) | uintptr_t(columns.to) | columns.stride | columns.bytes;
         const Crews crews{op.element, int(columns.bytes), alignment % kVectorBytes == 0};

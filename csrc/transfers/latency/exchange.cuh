@@ -22,7 +22,7 @@ class Exchange : public Call {
  public:
   __device__ Exchange(const Args& args, Contents contents, ExchangeState& state)
       : Call(
-            args.handle, Mode::kLatency, args.signature, state,
+            args.handle, Protocol::kLatency, args.signature, state,
             [&] { take_leases(args, contents, state); }, [] {}),
         args_(args),
         state_(state),

@@ -121,7 +121,7 @@ cudaError_t enqueue(const LaunchContext& context, const CombineOp& op) {
     const CombineTeams teams = combine_teams(shape, packed);
     const Signature signature = signature_of(Operation::kCombine, context, packed,
                                              2 * int(op.element) + op.weights_by_token);
-    const Columns& columns = packed.parts[0];
+    const Columns& columns = packed.fields[0];
     const bool bulk_copies = context.handle.bulk_copies && aligned(columns.from, columns.bytes) &&
                              aligned(columns.to, columns.stride);
     const CombineArgs args{Args::of(context, signature), packed, op.element, op.weights,

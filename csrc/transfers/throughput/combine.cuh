@@ -14,7 +14,7 @@ struct CombineArgs : Args {
   CombineTeams teams;
   bool bulk_copies;  // For every row.
 
-  __device__ const Columns& columns() const { return packed.parts[0]; }
+  __device__ const Columns& columns() const { return packed.fields[0]; }
 };
 
 // Folds the rows that another rank's item has here, and writes the partial sum to that rank's ring.
@@ -66,7 +66,7 @@ class FoldStage {
   __device__ bool store_some(const Incoming& entry, BatchLane lane, bool& waits) {
     const bool has_room = channel_.wait_for_first(waits, channel_.from(entry.sender).consumed,
                                                   Ring::done(ring().predecessor(entry.ticket)),
-                                                  entry.sender, Phase::kFreeSlot);
+                                                  entry.sender, WaitKind::kFreeSlot);
     // After a fault the slot is left alone, since a late peer may yet read it.
     if (!__all_sync(kAllLanes, channel_.ok())) return false;
     std::byte* slot = channel_.ring(entry.sender) + ring().offset(entry.ticket);
@@ -197,7 +197,7 @@ class SumStage {
     const std::byte* slot = channel_.ring(channel_.local_rank()) + ring.offset(max(each.ticket, 0));
     if (lane.is_taken() && is_partial) {
       channel_.wait(channel_.from(each.source).ready[ring.slot(each.ticket)],
-                    Ring::done(each.ticket), each.source, Phase::kRow);
+                    Ring::done(each.ticket), each.source, WaitKind::kRow);
     }
     if (kNetwork && any(lane, is_remote)) {
       const std::byte* arrived = staging_.arrived(step_, each.source, each.row);

@@ -110,7 +110,7 @@ class Assignments {
 };
 
 __device__ void scale_into(const DispatchArgs& args, const Stage& stage, int row) {
-  store_scaled(stage, args.packed.parts[0], args.scaling, row);
+  store_scaled(stage, args.packed.fields[0], args.scaling, row);
 }
 
 template <bool kNetwork>
@@ -162,7 +162,7 @@ __device__ void send(const DispatchArgs& args, const Channel& channel,
 
     // Also when this item stays at home: the slot's next user looks back only one turn.
     last.for_each_peer(own, [&](int peer) {
-      channel.wait(channel.from(peer).freed[slot], Ring::done(previous), peer, Phase::kFreeSlot);
+      channel.wait(channel.from(peer).freed[slot], Ring::done(previous), peer, WaitKind::kFreeSlot);
     });
     // After a fault the slot is left alone, since a late peer may yet read it.
     const bool is_shared =
@@ -187,7 +187,7 @@ __device__ void receive(const DispatchArgs& args, const Channel& channel, Stage&
     const int peer = last.sender, turn = args.turn_of(last.item), slot = ring.slot(turn);
     channel.await_handshake();
     if (this_lane() == 0)
-      channel.wait(channel.from(peer).ready[slot], Ring::done(turn), peer, Phase::kRow);
+      channel.wait(channel.from(peer).ready[slot], Ring::done(turn), peer, WaitKind::kRow);
     // After a fault the peer may be gone, and its window with it.
     if (!__all_sync(kAllLanes, channel.ok())) return;
     stage.load_slot(channel.ring(peer) + ring.offset(turn), args.packed.bytes);
@@ -260,7 +260,7 @@ cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op) {
     if (!packed.fits(slot_limit(shape))) return cudaErrorInvalidValue;
     const DispatchTeams teams = dispatch_teams(shape, packed);
     const ptrdiff_t column =
-        op.scaling.weights ? packed.parts[0].to - op.packed_rows[0].parts[0].to : 0;
+        op.scaling.weights ? packed.fields[0].to - op.packed_rows[0].fields[0].to : 0;
     const DispatchArgs args{Args::of(context, signature_of(Operation::kDispatch, context, packed)),
                             packed, teams, op.zero_tail, op.scaling.from_byte(column)};
     const auto kernel = kKernels[shape.has_network()][op.scaling.weights != nullptr];

@@ -233,7 +233,7 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
     if (threadIdx.x == 0) args.spans() = {items, incoming};
     clear_unused(args, items, incoming_rows.all);
     if (const int peer = peer_of_thread(); peer < channel.peers())
-      channel.wait(channel.from(peer).answer, 0, peer, Phase::kQuotas);
+      channel.wait(channel.from(peer).answer, 0, peer, WaitKind::kQuotas);
     if (channel.all_ok()) list_outgoing<kNetwork>(args, channel, thread, items);
   }
   if (!channel.finish()) poison(args.op, args.local_experts);
