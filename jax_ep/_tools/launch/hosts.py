@@ -7,9 +7,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jax_ep._job import hostlist
+from jax_ep._job import addresses, hostlist
 
 _NAME = re.compile(r"(\w[\w.-]*@)?(\w[\w.-]*|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*)", re.ASCII)
+# Other launchers take "a:0,1,4-7@b:2" as GPUs. ssh would take "1" as the address 0.0.0.1.
+_NUMBER = re.compile(r"\d\d?@.*|(.*@)?\d{1,9}(-\d+|(\.\d*)*)")
+_ABOUT_GPUS = "A colon gives the number of ranks; choose GPUs with CUDA_VISIBLE_DEVICES"
 _SLOTS, _MAX_SLOTS = ("slots", "cpu", "count"), ("max_slots", "max-slots")
 _MOST_HOSTS = 10_000
 _MOST_SLOTS_AFTER_COLON, _SSH_PORT = 256, 22  # Anything else there is meant as a port.
@@ -66,16 +69,20 @@ def _hosts(entry: str, *options: str) -> Iterator[Host]:
     else:
         pattern, count = entry, None
     if count:
-        _refuse_port(entry, count[1:])
+        _check_count(entry, count[1:])
         options = (f"slots={count[1:]}", *options)
     slots = _slots(options)
     for name in hostlist.expand(pattern):
         if not _NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not a host's name")
+        if _NUMBER.fullmatch(name) and not addresses.is_numeric(name.rpartition("@")[2]):
+            raise ValueError(f"{name!r} is a number, not a host. {_ABOUT_GPUS}")
         yield Host(name, slots)
 
 
-def _refuse_port(entry: str, number: str) -> None:
+def _check_count(entry: str, number: str) -> None:
+    if number.isdecimal() and int(number) == 0:
+        raise ValueError(f"{entry!r} has no slots. {_ABOUT_GPUS}")
     if number.isdecimal() and (int(number) == _SSH_PORT or int(number) > _MOST_SLOTS_AFTER_COLON):
         raise ValueError(
             f"{number} in {entry!r} looks like a port, but a colon gives the host's slots, up to "
