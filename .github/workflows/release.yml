@@ -11,10 +11,11 @@ permissions:
 
 jobs:
   wheels:
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.runner }}
     strategy:
       matrix:
         cuda: [12, 13]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]  # GH200 and GB200 have Arm hosts.
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
@@ -22,7 +23,7 @@ jobs:
       - run: .ci/installs dist/*-abi3-*.whl
       - uses: actions/upload-artifact@v4
         with:
-          name: cuda${{ matrix.cuda }}
+          name: cuda${{ matrix.cuda }}-${{ runner.arch }}
           path: dist/*.whl
 
   release:

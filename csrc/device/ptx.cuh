@@ -74,12 +74,13 @@ __device__ inline uint64_t cache_policy(Reuse reuse) {
   return policy;
 }
 
-// The barrier's current phase also waits for these bytes.
+// The barrier's current phase also waits for these bytes. The destination must be `shared::cta`:
+// on sm_120, `shared::cluster` compiles to a call into the driver.
 __device__ inline void bulk_load(void* shared, const void* global, int bytes, Barrier& barrier,
                                  Reuse reuse) {
   asm volatile(
       "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
       "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(cache_policy(reuse))
       : "memory");
