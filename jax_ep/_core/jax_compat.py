@@ -1,7 +1,7 @@
 """Everything that leans on JAX's private or changing parts."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,12 @@ TAKES_CERTIFICATES = min(jax.__version_info__, jaxlib.version.__version_info__) 
 
 def coordination_client() -> Any:
     return distributed.global_state.client
+
+
+def wrap_coordination_service(wrap: Callable[[Any], Any]) -> None:
+    """Replaces the service that JAX will shut down, if this process runs one."""
+    if service := distributed.global_state.service:
+        distributed.global_state.service = wrap(service)
 
 
 def cluster_detector(name: str) -> Any:

@@ -9,7 +9,7 @@ import sys
 
 import jax
 
-from jax_ep._job import addresses, cluster
+from jax_ep._job import addresses, cluster, coordinator_exit
 from jax_ep._job.launcher_notes import tell_launcher
 
 # Set by `jax-ep launch`, beside JAX's own JAX_COORDINATOR_ADDRESS and JAX_LOCAL_DEVICE_IDS.
@@ -70,6 +70,8 @@ def _join(
         cluster_detection_method="deactivate",
         coordinator_bind_address=bind_address,
     )
+    listens_on = bind_address or os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or address
+    atexit.register(coordinator_exit.outlast_peers, int(listens_on.rpartition(":")[2]))
 
 
 def _leave_if_failed() -> None:

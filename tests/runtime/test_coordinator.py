@@ -1,4 +1,4 @@
-"""Who can reach the coordinator of a job on one host."""
+"""Who can reach the coordinator of a job on one host, and for how long."""
 
 import socket
 import stat
@@ -47,3 +47,40 @@ def test_only_the_job_can_read_its_key_and_reach_its_coordinator(tmp_path):
             assert peer.recv(9)[3:4] != b"\4"
     job.assert_nothing_is_left(10)
     assert not key.parent.exists()
+
+
+def test_the_coordinator_outlasts_every_client_of_the_job(tmp_path):
+    # As XLA's GPU client does, each rank keeps its connection after JAX has shut down.
+    text = """
+import atexit, socket, os, time
+
+@atexit.register  # It runs after JAX's handler, which is registered later.
+def poll():
+    time.sleep(rank)
+    host, _, port = os.environ["JAX_COORDINATOR_ADDRESS"].rpartition(":")
+    socket.create_connection((host, int(port))).close()
+    print("reached")
+
+import jax, jax_ep
+from jax_ep._core.jax_compat import coordination_client
+jax_ep.initialize()
+rank, client = jax.process_index(), coordination_client()
+"""
+    output = launch("cpu", 2, script(tmp_path, text), TF_CPP_MIN_LOG_LEVEL="1")
+    assert sorted(output.splitlines()) == ["[0] reached", "[1] reached"]
+
+
+@pytest.mark.gpu
+@pytest.mark.quick
+def test_a_job_that_leaves_its_group_open_exits_in_silence(tmp_path):
+    text = """
+import jax, sys
+mesh = jax.sharding.Mesh(jax.devices(), ("ep",))
+group = jax_ep.Group(mesh, "ep", num_experts=8, top_k=2, hidden=64, max_tokens=8, backend="cuda")
+array = jax.numpy.ones(8).block_until_ready()
+print("last line", file=sys.stderr)
+"""
+    output = launch("gpu", 4, script(tmp_path, JOIN + text), TF_CPP_MIN_LOG_LEVEL="1")
+    for rank in range(4):
+        own = [line for line in output.splitlines() if line.startswith(f"[{rank}] ")]
+        assert own[-1] == f"[{rank}] last line"

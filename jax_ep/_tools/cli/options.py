@@ -72,8 +72,6 @@ def rerun_as_job(num_processes: int | None, platform: Platform | None, share_gpu
     if share_gpu and not num_processes:
         raise ValueError("--share-gpu needs the number of processes. Add -n 8, say.")
     if num_processes:
-        if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # JAX's own default.
-            os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"  # It warns at length on a clean exit.
         arguments = ["-m", "jax_ep", *sys.argv[1:]]
         options: dict[str, Any] = {"platform": platform, "share_gpu": share_gpu}
         sys.exit(launch.launch(arguments, num_processes, tag_first=False, **options))
