@@ -1,5 +1,5 @@
-// Each operation has a target for each `Half`. This file binds what they
-// all share, and operations.h the rest.
+// Each operation has a target for the throughput protocol, and one for each phase of the latency
+// protocol. This file binds the arguments that they all share, and operations.h the rest.
 #include "csrc/ffi/handlers.h"
 
 #include "csrc/ffi/operations.h"
@@ -8,7 +8,7 @@
 #include "csrc/runtime/status.h"
 
 namespace jax_ep {
-// Stands for a buffer that a half does not have, so that all halves share one signature.
+// Stands for a buffer that a target does not have, so that all targets share one signature.
 struct Absent {};
 }  // namespace jax_ep
 
@@ -25,23 +25,45 @@ using namespace operations;
 
 enum class Use { kAbsent, kOperand, kResult };
 
-// How a half uses each buffer of `LaunchContext`.
+// How a target uses each buffer that a context may have.
 struct RouteUses {
   Use routes;
   Use received;
   Use receipt;
 };
 
-constexpr RouteUses route_uses(Half half, Direction direction) {
-  using enum Use;
-  const bool plans = direction == Direction::kPlans;
-  const Use routes = plans ? kResult : kOperand;
-  if (half == Half::kWhole) return {routes, kAbsent, kAbsent};
-  if (half == Half::kBoth) return {routes, routes, kAbsent};
-  if (half == Half::kReceive) return {kOperand, routes, kOperand};
-  // What goes to the experts can leave before the plan is answered.
-  return {routes, direction == Direction::kToSources ? kOperand : kAbsent, kResult};
+constexpr Use use_of_routes(Direction direction) {
+  return direction == Direction::kPlans ? Use::kResult : Use::kOperand;
 }
+
+// These two say which buffers a protocol's targets take, and make its context from them.
+struct Throughput {
+  static constexpr RouteUses route_uses(Direction direction) {
+    return {use_of_routes(direction), Use::kAbsent, Use::kAbsent};
+  }
+
+  static throughput::Context context(const LaunchContext& common, std::byte* routes, std::byte*,
+                                     std::byte*) {
+    return {common, routes};
+  }
+};
+
+template <Phase kPhase>
+struct Latency {
+  static constexpr RouteUses route_uses(Direction direction) {
+    using enum Use;
+    const Use routes = use_of_routes(direction);
+    if (kPhase == Phase::kBoth) return {routes, routes, kAbsent};
+    if (kPhase == Phase::kReceive) return {kOperand, routes, kOperand};
+    // Data for the experts can leave before the plan has been received.
+    return {routes, direction == Direction::kToSources ? kOperand : kAbsent, kResult};
+  }
+
+  static latency::Context context(const LaunchContext& common, std::byte* sent, std::byte* received,
+                                  std::byte* receipt) {
+    return {common, kPhase, sent, received, reinterpret_cast<Receipt*>(receipt)};
+  }
+};
 
 template <Use kUse>
 auto bind_buffer(auto&& binding) {
@@ -50,9 +72,9 @@ auto bind_buffer(auto&& binding) {
   if constexpr (kUse == Use::kAbsent) return std::move(binding).template Ctx<Absent>();
 }
 
-template <typename Operation, Half kHalf>
+template <typename Operation, typename Target>
 auto binding() {
-  constexpr RouteUses kUses = route_uses(kHalf, Operation::kDirection);
+  constexpr RouteUses kUses = Target::route_uses(Operation::kDirection);
   auto common = ffi::Ffi::Bind()
                     .Ctx<ffi::PlatformStream<cudaStream_t>>()
                     .Attr<int64_t>("group")
@@ -82,14 +104,14 @@ Endpoint current_endpoint(int64_t group) {
   return *endpoint;
 }
 
-template <typename Operation, Half kHalf>
+template <typename Operation, typename Target>
 struct Handler {
   ffi::Error operator()(cudaStream_t stream, int64_t group, int32_t num_tokens, int32_t num_rows,
                         auto routes, auto received, auto receipt, auto... own) const try {
     const auto op = Operation::op(own...);
     const auto enqueue_op = [&](cudaStream_t on, const DeviceHandle& handle) {
-      return enqueue({on, handle, kHalf, num_tokens, num_rows, address(routes), address(received),
-                      reinterpret_cast<Receipt*>(address(receipt))},
+      const LaunchContext common{on, handle, num_tokens, num_rows};
+      return enqueue(Target::context(common, address(routes), address(received), address(receipt)),
                      op);
     };
     check(current_endpoint(group).launch(stream, enqueue_op), "launch a kernel");
@@ -99,23 +121,23 @@ struct Handler {
   }
 };
 
-template <typename Operation, Half kHalf>
+template <typename Operation, typename Target>
 void add(std::map<std::string, void*>& handlers, const std::string& name) {
   // All state of a call lives on the device, so XLA may record it in a CUDA graph.
-  XLA_FFI_DEFINE_HANDLER(kRecordable, (Handler<Operation, kHalf>{}), (binding<Operation, kHalf>()),
-                         {ffi::Traits::kCmdBufferCompatible});
+  XLA_FFI_DEFINE_HANDLER(kRecordable, (Handler<Operation, Target>{}),
+                         (binding<Operation, Target>()), {ffi::Traits::kCmdBufferCompatible});
   // A replay would run no host code, and so would pass no launch gate.
-  XLA_FFI_DEFINE_HANDLER(kGated, (Handler<Operation, kHalf>{}), (binding<Operation, kHalf>()));
+  XLA_FFI_DEFINE_HANDLER(kGated, (Handler<Operation, Target>{}), (binding<Operation, Target>()));
   handlers["jax_ep_" + name] = reinterpret_cast<void*>(kRecordable);
   handlers["jax_ep_" + name + "_gated"] = reinterpret_cast<void*>(kGated);
 }
 
 template <typename Operation>
 void add(std::map<std::string, void*>& handlers, const std::string& name) {
-  add<Operation, Half::kWhole>(handlers, name);
-  add<Operation, Half::kSend>(handlers, name + "_send");
-  add<Operation, Half::kReceive>(handlers, name + "_receive");
-  add<Operation, Half::kBoth>(handlers, name + "_both");
+  add<Operation, Throughput>(handlers, name);
+  add<Operation, Latency<Phase::kSend>>(handlers, name + "_send");
+  add<Operation, Latency<Phase::kReceive>>(handlers, name + "_receive");
+  add<Operation, Latency<Phase::kBoth>>(handlers, name + "_both");
 }
 
 }  // namespace

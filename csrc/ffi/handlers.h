@@ -1,4 +1,4 @@
-// The XLA custom calls. jax_ep/_backends/cuda.py is their only caller.
+// The XLA custom calls. jax_ep/_backends is their only caller.
 #pragma once
 
 #include <map>

@@ -12,6 +12,10 @@
 
 namespace jax_ep {
 
+// What one launch does of a call. Under `Shape::has_halves` a call is a send half and a receive
+// half. Otherwise one launch does both.
+enum class Phase { kBoth, kSend, kReceive };
+
 inline constexpr int kNoSet = -1;
 
 // From a send half to its receive half, through one of XLA's buffers.

@@ -29,7 +29,7 @@ struct Peer {
 struct LocalState {
   History history;
   // Of the running latency kernel. Each returns to 0 as that ends.
-  uint32_t parts_drawn;
+  uint32_t work_items_drawn;
   uint32_t blocks_done;
 };
 
@@ -87,8 +87,9 @@ struct WindowLayout {
   NodeLayout node;
   PipeLayout row_pipes;
   PipeLayout control_pipes;
-  Region<BufferSetPools> pools;   // [block][1]
-  Region<uint32_t> writers_done;  // [1][rank]: blocks that have written their part of its message.
+  Region<BufferSetPools> pools;  // [block][1]
+  Region<uint32_t>
+      writers_done;  // [1][rank]: blocks that have written their work_item of its message.
   BufferSetLayout row_sets;
   BufferSetLayout control_sets;
   size_t bytes;

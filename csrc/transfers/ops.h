@@ -13,21 +13,12 @@
 
 namespace jax_ep {
 
-// A throughput call is whole. Under `Shape::has_halves` a latency call has two halves, with the
-// same arguments, except that the send half gets no results and may get no `received` routes unless
-// it sends rows back. Otherwise it does both in one launch, with no receipt.
-enum class Half { kWhole, kSend, kReceive, kBoth };
-
-// What every call has.
+// What a launch is given under either protocol.
 struct LaunchContext {
   cudaStream_t stream;
   const DeviceHandle& handle;
-  Half half;
   int num_tokens;
   int num_rows;
-  std::byte* routes;    // throughput::Routes, or SentRoutes.
-  std::byte* received;  // ReceivedRoutes.
-  Receipt* receipt;
 };
 
 struct PlanOp {
@@ -76,25 +67,36 @@ struct WeightsOp {
   bool collects;  // From [num_rows] to [num_tokens][top_k], and not the other way.
 };
 
+// Each protocol has a namespace, and the type of a context picks among the `enqueue` functions.
 namespace throughput {
-cudaError_t enqueue(const LaunchContext& context, const PlanOp& op);
-cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op);
-cudaError_t enqueue(const LaunchContext& context, const CombineOp& op);
-cudaError_t enqueue(const LaunchContext& context, const WeightsOp& op);
+
+struct Context : LaunchContext {
+  std::byte* routes;  // Laid out as `Routes`.
+};
+
+cudaError_t enqueue(const Context& context, const PlanOp& op);
+cudaError_t enqueue(const Context& context, const DispatchOp& op);
+cudaError_t enqueue(const Context& context, const CombineOp& op);
+cudaError_t enqueue(const Context& context, const WeightsOp& op);
+
 }  // namespace throughput
 
 namespace latency {
-cudaError_t enqueue(const LaunchContext& context, const PlanOp& op);
-cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op);
-cudaError_t enqueue(const LaunchContext& context, const CombineOp& op);
-cudaError_t enqueue(const LaunchContext& context, const WeightsOp& op);
-}  // namespace latency
 
-template <typename Op>
-cudaError_t enqueue(const LaunchContext& context, const Op& op) {
-  return context.half == Half::kWhole ? throughput::enqueue(context, op)
-                                      : latency::enqueue(context, op);
-}
+// Both halves of a call get the same `Op`, except that the send half has no results.
+struct Context : LaunchContext {
+  Phase phase;
+  std::byte* sent;      // Laid out as `SentRoutes`.
+  std::byte* received;  // Laid out as `ReceivedRoutes`. A send half needs them only to send back.
+  Receipt* receipt;     // The send half writes it for the receive half. `kBoth` has none.
+};
+
+cudaError_t enqueue(const Context& context, const PlanOp& op);
+cudaError_t enqueue(const Context& context, const DispatchOp& op);
+cudaError_t enqueue(const Context& context, const CombineOp& op);
+cudaError_t enqueue(const Context& context, const WeightsOp& op);
+
+}  // namespace latency
 
 // For loading them ahead of use. Each file of kernels lists its own.
 inline std::vector<const void*>& all_kernels() {

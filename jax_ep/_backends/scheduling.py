@@ -7,9 +7,8 @@ import re
 import warnings
 from collections.abc import Iterator
 
+from jax_ep._backends.targets import Phase, Target
 from jax_ep._core.jax_compat import OVERLAPS_CUSTOM_CALLS
-
-CONTROL_CALLS = ("plan", "dispatch_weights", "collect_weights")  # Every other operation moves rows.
 
 # XLA schedules from the end, so its hints read backwards.
 _EARLY = {"scheduler_hint": "force_delay"}
@@ -36,16 +35,16 @@ def serial() -> Iterator[None]:
         _overlaps.reset(token)
 
 
-def annotations(operation: str, half: str, overlap: bool) -> dict[str, str]:
-    """The frontend attributes for a half of a call, or for a whole one of either mode."""
-    if half in ("_send", "_receive"):
+def annotations(target: Target, overlap: bool) -> dict[str, str]:
+    """The frontend attributes of a custom call. A whole call is one that is not in halves."""
+    if target.phase is not Phase.BOTH:
         send, receive = (_EARLY, _LATE) if overlap else (_LATE, _EARLY)
-        return send if half == "_send" else receive
+        return send if target.phase is Phase.SEND else receive
     if not overlaps_whole_calls(overlap):
         return {}
     # Two whole calls must never run at once, so even the short ones go on that stream. XLA takes
     # each for 5 ms, and would spend on them the work that could hide rows.
-    return _COLLECTIVE_STREAM | (SHORT if operation in CONTROL_CALLS else {})
+    return _COLLECTIVE_STREAM | (SHORT if target.is_control else {})
 
 
 def overlaps_whole_calls(overlap: bool) -> bool:

@@ -8,7 +8,7 @@ namespace {
 
 using enum Operation;
 
-bool has(const std::string& text, const char* part) { return text.find(part) != text.npos; }
+bool has(const std::string& text, const char* phrase) { return text.find(phrase) != text.npos; }
 
 bool all_nan(const Array<float>& array) {
   return std::ranges::all_of(array.get(), [](float value) { return std::isnan(value); });
@@ -70,9 +70,9 @@ void a_replayed_graph_names_the_fault(bool closed) {
 void two_calls_at_once_are_a_fault() {
   World world({.ranks = 2, .tokens = 20, .hidden = 64, .timeout = 1});
   world.draw_inputs();
-  world[0].enqueue(kPlan, Half::kWhole);  // It waits for rank 1.
+  world[0].enqueue(kPlan);  // It waits for rank 1.
   std::swap(world[0].stream, world[1].stream);
-  world[0].enqueue(kPlan, Half::kWhole);
+  world[0].enqueue(kPlan);
   synchronize(0);
   EXPECT(has(world.fault(0), "ran beside another call"));
 }
@@ -86,7 +86,7 @@ void more_sends_than_buffer_sets_are_received_in_any_order(int nodes, int hidden
   for (const Operation operation : {kDispatch, kCombine, kDispatchWeights}) {
     world.draw_inputs();
     world.enqueue_all();
-    for (int pair = 0; pair < 6; ++pair) world.enqueue(operation, Half::kSend, pair);
+    for (int pair = 0; pair < 6; ++pair) world.enqueue(operation, Phase::kSend, pair);
     for (const int pair : {5, 1, 3, 0, 0, 4, 2}) {  // One twice, as if XLA had repeated it.
       synchronize(0);
       for (int rank = 0; rank < 4; ++rank) {
@@ -96,7 +96,7 @@ void more_sends_than_buffer_sets_are_received_in_any_order(int nodes, int hidden
                                  : own.row_weights)
             .spoil();
       }
-      world.enqueue(operation, Half::kReceive, pair);
+      world.enqueue(operation, Phase::kReceive, pair);
       world.expect_right_results();
     }
   }
@@ -148,7 +148,7 @@ void a_missing_rank_is_named_and_results_are_poisoned(int nodes, Kernels kernels
   world.expect_right_results();
   for (const Operation operation : {kDispatch, kCombine}) {
     for (int rank : {0, 2}) {
-      for (const Half half : world[rank].test.halves()) world[rank].enqueue(operation, half);
+      for (const Phase phase : world[rank].test.phases()) world[rank].enqueue(operation, phase);
     }
   }
   synchronize(0);
@@ -160,28 +160,20 @@ void a_missing_rank_is_named_and_results_are_poisoned(int nodes, Kernels kernels
   }
 }
 
-void different_calls_are_a_mismatch(int nodes, Kernels kernels) {
-  World world(
-      {.ranks = 2, .tokens = 20, .hidden = 64, .nodes = nodes, .kernels = kernels, .timeout = 1});
+// With an odd number of tokens combine brings its weights, whose message replaces the greeting.
+void different_calls_are_a_mismatch(int nodes, Kernels kernels, int tokens = 20) {
+  World world({.ranks = 2,
+               .tokens = tokens,
+               .hidden = 64,
+               .nodes = nodes,
+               .kernels = kernels,
+               .timeout = 1});
   world.draw_inputs();
   world.enqueue_all();
-  world[0].enqueue(kDispatch, world[0].test.halves().back());
-  world[1].enqueue(kCombine, world[0].test.halves().back());
+  world[0].enqueue(kDispatch, world[0].test.phases().back());
+  world[1].enqueue(kCombine, world[0].test.phases().back());
   synchronize(0);
   // The first to notice sends nothing more, so the other may only find it missing.
-  EXPECT(has(world.fault(0), "met rank 1 in combine") ||
-         has(world.fault(1), "met rank 0 in dispatch"));
-  EXPECT(all_nan(world[0].rows) && all_nan(world[1].y));
-}
-
-// The weights' message takes the place of a greeting.
-void a_combine_with_weights_meets_a_dispatch(int nodes) {
-  World world({.ranks = 2, .tokens = 21, .hidden = 64, .nodes = nodes, .timeout = 1});
-  world.draw_inputs();
-  world.enqueue_all();
-  world[0].enqueue(kDispatch, Half::kWhole);
-  world[1].enqueue(kCombine, Half::kWhole);
-  synchronize(0);
   EXPECT(has(world.fault(0), "met rank 1 in combine") ||
          has(world.fault(1), "met rank 0 in dispatch"));
   EXPECT(all_nan(world[0].rows) && all_nan(world[1].y));
@@ -192,8 +184,8 @@ void crossed_calls_are_a_mismatch(int nodes, Operation other) {
   World world({.ranks = 4, .tokens = 21, .hidden = 64, .nodes = nodes, .timeout = 1});
   world.draw_inputs();
   world.enqueue_all();
-  for (int rank : {0, 3}) world[rank].enqueue(kDispatch, Half::kWhole);
-  for (int rank : {1, 2}) world[rank].enqueue(other, Half::kWhole);
+  for (int rank : {0, 3}) world[rank].enqueue(kDispatch);
+  for (int rank : {1, 2}) world[rank].enqueue(other);
   synchronize(0);
   EXPECT(has(world.fault(0) + world.fault(1) + world.fault(2) + world.fault(3), "met rank"));
   EXPECT(all_nan(world[0].rows) && all_nan(world[3].rows));
@@ -203,8 +195,8 @@ void rows_against_a_plan_are_a_mismatch(int nodes) {
   World world({.ranks = 2, .tokens = 20, .hidden = 64, .nodes = nodes, .timeout = 1});
   world.draw_inputs();
   world.enqueue_all();
-  world[0].enqueue(kDispatch, Half::kWhole);
-  world[1].enqueue(kPlan, Half::kWhole);
+  world[0].enqueue(kDispatch);
+  world[1].enqueue(kPlan);
   synchronize(0);
   EXPECT(has(world.fault(0), "met rank 1 in plan") ||
          has(world.fault(1), "met rank 0 in dispatch"));
@@ -247,7 +239,8 @@ int main(int argc, char** argv) {
   for (const bool closed : {false, true}) RUN(a_replayed_graph_names_the_fault(closed));
   RUN(two_calls_at_once_are_a_fault());
   for (const int nodes : {1, 2}) RUN(rows_against_a_plan_are_a_mismatch(nodes));
-  for (const int nodes : {1, 2}) RUN(a_combine_with_weights_meets_a_dispatch(nodes));
+  for (const int nodes : {1, 2})
+    RUN(different_calls_are_a_mismatch(nodes, Kernels::kThroughput, 21));
   for (const int nodes : {1, 2}) {
     for (const auto other : {kPlan, kCombine}) RUN(crossed_calls_are_a_mismatch(nodes, other));
   }

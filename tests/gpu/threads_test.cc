@@ -24,13 +24,13 @@ void block_in_driver() {
 }
 
 // Runs a layer with a thread for each rank. `launch` makes one call of one rank.
-void run_threads(World& world, const std::function<void(int rank, Operation, Half)>& launch) {
+void run_threads(World& world, const std::function<void(int rank, Operation, Phase)>& launch) {
   world.draw_inputs();
   std::vector<std::jthread> threads;
   for (int rank = 0; rank < kRanks; ++rank) {
     threads.emplace_back([&, rank] {
       for (const Operation operation : kOperations) {
-        for (const Half half : world[rank].test.halves()) launch(rank, operation, half);
+        for (const Phase phase : world[rank].test.phases()) launch(rank, operation, phase);
       }
     });
   }
@@ -50,9 +50,9 @@ Case gated_case(Kernels kernels, bool gated = true) {
 
 void a_rank_may_block_in_the_driver_between_calls(Kernels kernels, bool gated) {
   World world(gated_case(kernels, gated));
-  run_threads(world, [&](int rank, Operation operation, Half half) {
+  run_threads(world, [&](int rank, Operation operation, Phase phase) {
     if (rank == kLateRank) block_in_driver();
-    world[rank].enqueue(operation, half);
+    world[rank].enqueue(operation, phase);
   });
   // Without the gate, only the kernels' deadline ends it.
   EXPECT(gated ? world.verdict().empty() : world.verdict().find("waited") != std::string::npos);
@@ -62,14 +62,14 @@ void a_rank_may_block_in_the_driver_between_calls(Kernels kernels, bool gated) {
 void a_launch_may_wait_for_the_kernels_of_the_other_ranks(Kernels kernels) {
   World world(gated_case(kernels));
   int calls = 0, attempts = 0;
-  run_threads(world, [&](int rank, Operation operation, Half half) {
+  run_threads(world, [&](int rank, Operation operation, Phase phase) {
     const Rank& own = world[rank];
     bool blocks = rank == kLateRank;
     if (blocks) ++calls;
     const auto enqueue = [&](cudaStream_t, const DeviceHandle& handle) {
       if (rank == kLateRank) ++attempts;
       if (std::exchange(blocks, false)) block_in_driver();
-      return own.enqueue(handle, operation, half);
+      return own.enqueue(handle, operation, phase);
     };
     check(own.endpoint.launch(own.stream, enqueue), "launch");
   });
@@ -79,11 +79,11 @@ void a_launch_may_wait_for_the_kernels_of_the_other_ranks(Kernels kernels) {
 
 void launches_that_are_always_slow_get_through() {
   World world(gated_case(Kernels::kThroughput));
-  run_threads(world, [&](int rank, Operation operation, Half half) {
+  run_threads(world, [&](int rank, Operation operation, Phase phase) {
     const Rank& own = world[rank];
     const auto enqueue = [&](cudaStream_t, const DeviceHandle& handle) {
       std::this_thread::sleep_for(60ms);
-      return own.enqueue(handle, operation, half);
+      return own.enqueue(handle, operation, phase);
     };
     check(own.endpoint.launch(own.stream, enqueue), "launch");
   });
@@ -96,8 +96,8 @@ void another_thread_may_use_the_driver_all_the_time(Kernels kernels) {
     while (!stop.stop_requested()) block_in_driver();
   });
   for (int round = 0; round < 50; ++round) {
-    run_threads(world, [&](int rank, Operation operation, Half half) {
-      world[rank].enqueue(operation, half);
+    run_threads(world, [&](int rank, Operation operation, Phase phase) {
+      world[rank].enqueue(operation, phase);
     });
     world.expect_right_results();
   }
@@ -107,7 +107,7 @@ void a_thread_that_never_comes_is_named() {
   World world({.ranks = 2, .tokens = 20, .hidden = 64, .timeout = 0.2, .gated = true});
   const auto error_of = [&](int rank) -> std::string {
     try {
-      world[rank].enqueue(kPlan, Half::kWhole);
+      world[rank].enqueue(kPlan);
     } catch (const std::runtime_error& error) {
       return error.what();
     }

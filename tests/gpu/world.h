@@ -51,9 +51,9 @@ struct Case {
 
   bool latency() const { return kernels != Kernels::kThroughput; }
   // The launches of one call.
-  std::vector<Half> halves() const {
-    if (kernels == Kernels::kLatencyInHalves) return {Half::kSend, Half::kReceive};
-    return {latency() ? Half::kBoth : Half::kWhole};
+  std::vector<Phase> phases() const {
+    if (kernels == Kernels::kLatencyInHalves) return {Phase::kSend, Phase::kReceive};
+    return {Phase::kBoth};
   }
   int rows() const { return ranks * tokens * kTopK; }
 };
@@ -117,24 +117,21 @@ struct Rank {
   }
 
   // `pair` tells apart the calls whose halves are in flight together.
-  void enqueue(Operation operation, Half half, int pair = 0) const {
+  void enqueue(Operation operation, Phase phase = Phase::kBoth, int pair = 0) const {
     const auto run = [&](cudaStream_t, const DeviceHandle& handle) {
-      return enqueue(handle, operation, half, pair);
+      return enqueue(handle, operation, phase, pair);
     };
     check(endpoint.launch(stream, run), "launch");
   }
 
-  cudaError_t enqueue(const DeviceHandle& handle, Operation operation, Half half,
+  cudaError_t enqueue(const DeviceHandle& handle, Operation operation, Phase phase,
                       int pair = 0) const {
-    const LaunchContext context{stream,
-                                handle,
-                                half,
-                                test.tokens,
-                                test.rows(),
-                                routes.bytes(),
-                                received.bytes(),
-                                receipts.data() + pair};
-    const auto launch = [&](const auto& op) { return jax_ep::enqueue(context, op); };
+    const LaunchContext common{stream, handle, test.tokens, test.rows()};
+    const auto launch = [&](const auto& op) {
+      if (!test.latency()) return throughput::enqueue({common, routes.bytes()}, op);
+      return latency::enqueue(
+          {common, phase, routes.bytes(), received.bytes(), receipts.data() + pair}, op);
+    };
     switch (operation) {
       case Operation::kPlan:
         return launch(
@@ -215,13 +212,13 @@ class World {
   }
 
   // Step by step, since streams may share a hardware queue and a call waits for its peers.
-  void enqueue(Operation operation, Half half, int pair = 0) {
-    for (const auto& rank : ranks_) rank->enqueue(operation, half, pair);
+  void enqueue(Operation operation, Phase phase, int pair = 0) {
+    for (const auto& rank : ranks_) rank->enqueue(operation, phase, pair);
   }
 
   void enqueue_all() {
     for (const Operation operation : kOperations) {
-      for (const Half half : test_.halves()) enqueue(operation, half);
+      for (const Phase phase : test_.phases()) enqueue(operation, phase);
     }
   }
 

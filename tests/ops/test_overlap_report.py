@@ -8,6 +8,7 @@ import pytest
 
 import jax_ep
 from jax_ep._backends import scheduling
+from jax_ep._backends.targets import Target
 from jax_ep._ops.overlap import read_schedule
 from jax_ep._runtime.topology import host_size
 
@@ -84,19 +85,21 @@ def test_a_program_that_is_not_compiled_is_refused():
 
 @pytest.mark.parametrize("operation", ["plan", "dispatch", "a_new_operation"])
 def test_whole_calls_take_the_collective_stream_from_jax_0_12_1(operation):
-    stream = scheduling.annotations(operation, "", True).get("_xla_stream_annotation")
+    stream = scheduling.annotations(Target(operation, "throughput"), True).get(
+        "_xla_stream_annotation"
+    )
     assert stream == ("collective" if jax.__version_info__ >= (0, 12, 1) else None)
-    assert scheduling.annotations(operation, "", False) == {}
+    assert scheduling.annotations(Target(operation, "throughput"), False) == {}
 
 
 def test_whole_calls_stay_off_several_collective_streams(monkeypatch):
     flag = "--xla_gpu_experimental_enable_collective_multi_streaming"
     monkeypatch.setattr(scheduling, "OVERLAPS_CUSTOM_CALLS", True)
     monkeypatch.setenv("XLA_FLAGS", f"{flag}=false")
-    assert scheduling.annotations("dispatch", "", True)
+    assert scheduling.annotations(Target("dispatch", "throughput"), True)
     monkeypatch.setenv("XLA_FLAGS", f"{flag}=true --xla_gpu_autotune_level=0")
     with pytest.warns(UserWarning, match="Take it out of XLA_FLAGS"):
-        assert scheduling.annotations("dispatch", "", True) == {}
+        assert scheduling.annotations(Target("dispatch", "throughput"), True) == {}
 
 
 @pytest.mark.parametrize(("axes", "size"), [(("ep",), 4), (("dp",), 1), (("dp", "ep"), 4)])

@@ -12,6 +12,7 @@ from harness import layer
 
 import jax_ep
 from jax_ep._backends.cuda import CudaBackend
+from jax_ep._backends.targets import Target
 from jax_ep._core.config import make_sizes
 from jax_ep._runtime import extension
 from jax_ep._runtime.connection import make_shape
@@ -110,6 +111,7 @@ def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
     )
     targets = set(re.findall(r"custom_call @(jax_ep_\w+)", text))
     assert targets == set(extension.load().ffi_handlers())
+    assert all(Target.parse(name).name == name.removesuffix("_gated") for name in targets)
     assert not re.search(r"all_(gather|to_all|reduce)|has_side_effect = true", text)
 
 

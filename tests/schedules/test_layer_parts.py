@@ -15,6 +15,7 @@ from overlap_examples import parts
 import jax_ep
 from jax_ep import moe
 from jax_ep._backends import scheduling
+from jax_ep._backends.targets import CONTROL_CALLS
 
 pytestmark = pytest.mark.schedules
 SIZE = example.Size()
@@ -48,7 +49,7 @@ def first_round(compiled):
     return " ".join(
         f"{each.operation[0]}{len(each.gemms)}"
         for each in jax_ep.overlap_report(compiled).transfers
-        if each.operation not in scheduling.CONTROL_CALLS and "while" not in each.scope
+        if each.operation not in CONTROL_CALLS and "while" not in each.scope
     )
 
 

@@ -11,6 +11,7 @@ from overlap_examples import decode, micro_batches, parts, shared_expert
 
 import jax_ep
 from jax_ep._backends import scheduling
+from jax_ep._backends.targets import CONTROL_CALLS
 from jax_ep._runtime import extension
 
 pytestmark = pytest.mark.schedules
@@ -24,7 +25,7 @@ def gemms_under_rows(compiled):
     return [
         (each.operation, {gemm.split("/")[-2] for gemm in each.gemms})
         for each in jax_ep.overlap_report(compiled).transfers
-        if each.operation not in scheduling.CONTROL_CALLS
+        if each.operation not in CONTROL_CALLS
     ]
 
 

@@ -1,4 +1,4 @@
-// The one way to launch a kernel: every kernel of a mode has the same grid.
+// How a kernel is launched, and how it fetches its arguments.
 #pragma once
 
 #include "csrc/protocol/teams.h"
@@ -22,18 +22,47 @@ inline cudaLaunchAttribute in_pairs() {
   return attribute;
 }
 
-template <typename... Parameters>
-cudaError_t launch(const LaunchContext& context, void (*kernel)(Parameters...), int threads,
+// Every kernel of a protocol has the same grid.
+struct Grid {
+  int blocks;
+  bool in_pairs;
+};
+
+inline Grid grid_of(const throughput::Context& context) {
+  const int channels = context.handle.shape.num_channels;
+  return {channels, context.handle.has_clusters && channels % 2 == 0};
+}
+
+inline Grid grid_of(const latency::Context& context) {
+  return {context.handle.shape.latency_blocks, false};
+}
+
+template <typename Context, typename... Parameters>
+cudaError_t launch(const Context& context, void (*kernel)(Parameters...), int threads,
                    int shared_bytes, const std::type_identity_t<Parameters>&... arguments) {
-  const Shape& shape = context.handle.shape;
-  const bool is_whole = context.half == Half::kWhole;
-  const dim3 blocks(is_whole ? shape.num_channels : shape.latency_blocks);
-  const bool pairs = is_whole && context.handle.has_clusters && blocks.x % 2 == 0;
+  const Grid grid = grid_of(context);
   cudaLaunchAttribute attributes[] = {highest_priority(), in_pairs()};
-  const size_t bytes = shared_bytes + kStageAlignment;
-  const cudaLaunchConfig_t config{blocks,         dim3(threads), bytes,
-                                  context.stream, attributes,    1u + pairs};
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
+                                  .blockDim = dim3(threads),
+                                  .dynamicSmemBytes = size_t(shared_bytes + kStageAlignment),
+                                  .stream = context.stream,
+                                  .attrs = attributes,
+                                  .numAttrs = 1u + grid.in_pairs};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// A kernel fetches each line of its arguments on first use. This has seven warps fetch them all at
+// once, while the first enters the call.
+template <typename Args>
+__device__ void prefetch_arguments(const Args& args) {
+  constexpr int kWarps = 7, kLineWords = 16, kLines = sizeof(Args) / sizeof(int) / kLineWords;
+  const unsigned member = threadIdx.x / kWarpSize - 1;
+  if (member >= kWarps) return;
+  int sum = 0;
+#pragma unroll
+  for (int line = 0; line < kLines; line += kWarps)
+    sum += reinterpret_cast<const int*>(&args)[min(line + member, kLines - 1) * kLineWords];
+  if (sum == -1) __nanosleep(0);  // A use, which keeps the loads.
 }
 
 }  // namespace jax_ep

@@ -4,7 +4,7 @@
 #include <cooperative_groups/scan.h>
 
 #include "csrc/protocol/extent.h"
-#include "csrc/transfers/common/warp.cuh"
+#include "csrc/transfers/common/work_sharing.cuh"
 #include "csrc/transfers/ops.h"
 
 namespace jax_ep {

@@ -1,12 +1,10 @@
 // What dispatch does with a row in either mode: load it, maybe as FP8, place it, and pad round it.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "csrc/device/fp8.cuh"
 #include "csrc/protocol/extent.h"
 #include "csrc/transfers/common/stage.cuh"
+#include "csrc/transfers/common/vector_sum.cuh"
 
 namespace jax_ep {
 
@@ -64,14 +62,9 @@ __device__ void quantize_in_place(std::byte* buffer, int count, float* scales, b
 __device__ inline void quantize(std::byte* buffer, const PackedRow& packed) {
   const Quantized& source = packed.quantized;
   float* scales = reinterpret_cast<float*>(buffer + packed.fields[1].offset);
-  switch (source.element) {
-    case Element::kFloat32:
-      return quantize_in_place<float>(buffer, source.count, scales, source.power_of_two);
-    case Element::kFloat16:
-      return quantize_in_place<half>(buffer, source.count, scales, source.power_of_two);
-    case Element::kBFloat16:
-      return quantize_in_place<nv_bfloat16>(buffer, source.count, scales, source.power_of_two);
-  }
+  with_scalar(source.element, [&]<typename Scalar>(Scalar) {
+    quantize_in_place<Scalar>(buffer, source.count, scales, source.power_of_two);
+  });
 }
 
 // Afterwards the stage holds, or is about to hold, the token as it travels.
@@ -145,6 +138,9 @@ __device__ inline void pad(float* weights, const Extent* extents, int local) {
   });
 }
 
+// All bits set: a NaN in float32, float16, bfloat16 and FP8.
+inline constexpr uint32_t kPoison = ~0u;
+
 // A block that fails poisons all of the result, since it cannot know what the others lack.
 __device__ inline void poison(const PackedRow& packed, int rows) {
   for (const Columns& columns : packed)
@@ -155,9 +151,15 @@ __device__ inline void poison(float* weights, int size) {
   for_each_by_threads({0, size}, [&](int i) { weights[i] = __uint_as_float(kPoison); });
 }
 
-inline Signature signature_of(Operation operation, const LaunchContext& context,
-                              const PackedRow& packed, int kind = 0) {
-  return packed.signature(operation, context.num_tokens, context.num_rows, kind);
+inline Signature signature_of(const LaunchContext& context, const DispatchOp&,
+                              const PackedRow& packed) {
+  return packed.signature(Operation::kDispatch, context.num_tokens, context.num_rows, 0);
+}
+
+inline Signature signature_of(const LaunchContext& context, const CombineOp& op,
+                              const PackedRow& packed) {
+  return packed.signature(Operation::kCombine, context.num_tokens, context.num_rows,
+                          2 * int(op.element) + op.weights_by_token);
 }
 
 inline Signature signature_of(const LaunchContext& context, const WeightsOp& op) {

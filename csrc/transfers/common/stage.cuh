@@ -4,7 +4,8 @@
 
 #include "csrc/device/ptx.cuh"
 #include "csrc/protocol/teams.h"
-#include "csrc/transfers/common/warp.cuh"
+#include "csrc/transfers/common/warp_copy.cuh"
+#include "csrc/transfers/common/work_sharing.cuh"
 #include "csrc/transfers/ops.h"
 
 namespace jax_ep {
@@ -122,9 +123,7 @@ class Stage {
 
   template <typename Byte, typename Visit>
   __device__ static void one_by_one(Copy<Byte> own, Visit visit) {
-#pragma unroll 1
-    for (unsigned lanes = __ballot_sync(kAllLanes, own.bytes > 0); lanes != 0; lanes &= lanes - 1)
-      visit(of_lane(own, __ffs(lanes) - 1));
+    for_each_lane(own.bytes > 0, own, visit);
   }
 
   __device__ void load(int offset, const std::byte* from, int bytes) {

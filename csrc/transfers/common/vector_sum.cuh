@@ -5,7 +5,7 @@
 #include <cuda_fp16.h>
 
 #include "csrc/protocol/teams.h"
-#include "csrc/transfers/common/warp.cuh"
+#include "csrc/transfers/common/work_sharing.cuh"
 
 namespace jax_ep {
 

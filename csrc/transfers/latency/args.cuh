@@ -3,19 +3,19 @@
 
 #include "csrc/protocol/latency_routes.h"
 #include "csrc/transfers/common/launch.cuh"
-#include "csrc/transfers/common/warp.cuh"
+#include "csrc/transfers/common/work_sharing.cuh"
 
 namespace jax_ep::latency {
 
-__device__ inline Range even_share(int total, int part, const Divider& parts) {
-  const int each = (total + parts - 1) / parts;
-  return {min(part * each, total), min((part + 1) * each, total)};
+__device__ inline Range even_share(int total, int index, const Divider& shares) {
+  const int each = (total + shares - 1) / shares;
+  return {min(index * each, total), min((index + 1) * each, total)};
 }
 
 struct Args {
   DeviceHandle handle;
   Signature signature;
-  Half half;
+  Phase phase;
   Receipt* receipt;
   int num_tokens;
   int num_rows;
@@ -28,17 +28,17 @@ struct Args {
   Divider top_k = handle.shape.top_k;
   Divider local_experts = handle.shape.local_experts();
 
-  static Args of(const LaunchContext& context, Signature signature) {
-    if (context.half == Half::kReceive) signature.tokens = 0;
+  static Args of(const Context& context, Signature signature) {
+    if (context.phase == Phase::kReceive) signature.tokens = 0;
     const SentRoutes sent(context.handle.shape, context.num_tokens);
     Args args{context.handle,
               signature,
-              context.half,
+              context.phase,
               context.receipt,
               context.num_tokens,
               context.num_rows,
-              sent.headers.in(context.routes),
-              sent.outgoing.in(context.routes)};
+              sent.headers.in(context.sent),
+              sent.outgoing.in(context.sent)};
     if (context.received) {
       const ReceivedRoutes received(context.handle.shape, context.num_tokens);
       args.extents = received.extents.in(context.received);
@@ -55,8 +55,8 @@ struct Args {
   }
   __device__ int num_incoming() const { return sources[handle.shape.num_ranks - 1].incoming.end; }
 
-  __device__ Range peers_of(int part) const {
-    return even_share(handle.shape.num_ranks, part, blocks);
+  __device__ Range peers_of(int work_item) const {
+    return even_share(handle.shape.num_ranks, work_item, blocks);
   }
 
   // The place in [T, K] of an entry of `outgoing`. Only across nodes does that differ from its own.
@@ -69,16 +69,17 @@ struct Args {
   }
 };
 
-// Launches a kernel for each packed row: `launch_one(args, packed)`. Only the first has halves.
-template <typename SignatureOf, typename LaunchOne>
-cudaError_t enqueue_rows(const LaunchContext& context, std::span<const PackedRow> rows,
-                         SignatureOf signature_of, LaunchOne launch_one) {
+// Calls `launch_one(args, packed)` for each packed row of the operation. Only the first one travels
+// in halves: the receive half both sends and receives the others.
+template <typename Op, typename LaunchOne>
+cudaError_t enqueue_rows(const Context& context, const Op& op, LaunchOne launch_one) {
+  const std::span<const PackedRow> rows = op.packed_rows;
   const Shape& shape = context.handle.shape;
-  for (const PackedRow& packed : context.half == Half::kSend ? rows.first(1) : rows) {
+  for (const PackedRow& packed : context.phase == Phase::kSend ? rows.first(1) : rows) {
     if (!packed.fits(int64_t(shape.row_bytes) * shape.latency_tokens / context.num_tokens))
       return cudaErrorInvalidValue;
-    Args args = Args::of(context, signature_of(packed));
-    if (&packed != rows.data()) args.half = Half::kBoth, args.signature.tokens = 0;
+    Args args = Args::of(context, signature_of(context, op, packed));
+    if (&packed != rows.data()) args.phase = Phase::kBoth, args.signature.tokens = 0;
     if (const cudaError_t error = launch_one(args, packed)) return error;
   }
   return cudaSuccess;

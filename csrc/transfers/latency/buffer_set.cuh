@@ -2,7 +2,7 @@
 // block calls each method that does not return an address, unless it says otherwise.
 #pragma once
 
-#include "csrc/transfers/common/warp.cuh"
+#include "csrc/transfers/common/work_sharing.cuh"
 #include "csrc/transport/peer_memory.cuh"
 #include "csrc/transport/transport.cuh"
 
@@ -109,9 +109,8 @@ class BufferSet {
       const int peer = base + own < entries.end ? peer_of(base + own) : kNoPeer;
       if (peer != kNoPeer && is_near(peer)) visit(near(peer));
       if constexpr (kHalves) {
-        unsigned far = __ballot_sync(kAllLanes, peer != kNoPeer && !is_near(peer));
-        for (; far != 0; far &= far - 1)
-          visit(mailbox<Transport>(__shfl_sync(kAllLanes, peer, __ffs(far) - 1)));
+        for_each_lane(peer != kNoPeer && !is_near(peer), peer,
+                      [&](int far) { visit(mailbox<Transport>(far)); });
       }
     }
   }

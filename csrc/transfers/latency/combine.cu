@@ -16,7 +16,7 @@ struct CombineArgs : Args {
   Divider writers =
       std::clamp(blocks / handle.shape.num_ranks, 1, ceil_div(num_tokens, crews.count));
   Divider writing_crews = writers * crews.count;
-  int part_peers = ceil_div<int>(handle.shape.num_ranks, blocks);
+  int peers_per_item = ceil_div<int>(handle.shape.num_ranks, blocks);
   int crew_tokens = ceil_div(ceil_div<int>(num_tokens, blocks), crews.count);
   // With few tokens, several blocks sum the same ones, and take turns at their strips.
   Divider summers = std::max(blocks / ceil_div(num_tokens, crews.count), 1);
@@ -41,15 +41,16 @@ struct CombineArgs : Args {
 };
 
 template <bool kHalves>
-__device__ void send(const CombineArgs& args, const Exchange<kHalves>& exchange, int part) {
+__device__ void send(const CombineArgs& args, const Exchange<kHalves>& exchange, int work_item) {
   const BufferSet<kHalves> buffers = exchange.rows(), control = exchange.control();
   const bool sends_weights = !kHalves && args.weights_by_token;
   // The first part has the weights, since the other ranks' parts wait for them. So it is the last
   // to be given rows.
-  if (sends_weights && part == 0) send_weights(args, control, args.weights, args.all_ranks());
+  if (sends_weights && work_item == 0) send_weights(args, control, args.weights, args.all_ranks());
 
-  const int turn = args.blocks - 1 - part, first_peer = turn / args.writers * args.part_peers;
-  const Range peers{first_peer, min(first_peer + args.part_peers, args.handle.shape.num_ranks)};
+  const int turn = args.blocks - 1 - work_item,
+            first_peer = turn / args.writers * args.peers_per_item;
+  const Range peers{first_peer, min(first_peer + args.peers_per_item, args.handle.shape.num_ranks)};
   if (peers.size() <= 0) return;
   const size_t bytes = args.packed.bytes;
   const auto put_for = [&](int peer) -> Put {
@@ -74,9 +75,9 @@ __device__ void send(const CombineArgs& args, const Exchange<kHalves>& exchange,
 }
 
 template <bool kHalves>
-__device__ void receive(const CombineArgs& args, const BufferSet<kHalves>& buffers, int part) {
+__device__ void receive(const CombineArgs& args, const BufferSet<kHalves>& buffers, int work_item) {
   const size_t bytes = args.packed.bytes;
-  const int first_crew = part / args.summers * args.crews.count,
+  const int first_crew = work_item / args.summers * args.crews.count,
             crew = first_crew + args.crews.own();
   const auto term_at = [&](int i) {
     const Outgoing each = args.outgoing[i];
@@ -99,7 +100,7 @@ __device__ void receive(const CombineArgs& args, const BufferSet<kHalves>& buffe
         [&](int i) { return args.outgoing[i].is_first ? args.outgoing[i].rank : kNoPeer; });
   };
 
-  const bool has_strip = args.crews.strip() % args.summers == part % args.summers;
+  const bool has_strip = args.crews.strip() % args.summers == work_item % args.summers;
   args.crews.sum<kHalves>(args.terms_of({crew, crew + has_strip}), term_at, await_senders);
   if (kHalves) buffers.await_other_messages();
 }
@@ -112,8 +113,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   const bool sends_weights = !kHalves && args.weights_by_token;
   const Exchange<kHalves> exchange(
       args, sends_weights ? Contents::kControlAndRows : Contents::kRows, state);
-  if (!exchange.run([&](int part) { send(args, exchange, part); },
-                    [&](int part) { receive(args, exchange.rows(), part); }))
+  if (!exchange.run([&](int work_item) { send(args, exchange, work_item); },
+                    [&](int work_item) { receive(args, exchange.rows(), work_item); }))
     poison(args.packed, args.num_tokens);
 }
 
@@ -121,23 +122,17 @@ const bool kListed = list_kernels(combine_kernel<false>, combine_kernel<true>);
 
 }  // namespace
 
-cudaError_t enqueue(const LaunchContext& context, const CombineOp& op) {
+cudaError_t enqueue(const Context& context, const CombineOp& op) {
   const auto kernel =
       context.handle.shape.has_halves ? combine_kernel<true> : combine_kernel<false>;
-  return enqueue_rows(
-      context, op.packed_rows,
-      [&](const PackedRow& packed) {
-        return signature_of(Operation::kCombine, context, packed,
-                            2 * int(op.element) + op.weights_by_token);
-      },
-      [&](const Args& args, const PackedRow& packed) {
-        const Columns& columns = packed.fields[0];
-        const uintptr_t alignment =
-            uintptr_t(columns.from) | uintptr_t(columns.to) | columns.stride | columns.bytes;
-        const Crews crews{op.element, int(columns.bytes), alignment % kVectorBytes == 0};
-        return launch(context, kernel, crews.threads(), 0,
-                      {args, packed, op.weights, op.weights_by_token, crews});
-      });
+  return enqueue_rows(context, op, [&](const Args& args, const PackedRow& packed) {
+    const Columns& columns = packed.fields[0];
+    const uintptr_t alignment =
+        uintptr_t(columns.from) | uintptr_t(columns.to) | columns.stride | columns.bytes;
+    const Crews crews{op.element, int(columns.bytes), alignment % kVectorBytes == 0};
+    return launch(context, kernel, crews.threads(), 0,
+                  {args, packed, op.weights, op.weights_by_token, crews});
+  });
 }
 
 }  // namespace jax_ep::latency

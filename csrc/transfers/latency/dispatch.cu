@@ -10,15 +10,15 @@ struct DispatchArgs : Args {
   PackedRow packed;
   int stage_bytes;
   bool zero_tail;
-  int part_tokens = ceil_div<int>(num_tokens, blocks);
-  int writers = ceil_div(num_tokens, part_tokens);
+  int tokens_per_item = ceil_div<int>(num_tokens, blocks);
+  int writers = ceil_div(num_tokens, tokens_per_item);
 };
 
 // A token is for several peers, so all messages are complete at about the same time.
 template <bool kHalves>
 __device__ void send(const DispatchArgs& args, const BufferSet<kHalves>& buffers, Stage& stage,
-                     int part) {
-  if (part >= args.writers) return;
+                     int work_item) {
+  if (work_item >= args.writers) return;
   const size_t bytes = args.packed.bytes;
   const auto put_for = [&](int peer) -> Put {
     const Range slots = args.headers[peer].slots;
@@ -26,7 +26,8 @@ __device__ void send(const DispatchArgs& args, const BufferSet<kHalves>& buffers
             slots.size() * bytes, true};
   };
 
-  const Range tokens{part * args.part_tokens, min((part + 1) * args.part_tokens, args.num_tokens)};
+  const Range tokens{work_item * args.tokens_per_item,
+                     min((work_item + 1) * args.tokens_per_item, args.num_tokens)};
   for_each_in_team(tokens, all_warps_of_block(), [&](int token) {
     load_token(stage, args.packed, token);
     // The far ranks come first, so that their routes are read while the token loads.
@@ -48,10 +49,10 @@ __device__ void send(const DispatchArgs& args, const BufferSet<kHalves>& buffers
 // A stage waits only for the sender of its token.
 template <bool kHalves>
 __device__ void receive(const DispatchArgs& args, const BufferSet<kHalves>& buffers, Stage& stage,
-                        int part) {
+                        int work_item) {
   int heard = kNoPeer;
   deal(
-      args.incoming, even_share(args.num_incoming(), part, args.blocks), all_warps_of_block(),
+      args.incoming, even_share(args.num_incoming(), work_item, args.blocks), all_warps_of_block(),
       [](const Incoming& entry) { return entry.closes != 0; },
       [&](const Incoming& last, int index) {
         const std::byte* slots = buffers.is_near(last.rank)
@@ -76,8 +77,8 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
               args.handle.bulk_copies);
   const Exchange<kHalves> exchange(args, Contents::kRows, state);
 
-  if (exchange.run([&](int part) { send(args, exchange.rows(), stage, part); },
-                   [&](int part) { receive(args, exchange.rows(), stage, part); }))
+  if (exchange.run([&](int work_item) { send(args, exchange.rows(), stage, work_item); },
+                   [&](int work_item) { receive(args, exchange.rows(), stage, work_item); }))
     return;
   stage.await_stores();
   __syncthreads();
@@ -88,18 +89,14 @@ const bool kListed = list_kernels(dispatch_kernel<false>, dispatch_kernel<true>)
 
 }  // namespace
 
-cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op) {
+cudaError_t enqueue(const Context& context, const DispatchOp& op) {
   const Shape& shape = context.handle.shape;
   const auto kernel = shape.has_halves ? dispatch_kernel<true> : dispatch_kernel<false>;
-  return enqueue_rows(
-      context, op.packed_rows,
-      [&](const PackedRow& packed) { return signature_of(Operation::kDispatch, context, packed); },
-      [&](const Args& args, const PackedRow& packed) {
-        const int bytes = packed.stage_bytes(),
-                  stages = max_stages(shape, bytes, kMaxDispatchWarps);
-        return launch(context, kernel, stages * kWarpSize, stages * bytes,
-                      {args, packed, bytes, op.zero_tail});
-      });
+  return enqueue_rows(context, op, [&](const Args& args, const PackedRow& packed) {
+    const int bytes = packed.stage_bytes(), stages = max_stages(shape, bytes, kMaxDispatchWarps);
+    return launch(context, kernel, stages * kWarpSize, stages * bytes,
+                  {args, packed, bytes, op.zero_tail});
+  });
 }
 
 }  // namespace jax_ep::latency

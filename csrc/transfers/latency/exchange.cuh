@@ -43,22 +43,22 @@ class Exchange : public Call {
   // has results, and they are spoilt.
   template <typename Send, typename Receive>
   __device__ bool run(Send send, Receive receive) const {
-    const bool receives = !kHalves || args_.half != Half::kSend;
-    int part = blockIdx.x;
+    const bool receives = !kHalves || args_.phase != Phase::kSend;
+    int work_item = blockIdx.x;
     if (all_ok() && (!kHalves || (lease().sends && buffers().await_room()))) {
-      if (receives) part = state_.draws[0];
-      for (int turn = 1; part < gridDim.x; ++turn) {
-        send(part);
+      if (receives) work_item = state_.draws[0];
+      for (int turn = 1; work_item < gridDim.x; ++turn) {
+        send(work_item);
         if (!receives) break;
         // By a thread that does not post, while the others do.
-        if (threadIdx.x == 0) state_.draws[turn % 2] = draw_part(handle());
+        if (threadIdx.x == 0) state_.draws[turn % 2] = draw_work_item(handle());
         __syncthreads();
-        part = state_.draws[turn % 2];
+        work_item = state_.draws[turn % 2];
       }
-      part -= gridDim.x;
+      work_item -= gridDim.x;
     }
     if (receives && all_ok()) {
-      receive(part);
+      receive(work_item);
       if (kHalves && is_last_block()) buffers().release();
     }
     return finish() || !receives;
@@ -67,8 +67,8 @@ class Exchange : public Call {
  private:
   // A block that goes on to receive must leave no sending to one that has yet to get an SM. So it
   // draws parts of the sending until it gets one of the receiving, which are numbered after them.
-  __device__ static int draw_part(const DeviceHandle& handle) {
-    return atomicInc(&handle.local_state().parts_drawn, 2 * gridDim.x - 1);
+  __device__ static int draw_work_item(const DeviceHandle& handle) {
+    return atomicInc(&handle.local_state().work_items_drawn, 2 * gridDim.x - 1);
   }
 
   // Each block keeps a copy of the pools, so that none has to wait for another to read them.
@@ -78,24 +78,24 @@ class Exchange : public Call {
       const Lease lease = contents == Contents::kRows ? lease_for_half(args, pools.rows)
                                                       : lease_for_half(args, pools.control);
       state.rows = state.control = lease;
-      if (args.half == Half::kSend && blockIdx.x == 0) *args.receipt = lease.receipt;
-      if (args.half != Half::kSend && lease.sends) state.draws[0] = draw_part(args.handle);
+      if (args.phase == Phase::kSend && blockIdx.x == 0) *args.receipt = lease.receipt;
+      if (args.phase != Phase::kSend && lease.sends) state.draws[0] = draw_work_item(args.handle);
     } else {
-      const int part = draw_part(args.handle);
+      const int work_item = draw_work_item(args.handle);
       const Turns turns = pools.turns;
       pools.turns = {turns.rows + (contents != Contents::kControl),
                      turns.control + (contents != Contents::kRows)};
       state.rows = lease_in_turn(turns.rows), state.control = lease_in_turn(turns.control);
-      state.draws[0] = part;
+      state.draws[0] = work_item;
     }
   }
 
   template <typename Pool>
   __device__ static Lease lease_for_half(const Args& args, Pool& stored) {
-    const Receipt receipt = args.half == Half::kReceive ? *args.receipt : kNothingSent;
+    const Receipt receipt = args.phase == Phase::kReceive ? *args.receipt : kNothingSent;
     Pool pool = stored;  // All of it in one trip to memory.
     const Lease lease =
-        args.half == Half::kSend ? pool.lease_to_send() : pool.lease_to_receive(receipt);
+        args.phase == Phase::kSend ? pool.lease_to_send() : pool.lease_to_receive(receipt);
     stored = pool;
     return lease;
   }

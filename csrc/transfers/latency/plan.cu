@@ -42,7 +42,7 @@ __device__ NodePlace place_by_node(const PlanArgs& args, const ItemThread& threa
 template <bool kHalves>
 __device__ void address(const PlanArgs& args, const ItemThread& thread, int peer,
                         std::byte* message) {
-  const bool makes_routes = args.half != Half::kReceive;
+  const bool makes_routes = args.phase != Phase::kReceive;
   int first_slot = 0, slots = 0, requests = 0;
 
   thread.for_each_item({0, args.num_tokens}, [&](int token, bool is_real) {
@@ -204,12 +204,14 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
   __shared__ ExchangeState state;
   prefetch_arguments(args);
   const Exchange<kHalves> exchange(args, Contents::kControl, state);
-  const auto send_part = [&](int part) { send(args, exchange, memory, args.peers_of(part)); };
+  const auto send_item = [&](int work_item) {
+    send(args, exchange, memory, args.peers_of(work_item));
+  };
 
   // The send half owes the sent routes even if it finds no buffer set.
   if (kHalves && exchange.all_ok() && !exchange.has_set()) [[unlikely]]
-    send_part(blockIdx.x);
-  if (!exchange.run(send_part, [&](int) { receive(args, exchange.control(), memory); }))
+    send_item(blockIdx.x);
+  if (!exchange.run(send_item, [&](int) { receive(args, exchange.control(), memory); }))
     poison(args.op, args.local_experts);
 }
 
@@ -217,7 +219,7 @@ const bool kListed = list_kernels(plan_kernel<false>, plan_kernel<true>);
 
 }  // namespace
 
-cudaError_t enqueue(const LaunchContext& context, const PlanOp& op) {
+cudaError_t enqueue(const Context& context, const PlanOp& op) {
   const Shape& shape = context.handle.shape;
   const int assignments = context.num_tokens * shape.top_k, threads = plan_threads(assignments);
   // As many as give each warp a step's worth of requests, and fit.

@@ -5,7 +5,7 @@
 #include "csrc/device/ptx.cuh"
 #include "csrc/protocol/teams.h"
 #include "csrc/transfers/common/vector_sum.cuh"
-#include "csrc/transfers/common/warp.cuh"
+#include "csrc/transfers/common/work_sharing.cuh"
 
 namespace jax_ep::latency {
 

@@ -47,8 +47,9 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
   __shared__ ExchangeState state;
   prefetch_arguments(args);
   const Exchange<kHalves> exchange(args, Contents::kControl, state);
-  if (!exchange.run([&](int part) { send(args, exchange.control(), args.peers_of(part)); },
-                    [&](int) { receive(args, exchange.control()); }))
+  if (!exchange.run(
+          [&](int work_item) { send(args, exchange.control(), args.peers_of(work_item)); },
+          [&](int) { receive(args, exchange.control()); }))
     poison(args.op.to, args.op.collects ? args.assignments() : args.num_rows);
 }
 
@@ -56,7 +57,7 @@ const bool kListed = list_kernels(weights_kernel<false>, weights_kernel<true>);
 
 }  // namespace
 
-cudaError_t enqueue(const LaunchContext& context, const WeightsOp& op) {
+cudaError_t enqueue(const Context& context, const WeightsOp& op) {
   const Shape& shape = context.handle.shape;
   return launch(context, shape.has_halves ? weights_kernel<true> : weights_kernel<false>,
                 plan_threads(context.num_tokens * shape.top_k), 0,

@@ -39,7 +39,7 @@ __device__ inline void count_choices(const PlanArgs& args, int* histograms) {
 #pragma unroll
     for (int j = 0, i = first; j < kInFlight; ++j, i += threads) {
       const int histogram = i < own.begin ? 0
-                            : i < own.end ? 1 + (i - own.begin) / args.part
+                            : i < own.end ? 1 + (i - own.begin) / args.per_counter
                                           : 1 + args.counters;
       if (ids[j] < experts) atomicAdd(histograms + histogram * experts + ids[j], 1);
     }
@@ -64,8 +64,8 @@ __device__ void number_choices(const PlanArgs& args, const Channel& channel,
   });
   __syncthreads();
 
-  const int warp = this_warp(), first = own_assignments(args).begin + warp * args.part;
-  const int end = min(first + args.part, own_assignments(args).end);
+  const int warp = this_warp(), first = own_assignments(args).begin + warp * args.per_counter;
+  const int end = min(first + args.per_counter, own_assignments(args).end);
 #pragma unroll 1
   for (int base = first; base < end; base += kWarpSize) {
     const int i = base + this_lane();

@@ -114,24 +114,17 @@ const bool kListed = list_kernels(combine_kernel<false>, combine_kernel<true>);
 
 }  // namespace
 
-cudaError_t enqueue(const LaunchContext& context, const CombineOp& op) {
+cudaError_t enqueue(const Context& context, const CombineOp& op) {
   const Shape& shape = context.handle.shape;
-  for (const PackedRow& packed : op.packed_rows) {
-    if (!packed.fits(slot_limit(shape))) return cudaErrorInvalidValue;
+  const auto kernel = shape.has_network() ? combine_kernel<true> : combine_kernel<false>;
+  return enqueue_rows(context, op, [&](const Args& args, const PackedRow& packed) {
     const CombineTeams teams = combine_teams(shape, packed);
-    const Signature signature = signature_of(Operation::kCombine, context, packed,
-                                             2 * int(op.element) + op.weights_by_token);
     const Columns& columns = packed.fields[0];
     const bool bulk_copies = context.handle.bulk_copies && aligned(columns.from, columns.bytes) &&
                              aligned(columns.to, columns.stride);
-    const CombineArgs args{Args::of(context, signature), packed, op.element, op.weights,
-                           op.weights_by_token,          teams,  bulk_copies};
-    const auto kernel = shape.has_network() ? combine_kernel<true> : combine_kernel<false>;
-    const cudaError_t error =
-        launch(context, kernel, teams.warps() * kWarpSize, teams.shared_bytes(), args);
-    if (error) return error;
-  }
-  return cudaSuccess;
+    return launch(context, kernel, teams.warps() * kWarpSize, teams.shared_bytes(),
+                  {args, packed, op.element, op.weights, op.weights_by_token, teams, bulk_copies});
+  });
 }
 
 }  // namespace jax_ep::throughput

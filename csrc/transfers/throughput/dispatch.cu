@@ -90,13 +90,6 @@ class Assignments {
             {entry.term == Term::kRemote ? entry.node : int16_t(-1), entry.pipe_row}};
   }
 
-  // The whole warp calls `visit` on the value of each lane that `has_one`.
-  template <typename Value, typename Visit>
-  __device__ static void for_each_lane(bool has_one, Value value, Visit visit) {
-    for (unsigned lanes = __ballot_sync(kAllLanes, has_one); lanes != 0; lanes &= lanes - 1)
-      visit(of_lane(value, __ffs(lanes) - 1));
-  }
-
   template <typename Visit>
   __device__ void for_each(Visit visit) const {
 #pragma unroll 1
@@ -254,21 +247,16 @@ const bool kListed = list_kernels(kKernels[0][0], kKernels[0][1], kKernels[1][0]
 
 }  // namespace
 
-cudaError_t enqueue(const LaunchContext& context, const DispatchOp& op) {
+cudaError_t enqueue(const Context& context, const DispatchOp& op) {
   const Shape& shape = context.handle.shape;
-  for (const PackedRow& packed : op.packed_rows) {
-    if (!packed.fits(slot_limit(shape))) return cudaErrorInvalidValue;
+  const auto kernel = kKernels[shape.has_network()][op.scaling.weights != nullptr];
+  return enqueue_rows(context, op, [&](const Args& args, const PackedRow& packed) {
     const DispatchTeams teams = dispatch_teams(shape, packed);
     const ptrdiff_t column =
         op.scaling.weights ? packed.fields[0].to - op.packed_rows[0].fields[0].to : 0;
-    const DispatchArgs args{Args::of(context, signature_of(Operation::kDispatch, context, packed)),
-                            packed, teams, op.zero_tail, op.scaling.from_byte(column)};
-    const auto kernel = kKernels[shape.has_network()][op.scaling.weights != nullptr];
-    const cudaError_t error =
-        launch(context, kernel, teams.warps() * kWarpSize, teams.shared_bytes(), args);
-    if (error) return error;
-  }
-  return cudaSuccess;
+    return launch(context, kernel, teams.warps() * kWarpSize, teams.shared_bytes(),
+                  {args, packed, teams, op.zero_tail, op.scaling.from_byte(column)});
+  });
 }
 
 }  // namespace jax_ep::throughput

@@ -44,8 +44,8 @@ class Producer {
         stages_(stages),
         sync_(syncs[index]) {}
 
-  __device__ void load(BatchLane lane, bool takes_part, const std::byte* row, int bytes) {
-    stage.load_each(copy(lane, takes_part, row, bytes));
+  __device__ void load(BatchLane lane, bool is_active, const std::byte* row, int bytes) {
+    stage.load_each(copy(lane, is_active, row, bytes));
   }
 
   // Gives the stage's buffer to the adders, until await_sums().
@@ -63,12 +63,12 @@ class Producer {
 
   __device__ void await_sums() { sync_.added.wait(parity_); }
 
-  // Each lane that `takes_part` stores the sum that the adders left in its row.
-  __device__ void store_sums(BatchLane lane, bool takes_part, std::byte* to, int bytes,
+  // Each lane that `is_active` stores the sum that the adders left in its row.
+  __device__ void store_sums(BatchLane lane, bool is_active, std::byte* to, int bytes,
                              ptx::Reuse reuse) {
     await_sums();
     ptx::fence_shared_proxy();
-    stage.store_each(copy(lane, takes_part, to, bytes), reuse);
+    stage.store_each(copy(lane, is_active, to, bytes), reuse);
   }
 
   // Every stage calls this last, and says whether the next batch would have been its own.
@@ -80,10 +80,10 @@ class Producer {
   Stage stage;
 
  private:
-  // A lane's copy to or from its row of the batch, if it `takes_part`.
+  // A lane's copy to or from its row of the batch, if it `is_active`.
   template <typename Byte>
-  __device__ Copy<Byte> copy(BatchLane lane, bool takes_part, Byte* global, int bytes) const {
-    return {global, lane.in_batch * stages_.slot_bytes, lane.is_taken() && takes_part ? bytes : 0};
+  __device__ Copy<Byte> copy(BatchLane lane, bool is_active, Byte* global, int bytes) const {
+    return {global, lane.in_batch * stages_.slot_bytes, lane.is_taken() && is_active ? bytes : 0};
   }
 
   __device__ void post(const BatchHeader& header) {

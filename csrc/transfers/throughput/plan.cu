@@ -243,7 +243,7 @@ const bool kListed = list_kernels(plan_kernel<false>, plan_kernel<true>);
 
 }  // namespace
 
-cudaError_t enqueue(const LaunchContext& context, const PlanOp& op) {
+cudaError_t enqueue(const Context& context, const PlanOp& op) {
   const Shape& shape = context.handle.shape;
   const int histogram_bytes = shape.num_experts * sizeof(int);
   const int histograms =
@@ -252,12 +252,12 @@ cudaError_t enqueue(const LaunchContext& context, const PlanOp& op) {
   const int threads = plan_threads(assignments * shape.num_nodes());
   const int counters = std::min(
       {threads / kWarpSize, ceil_div(assignments, kWarpSize), histograms - kOuterHistograms});
-  const int part = round_up(ceil_div(assignments, counters), kWarpSize);
+  const int per_counter = round_up(ceil_div(assignments, counters), kWarpSize);
   const int bytes = std::max((counters + kOuterHistograms) * histogram_bytes,
                              shape.num_experts * kPlanBytesPerExpert);
   return launch(context, shape.has_network() ? plan_kernel<true> : plan_kernel<false>, threads,
                 kItemKeyBytes + bytes,
-                {Args::of(context, signature_of(context, op)), op, counters, part});
+                {Args::of(context, signature_of(context, op)), op, counters, per_counter});
 }
 
 }  // namespace jax_ep::throughput

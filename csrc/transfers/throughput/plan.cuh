@@ -15,8 +15,8 @@ namespace jax_ep::throughput {
 
 struct PlanArgs : Args {
   PlanOp op;
-  int counters;  // Warps that number the channel's assignments,
-  Divider part;  // and how many each takes.
+  int counters;         // Warps that number the channel's assignments,
+  Divider per_counter;  // and how many each takes.
   Divider top_k = handle.shape.top_k;
   Divider peers = handle.shape.ranks_per_node;
   Divider local_experts = handle.shape.local_experts();

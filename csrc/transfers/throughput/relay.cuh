@@ -5,7 +5,7 @@
 #include "csrc/protocol/teams.h"
 #include "csrc/protocol/throughput_routes.h"
 #include "csrc/transfers/common/launch.cuh"
-#include "csrc/transfers/common/warp.cuh"
+#include "csrc/transfers/common/work_sharing.cuh"
 #include "csrc/transport/channel.cuh"
 #include "csrc/transport/transport.cuh"
 
@@ -24,7 +24,7 @@ struct Args {
   int channel_tokens = handle.shape.tokens_per_channel(num_tokens);
   int network_warps = jax_ep::network_warps(handle.shape);
 
-  static Args of(const LaunchContext& context, Signature signature) {
+  static Args of(const Context& context, Signature signature) {
     return {context.handle,     signature,
             context.num_tokens, context.num_rows,
             context.routes,     Routes(context.handle.shape, context.num_tokens, context.num_rows)};
@@ -73,9 +73,17 @@ struct Args {
   }
 };
 
-// The widest packed row.
-inline int slot_limit(const Shape& shape) {
-  return shape.has_network() ? shape.row_bytes : kMaxSlotBytes;
+// Calls `launch_one(args, packed)` for each packed row of the operation.
+template <typename Op, typename LaunchOne>
+cudaError_t enqueue_rows(const Context& context, const Op& op, LaunchOne launch_one) {
+  const Shape& shape = context.handle.shape;
+  for (const PackedRow& packed : op.packed_rows) {
+    if (!packed.fits(shape.has_network() ? shape.row_bytes : kMaxSlotBytes))
+      return cudaErrorInvalidValue;
+    const Args args = Args::of(context, signature_of(context, op, packed));
+    if (const cudaError_t error = launch_one(args, packed)) return error;
+  }
+  return cudaSuccess;
 }
 
 __device__ inline uint64_t& calls_done(const DeviceHandle& handle, const PipeLayout& layout) {

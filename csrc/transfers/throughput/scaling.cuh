@@ -54,8 +54,7 @@ __device__ inline void store_scaled(const Stage& stage, const Columns& columns,
     };
     aligned(to, columns.bytes) && aligned(other, 0) ? in_words(uint4{}) : in_words(Scalar{});
   });
-#pragma unroll
-  for (int reach = 1; reach < kWarpSize; reach *= 2) dot += __shfl_xor_sync(kAllLanes, dot, reach);
+  dot = reduce_over_lanes<kWarpSize>(dot, [](float a, float b) { return a + b; });
   if (other && this_lane() == 0) scaling.dots[row] = scaling.adds ? scaling.dots[row] + dot : dot;
 }
 

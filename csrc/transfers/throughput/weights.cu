@@ -77,7 +77,7 @@ const bool kListed = list_kernels(dispatch_weights_kernel, collect_weights_kerne
 
 }  // namespace
 
-cudaError_t enqueue(const LaunchContext& context, const WeightsOp& op) {
+cudaError_t enqueue(const Context& context, const WeightsOp& op) {
   const auto kernel = op.collects ? collect_weights_kernel : dispatch_weights_kernel;
   return launch(context, kernel, kThreads, 0, {Args::of(context, signature_of(context, op)), op});
 }

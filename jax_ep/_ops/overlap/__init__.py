@@ -6,12 +6,11 @@ from collections.abc import Iterator
 
 import jax
 
-from jax_ep._backends.scheduling import CONTROL_CALLS
+from jax_ep._backends.targets import Phase, Target
 from jax_ep._core.constants import CONTROL_SETS, ROW_SETS
 from jax_ep._ops.overlap.hlo import Instruction, Module
 from jax_ep._ops.overlap.report import OverlapReport, Transfer
 
-_TARGET = re.compile(r"jax_ep_(?!gemm_)(\w+?)(_send|_receive|_both|)(?:_gated)?")
 _GEMM_TARGET = re.compile(r"__cublas\$.*(gemm|matmul).*|jax_ep_gemm_.*", re.IGNORECASE)
 _GEMMS = ("dot", "ragged-dot", "scaled-dot")
 _CONTROL_FLOW = ("while", "conditional", "call")
@@ -53,8 +52,7 @@ def read_schedule(text: str) -> OverlapReport:
 class _Span:
     """A call, from the instruction that begins it to the one that ends it."""
 
-    operation: str
-    mode: str
+    target: Target
     begin: int
     end: int
     note: str = ""
@@ -68,8 +66,8 @@ def _transfers(module: Module, computation: str) -> Iterator[Transfer]:
             between = [] if span.note else sequence[index + 1 : span.end]
             work = [each for each in between if _is_work(module, each)]
             yield Transfer(
-                span.operation,
-                span.mode,
+                span.target.operation,
+                span.target.protocol,
                 instruction.scope,
                 gemms=tuple(name for each in work for name in _gemms(module, each)),
                 other_work=tuple(e.scope or e.name for e in work if not _gemms(module, e)),
@@ -85,51 +83,42 @@ def _spans(module: Module, sequence: list[Instruction]) -> Iterator[_Span]:
     travelling: dict[str, _Span] = {}
     for index, instruction in enumerate(sequence):
         sources = [origins.get(name, name) for name in instruction.operands]
-        operation, half = _call_of(module, instruction)
-        mode = "latency" if half else "throughput"
         if instruction.opcode in _VIEWS:
             origins[instruction.name] = sources[0]
         elif instruction.opcode.endswith("-done") and sources[0] in travelling:
             yield dataclasses.replace(travelling.pop(sources[0]), end=index)
-        elif half == "_send":
-            note = (
-                ""
-                if _has_buffer_set(operation, travelling)
-                else "no buffer is free to send it early"
-            )
-            travelling[instruction.name] = _Span(operation, "latency", index, index, note)
-        elif half == "_receive":
-            sends = [s for s in sources if s in travelling and travelling[s].operation == operation]
-            if sends:
+        elif not (target := _target_of(module, instruction)):
+            continue
+        elif target.phase is Phase.SEND:
+            is_free = _has_buffer_set(target, travelling)
+            note = "" if is_free else "no buffer is free to send it early"
+            travelling[instruction.name] = _Span(target, index, index, note)
+        elif target.phase is Phase.RECEIVE:
+            send = target._replace(phase=Phase.SEND)
+            if sends := [s for s in sources if s in travelling and travelling[s].target == send]:
                 yield dataclasses.replace(travelling.pop(sends[0]), end=index)
             else:
-                yield _Span(operation, "latency", index, index, "its send half is elsewhere")
-        elif operation and instruction.opcode == "custom-call":
-            yield _Span(operation, mode, index, index, "it runs on the compute stream")
-        elif operation:
-            travelling[instruction.name] = _Span(operation, mode, index, index)
+                yield _Span(target, index, index, "its send half is elsewhere")
+        elif instruction.opcode == "custom-call":
+            yield _Span(target, index, index, "it runs on the compute stream")
+        else:
+            travelling[instruction.name] = _Span(target, index, index)
 
 
-def _call_of(module: Module, instruction: Instruction) -> tuple[str, str]:
-    """The operation and the half, if the instruction is one of our calls or starts one."""
-    starts = instruction.opcode.endswith("-start")
-    for each in module.within(instruction) if starts else [instruction]:
-        if match := _TARGET.fullmatch(each.target):
-            return match[1], match[2]
-    return "", ""
+def _target_of(module: Module, instruction: Instruction) -> Target | None:
+    """The transfer that the instruction is, or starts."""
+    inner = module.within(instruction) if instruction.opcode.endswith("-start") else [instruction]
+    return next(filter(None, (Target.parse(each.target) for each in inner)), None)
 
 
-def _has_buffer_set(operation: str, travelling: dict[str, _Span]) -> bool:
-    is_control = operation in CONTROL_CALLS
-    taken = sum(
-        span.mode == "latency" and not span.note and (span.operation in CONTROL_CALLS) == is_control
-        for span in travelling.values()
-    )
-    return taken < (CONTROL_SETS if is_control else ROW_SETS) - 1  # One always stays free.
+def _has_buffer_set(send: Target, travelling: dict[str, _Span]) -> bool:
+    sent = [span.target for span in travelling.values() if not span.note]
+    taken = sum(each.phase is Phase.SEND and each.is_control == send.is_control for each in sent)
+    return taken < (CONTROL_SETS if send.is_control else ROW_SETS) - 1  # One always stays free.
 
 
 def _is_work(module: Module, instruction: Instruction) -> bool:
-    return not (_NO_KERNEL.fullmatch(instruction.opcode) or _call_of(module, instruction)[0])
+    return not (_NO_KERNEL.fullmatch(instruction.opcode) or _target_of(module, instruction))
 
 
 def _gemms(module: Module, instruction: Instruction) -> list[str]:

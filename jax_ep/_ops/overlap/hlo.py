@@ -28,7 +28,7 @@ class Module:
         found = _COMPUTATION.findall(text)
         self.entry = next(name for is_entry, name, _ in found if is_entry)
         self.computations = {
-            name: [_instruction(*parts) for parts in _INSTRUCTION.findall(body)]
+            name: [_instruction(*fields) for fields in _INSTRUCTION.findall(body)]
             for _, name, body in found
         }
 

@@ -54,8 +54,8 @@ class OverlapReport:
 
 
 def _short(scope: str) -> str:
-    parts = (part for part in scope.split("/") if not _PLUMBING.fullmatch(part))
-    words = ("backward" if _BACKWARD.fullmatch(p) else _PLAIN_WORDS.get(p, p) for p in parts)
+    names = (name for name in scope.split("/") if not _PLUMBING.fullmatch(name))
+    words = ("backward" if _BACKWARD.fullmatch(n) else _PLAIN_WORDS.get(n, n) for n in names)
     return "/".join(word for word, _ in itertools.groupby(words)) or "-"
 
 
@@ -64,9 +64,9 @@ def _work(transfer: Transfer) -> str:
         return f"exposed: {transfer.note}" if transfer.note else "exposed"
     # A GEMM's last name is its primitive's, and the one before says more.
     names = collections.Counter(_short(s.rpartition("/")[0]).split("/")[-1] for s in transfer.gemms)
-    parts = [_count(n, "GEMM") + ("" if at == "-" else f" of {at}") for at, n in names.items()]
+    gemms = [_count(n, "GEMM") + ("" if at == "-" else f" of {at}") for at, n in names.items()]
     others = [_count(len(transfer.other_work), "other kernel")] if transfer.other_work else []
-    return ", ".join(parts + others)
+    return ", ".join(gemms + others)
 
 
 def _count(number: int, noun: str) -> str:

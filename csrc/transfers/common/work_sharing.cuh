@@ -3,9 +3,6 @@
 
 #include <cooperative_groups.h>
 
-#include <cstddef>
-#include <cstdint>
-
 #include "csrc/device/warp.cuh"
 #include "csrc/transport/call.cuh"
 
@@ -39,18 +36,12 @@ __device__ void for_each_by_threads_of_grid(Range range, Visit visit) {
                    visit);
 }
 
-// A kernel fetches each line of its arguments on first use. This has seven warps fetch them all at
-// once, while the first enters the call.
-template <typename Args>
-__device__ void prefetch_arguments(const Args& args) {
-  constexpr int kWarps = 7, kLineWords = 16, kLines = sizeof(Args) / sizeof(int) / kLineWords;
-  const unsigned member = threadIdx.x / kWarpSize - 1;
-  if (member >= kWarps) return;
-  int sum = 0;
-#pragma unroll
-  for (int line = 0; line < kLines; line += kWarps)
-    sum += reinterpret_cast<const int*>(&args)[min(line + member, kLines - 1) * kLineWords];
-  if (sum == -1) __nanosleep(0);  // A use, which keeps the loads.
+// The whole warp calls `visit` on the value of each lane that `has_one`, in the order of the lanes.
+template <typename Value, typename Visit>
+__device__ void for_each_lane(bool has_one, Value value, Visit visit) {
+#pragma unroll 1
+  for (unsigned lanes = __ballot_sync(kAllLanes, has_one); lanes != 0; lanes &= lanes - 1)
+    visit(of_lane(value, __ffs(lanes) - 1));
 }
 
 // Deals the entries that `wanted` picks to the team's members in turn, and has the whole warp call
@@ -100,43 +91,6 @@ __device__ bool deal_batches(List list, Range span, Team team, int size, Wanted 
     next -= round_up(__popc(picks), size);
   }
   return next == 0;
-}
-
-// Calls `use` with the widest word that divides `alignment`, an OR of addresses and sizes.
-template <typename Use>
-__device__ void with_widest_word(uintptr_t alignment, Use use) {
-  if (alignment % 16 == 0) return use(uint4{});
-  if (alignment % 4 == 0) return use(uint32_t{});
-  if (alignment % 2 == 0) return use(uint16_t{});
-  return use(uint8_t{});
-}
-
-// Not a function call, which would leave the stages too few registers.
-template <int kInFlight>
-__device__ void copy_by_lanes(std::byte* __restrict__ to, const std::byte* __restrict__ from,
-                              int bytes) {
-  with_widest_word(uintptr_t(to) | uintptr_t(from) | bytes, [&]<typename Word>(Word) {
-    constexpr int kUnroll = sizeof(Word) == kVectorBytes ? 1 : kInFlight;
-#pragma unroll kUnroll
-    for (int i = this_lane(); i < bytes / int(sizeof(Word)); i += kWarpSize) {
-      reinterpret_cast<Word*>(to)[i] = reinterpret_cast<const Word*>(from)[i];
-    }
-  });
-}
-
-// All bits set: a NaN in float32, float16, bfloat16 and FP8.
-inline constexpr uint32_t kPoison = ~0u;
-
-// Unless all four bytes of `value` are alike, `to` and `bytes` must be multiples of four.
-__device__ inline void fill_by_lanes(std::byte* to, uint32_t value, int bytes) {
-  const uint32_t pattern[] = {value, value, value, value};
-  with_widest_word(uintptr_t(to) | bytes, [&]<typename Word>(Word word) {
-    memcpy(&word, pattern, sizeof(Word));
-#pragma unroll 2
-    for (int i = this_lane(); i < bytes / int(sizeof(Word)); i += kWarpSize) {
-      reinterpret_cast<Word*>(to)[i] = word;
-    }
-  });
 }
 
 }  // namespace jax_ep
