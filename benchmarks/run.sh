@@ -6,7 +6,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD" TF_CPP_MIN_LOG_LEVEL=2
 unset PYTHONDONTWRITEBYTECODE
-export PYTHONPYCACHEPREFIX="${PYTHONPYCACHEPREFIX:-$PWD/build/bytecode}"
+export PYTHONPYCACHEPREFIX="${PYTHONPYCACHEPREFIX-$PWD/build/bytecode}"
 ranks="-n 8 --share-gpu"
 if [ "${JAX_PLATFORMS:-}" = cpu ]; then ranks="-n 2 --platform cpu"; fi
 

@@ -58,7 +58,9 @@ def main() -> None:
     for changes, names in ONE_NODE:
         with tables.case(names[0]):
             for name, result in zip(names, measure(benchmark, **changes), strict=True):
-                tables.row(name, round(result["average_us"]), f"{result['floor_multiple']:.2f}")
+                # A small batch's time is mostly fixed costs, which the floor leaves out.
+                multiple = "" if "tokens" in changes else f"{result['floor_multiple']:.2f}"
+                tables.row(name, round(result["average_us"]), multiple)
 
     tables.begin("Link's rate in GB/s", "Dispatch in µs", "Link busy", "Combine in µs", "Link busy")
     for rate in LINK_RATES if jax.default_backend() == "gpu" else ():  # Only kernels have a link.

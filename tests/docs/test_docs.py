@@ -17,6 +17,7 @@ from pages import ROOT, Block
 
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 BLOCKS = [block for page in PAGES for block in pages.blocks(page)]
+WHOLE_PROGRAMS = {"docs/training.md", "docs/serving.md"}
 RUN, NOT_CODE, ONLY_MARKED = {"python", "sh"}, {"text", "mermaid"}, {"yaml", "dockerfile"}
 
 
@@ -83,7 +84,34 @@ def test_a_block_is_well_formed(block):
 
 @pytest.mark.parametrize("page", sorted({block.page for block in unmarked("python")}))
 def test_a_page_of_python_runs(shell, page):
-    shell(shlex.join([sys.executable, pages.__file__, page]), JAX_NUM_CPU_DEVICES="8")
+    output = shell(shlex.join([sys.executable, pages.__file__, page]), JAX_NUM_CPU_DEVICES="8")
+    if page in WHOLE_PROGRAMS:
+        (shown,) = (block.code for block in unmarked("text") if block.page == page)
+        assert numbers(output[output.index(shown[:7]) :]) == pytest.approx(numbers(shown), abs=0.03)
+
+
+def numbers(text):
+    return [float(number) for number in re.findall(r"\d+\.?\d*", text)]
+
+
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_one_command_prints_the_tables_of_timings(shell):
+    def first_cells(text):
+        return re.findall(r"^\| ([^|]+) \|", text, re.M)
+
+    page = (ROOT / "docs/performance.md").read_text().partition("## `jax-ep bench`")[0]
+    on_the_page = [cell for cell in first_cells(page) if not cell[0].isdigit()]  # Links need a GPU.
+    command = shlex.quote(str(ROOT / "benchmarks/run.sh"))
+    assert first_cells(shell(command, PYTHONPYCACHEPREFIX=sys.pycache_prefix or "")) == on_the_page
 
 
 @pytest.mark.parametrize("block", unmarked("sh"), ids=str)

@@ -88,7 +88,7 @@ def test_the_bounds_for_decoding():
         for call, theirs in zip(("dispatch", "combine"), measured, strict=True):
             row += [f"{schemes[name][call]['bound_us']:.1f}" for name in ("latency", "flat")]
             row.append(str(theirs))
-    assert_page_has("performance.md", rows)
+    assert_page_has("traffic.md", rows)
 
 
 def test_what_the_hierarchy_saves():

@@ -60,9 +60,24 @@ def _readme(names):
     ids = random.integers(256, size=(16, 8))
     up, down = random.normal(size=(256, 4, 6)), random.normal(size=(256, 3, 4))
     y = names["moe"](*jax.device_put((x, ids, weights, up, down), jax.NamedSharding(mesh, P("ep"))))
-    gate, inner = np.split(np.einsum("th,tkhf->tkf", x, up[ids]), 2, -1)
-    dense = np.einsum("tk,tkf,tkfh->th", weights, gate / (1 + np.exp(-gate)) * inner, down[ids])
-    np.testing.assert_allclose(y, dense, atol=1e-4)
+    np.testing.assert_allclose(y, _dense_mlp(x, ids, weights, up, down), atol=1e-4)
+
+
+@contextlib.contextmanager
+def _serving(names):
+    yield
+    x, stored = names["prompts"][0], names["checkpoint"]
+    logits = x @ stored["router_kernel"]
+    ids = np.argsort(-logits)[:, :2]
+    weights = jax.nn.softmax(np.take_along_axis(logits, ids, 1))
+    dense = _dense_mlp(x, ids, weights, stored["gate_up"], stored["down"])
+    # The median, since bfloat16 may turn a near tie of the router.
+    assert np.median(abs(np.float32(names["y"][0]) - dense)) < 0.02 * np.median(abs(dense))
+
+
+def _dense_mlp(x, ids, weights, gate_up, down):
+    gate, up = np.split(np.einsum("th,tkhf->tkf", x, gate_up[ids]), 2, -1)
+    return np.einsum("tk,tkf,tkfh->th", weights, gate / (1 + np.exp(-gate)) * up, down[ids])
 
 
 @contextlib.contextmanager
@@ -101,7 +116,12 @@ def ragged_all_to_all(operand, output, read_at, send_sizes, write_at, recv_sizes
 
 
 # What a page leaves out before its first block, and a check after its last.
-SURROUNDINGS = {"README.md": _readme, "docs/balance.md": _balance, "docs/migrating.md": _migrating}
+SURROUNDINGS = {
+    "README.md": _readme,
+    "docs/balance.md": _balance,
+    "docs/migrating.md": _migrating,
+    "docs/serving.md": _serving,
+}
 
 if __name__ == "__main__":
     run_python(sys.argv[1])
