@@ -92,18 +92,37 @@ def as_expert_ids(value: Any, top_k: int, num_experts: int) -> jax.Array:
 
 def as_int32_ids(value: Any, num_experts: int) -> jax.Array:
     """An id that int32 cannot hold stays invalid, instead of wrapping round."""
-    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
-        value = np.where((value < -1) | (value > num_experts), num_experts, value).astype(np.int32)
-    ids = jnp.asarray(value)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
+    check_integers("expert_ids", value, "`lax.top_k` returns the weights first and the ids second.")
+    return clip_to_int32(value, num_experts)
+
+
+def clip_to_int32(integers: Any, highest: int = 2**31 - 1) -> jax.Array:
+    """Clips a wider dtype to [-2, `highest`]. A cast or `jnp.asarray` would wrap it round."""
+    values = integers if isinstance(integers, np.ndarray) else jnp.asarray(integers)
+    if (limits := jnp.iinfo(values.dtype)).max > np.iinfo(np.int32).max:
+        values = values.clip(max(limits.min, -2), highest)
+    return jnp.asarray(values.astype(np.int32))
+
+
+def dtype_of(value: Any) -> np.dtype[Any]:
+    return value.dtype if hasattr(value, "dtype") else jnp.asarray(value).dtype
+
+
+def check_integers(name: str, value: Any, remedy: str) -> None:
+    if not jnp.issubdtype(dtype := dtype_of(value), jnp.integer):
+        raise TypeError(f"`{name}` has dtype {dtype}, but must hold integers. {remedy}")
+
+
+def is_wide_float(dtype: Any) -> bool:
+    """Narrower floats, like integers, mean nothing without their scales."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2
+
+
+def check_wide_float(name: str, value: Any, remedy: str) -> None:
+    if not is_wide_float(dtype := dtype_of(value)):
         raise TypeError(
-            f"`expert_ids` has dtype {ids.dtype}, but must hold integers. "
-            "`lax.top_k` returns the weights first and the ids second."
+            f"`{name}` has dtype {dtype}, but must hold floats of at least 16 bits. {remedy}"
         )
-    limits = jnp.iinfo(ids.dtype)
-    if limits.max > np.iinfo(np.int32).max:
-        ids = jnp.clip(ids, max(limits.min, -2), num_experts)
-    return ids.astype(jnp.int32)
 
 
 def round_up(value: Any, multiple: int) -> Any:

@@ -8,6 +8,7 @@ import jax
 import jaxlib.version
 from jax._src import clusters, config, core, dispatch, distributed
 from jax._src import mesh as meshes
+from jax._src.interpreters import partial_eval
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 # Older versions ignore the collective stream's annotation, or mostly gain nothing from it.
@@ -41,6 +42,24 @@ def outside_tracing() -> Iterator[None]:
     """Operations inside the block run at once, whatever is being traced."""
     with core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         yield
+
+
+def used_arguments(traced: Any) -> list[bool]:
+    """For each argument of what `jax.make_jaxpr` returned, whether a result depends on it."""
+    _, used = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
+    return used[-len(traced.in_avals) :]
+
+
+def is_being_staged() -> bool:
+    """Whether operations are recorded, as under `jit`. Under a bare `grad` they run at once."""
+    return isinstance(jax.lax.iota("int32", 1), core.Tracer)
+
+
+def mesh_context(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
+    """Replaces any mesh that the caller has in context. JAX allows `set_mesh` in no trace."""
+    if core.trace_state_clean():
+        return jax.set_mesh(mesh)
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
 def varying_axes(tree: Any) -> frozenset[Hashable]:

@@ -107,6 +107,7 @@ class Group:
             self._backend, self._connection = _connect(self._config, rendezvous)
             self._on_close = on_failure.pop_all()
         self._closed = False
+        self._programs: dict[Hashable, Any] = {}  # What `moe` has compiled for this group.
         self._is_from_context = False  # Whether `get_group` took its mesh from there.
 
     @property

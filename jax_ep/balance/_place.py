@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from jax_ep._core.checks import check_ranks_per_node, positive_int
 from jax_ep.balance._adjust import adjust
+from jax_ep.balance._slots import check_placement_dtype
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
@@ -109,10 +110,7 @@ def _shares(value: ArrayLike) -> Floats:
 
 def _as_placement(value: ArrayLike, shape: tuple[int, ...], experts: int) -> NDArray[np.int32]:
     previous = np.asarray(value)
-    if not np.issubdtype(previous.dtype, np.integer):
-        raise TypeError(
-            f"`previous` has dtype {previous.dtype}, but must hold integers, as `place` returns."
-        )
+    check_placement_dtype("previous", previous)
     if previous.shape != shape:
         raise ValueError(
             f"`previous` has shape {previous.shape}, but `num_ranks` and `slots_per_rank` make "

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ep._core.checks import as_array, is_key
+from jax_ep._core.checks import as_array, check_integers, clip_to_int32, is_key
 from jax_ep._core.config import Config
 from jax_ep._core.ordinals import sums_before
 
@@ -30,18 +30,19 @@ class Slots:
         return jnp.where(replica < self.count(experts), slots, self._counts.size)
 
 
+def check_placement_dtype(name: str, placement: Any) -> None:
+    check_integers(name, placement, "Pass it as `place` returns it.")
+
+
 def checked_placement(name: str, value: Any, config: Config) -> jax.Array:
     placement = as_array(name, value)
-    if not jnp.issubdtype(placement.dtype, jnp.integer):
-        raise TypeError(
-            f"`{name}` has dtype {placement.dtype}, but must hold integers, as `place` returns."
-        )
+    check_placement_dtype(name, placement)
     if placement.ndim != 2 or len(placement) != config.num_ranks or not placement.size:
         raise ValueError(
             f"`{name}` has shape {placement.shape}, but must be [{config.num_ranks}, slots], with "
             "a row for each rank. Give every rank all of it, with `P()` in `in_specs`."
         )
-    return placement.astype(jnp.int32)
+    return clip_to_int32(value)
 
 
 def checked_leaves(name: str, tree: Any, placement: jax.Array) -> tuple[list[jax.Array], Any]:

@@ -1,7 +1,7 @@
 """A whole mixture-of-experts layer on global arrays, with no Flax."""
 
+from jax_ep._routing.routers import GroupLimitedRouter, SigmoidRouter, SoftmaxRouter
 from jax_ep.moe._forward import Routing, Stats
 from jax_ep.moe._layer import Layer
-from jax_ep.moe._routers import GroupLimitedRouter, SigmoidRouter, SoftmaxRouter
 
 __all__ = ["GroupLimitedRouter", "Layer", "Routing", "SigmoidRouter", "SoftmaxRouter", "Stats"]

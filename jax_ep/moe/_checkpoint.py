@@ -8,8 +8,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
-from jax_ep._core import fp8
-from jax_ep.moe._layout import PLACEMENT, Arrays, Entry, layout
+from jax_ep._routing.choice import needs_bias
+from jax_ep.balance._slots import check_placement_dtype
+from jax_ep.moe._layout import PLACEMENT, Arrays, Entry, check_dtype, layout
 from jax_ep.moe._options import Options
 from jax_ep.moe._placement import check_experts, first_placement
 
@@ -20,8 +21,9 @@ def export(layer: Options, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {name: x[slots] if entries[name].slot_axes else x for name, x in plain.items()}
 
 
-def load(layer: Options, weights: Mapping[str, Any], placement: Any) -> Arrays:
-    config, (plain, first_slots) = layer._config, _read(layer, weights)
+def load(layer: Options, weights: Mapping[str, Any], placement: Any, bias: Any = None) -> Arrays:
+    """`bias` serves if the weights have no `router_bias`."""
+    config, (plain, first_slots) = layer._config, _read(layer, weights, bias)
     if (placement := first_placement(layer, placement)) is not None:
         plain[PLACEMENT] = placement
     sources = first_slots if placement is None else np.append(first_slots, -1)[placement]
@@ -31,12 +33,19 @@ def load(layer: Options, weights: Mapping[str, Any], placement: Any) -> Arrays:
     }
 
 
-def _read(layer: Options, weights: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+def _read(
+    layer: Options, weights: Mapping[str, Any], bias: Any = None
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The arrays in their plain shapes, and where each expert first lies in them."""
     entries = {name: entry for name, entry in layout(layer).items() if name != PLACEMENT}
     given = {name: _unboxed(value) for name, value in weights.items() if value is not None}
-    given = {"router_bias": np.zeros(layer._num_experts, np.float32)} | given
-    held = _on_host(given.pop(PLACEMENT, np.arange(layer._num_experts))).ravel()
+    if "router_bias" not in given:
+        if PLACEMENT not in given:
+            _refuse_bare_params(layer)
+        given["router_bias"] = _default_bias(layer) if bias is None else bias
+    if PLACEMENT in given:
+        check_placement_dtype(PLACEMENT, given[PLACEMENT])
+    held = on_host(given.pop(PLACEMENT, np.arange(layer._num_experts))).ravel()
     if given.keys() != entries.keys():
         raise ValueError(
             f"The weights lack {sorted(entries.keys() - given.keys())}, and have "
@@ -50,6 +59,26 @@ def _read(layer: Options, weights: Mapping[str, Any]) -> tuple[dict[str, np.ndar
     return plain, (held == np.arange(layer._num_experts)[:, None]).argmax(1)
 
 
+def _refuse_bare_params(layer: Options) -> None:
+    """Weights with nothing of `state` may be `params`, which only their shapes could betray."""
+    if layer._is_placed and (experts := layer._num_experts) == layer._config.num_experts:
+        raise ValueError(
+            f"The weights lack `{PLACEMENT}`, and with {experts} slots for {experts} experts they "
+            "may lie by slot or by expert. Pass `params | state`, or if they lie by expert, add "
+            f"`{PLACEMENT}=np.arange({experts})`."
+        )
+
+
+def _default_bias(layer: Options) -> np.ndarray:
+    config = layer._config
+    if needs_bias(layer.router, layer._num_experts, config.top_k, config.mesh.shape):
+        raise ValueError(
+            f"The weights lack `router_bias`, by which {layer.router!r} chooses experts. Pass the "
+            "model's, which Hugging Face calls `e_score_correction_bias`, or zeros if it has none."
+        )
+    return np.zeros(layer._num_experts, np.float32)
+
+
 def _unboxed(value: Any) -> Any:
     """Flax puts each array in a variable, which Orbax restores as a dict."""
     leaves = jax.tree.leaves(value)
@@ -57,23 +86,19 @@ def _unboxed(value: Any) -> Any:
 
 
 def _as_plain(name: str, value: Any, entry: Entry, slots: int) -> np.ndarray:
-    array = _on_host(value)
+    array = on_host(value)
     leading = (slots,) * bool(entry.slot_axes)
     shape = *leading, *entry.plain_shape
     if array.shape not in (shape, (*leading, *entry.in_halves)):
         raise ValueError(
-            f"`{name}` has shape {array.shape}, but the layer needs {shape}. A kernel's last axes "
+            f"`{name}` has shape {array.shape}, but the layer needs {shape}. Expert weights "
             "are [in, out], or in FP8 [out, in], and a stack goes a layer at a time."
         )
-    if (array.dtype == fp8.DTYPE) != (entry.dtype == fp8.DTYPE) or array.dtype.kind in "iub":
-        raise TypeError(
-            f"`{name}` has dtype {array.dtype}, but the layer stores {entry.dtype}. Only a layer "
-            "made with `quantized=True` takes FP8 kernels, and it takes no others."
-        )
+    check_dtype(name, array, entry)
     return array.reshape(shape)
 
 
-def _on_host(value: Any) -> np.ndarray:
+def on_host(value: Any) -> np.ndarray:
     if isinstance(value, jax.core.Tracer):
         raise TypeError("Weights pass through the host here, so they cannot be traced. Drop `jit`.")
     if isinstance(value, jax.Array) and not value.is_fully_addressable:

@@ -9,17 +9,21 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_ep._backends import scheduling
 from jax_ep._core.collectives import pmax, psum
+from jax_ep._core.jax_compat import checks_varying_axes
 from jax_ep._dropless.expert_mlp import choose_split, default_capacity, run_experts
 from jax_ep._dropless.rounds import nan_for_invalid_ids
 from jax_ep._experts.activations import Gating
 from jax_ep._experts.mlp import GatedMLP
 from jax_ep._experts.weights import Experts, TransposedFp8
 from jax_ep._ops.group import Group
+from jax_ep._routing.choice import choose, weigh
+from jax_ep._routing.logits import router_logits
+from jax_ep._routing.routers import OWN_ROUTERS, Choice
 from jax_ep.balance import route
 from jax_ep.balance._tie import tie_replicas
 from jax_ep.moe._layout import PLACEMENT, SCALES, Arrays, layout
 from jax_ep.moe._options import Axes, Options
-from jax_ep.moe._routers import OWN_ROUTERS
+from jax_ep.moe._unchecked import nan_where_tokens_differ, sum_within_stage
 
 
 class Stats(NamedTuple):
@@ -40,7 +44,7 @@ class Routing(NamedTuple):
 
     Attributes:
         expert_ids: int32[..., K], of the model's experts. They are -1 for a masked token.
-        weights: float32[..., K]. They are 0 where an id is -1.
+        weights: The routing weights, float32[..., K]. They are 0 where an id is -1.
         logits: float32[..., E].
         num_rounds: int32[]. How many rounds the experts took.
     """
@@ -67,15 +71,15 @@ def forward(
     arrays = _for_use(layer, group, shards, placement)
 
     x = jnp.where(mask, tokens.x, 0)
-    logits = jnp.dot(x, arrays["router_kernel"], preferred_element_type=jnp.float32)
-    logits = logits + arrays["logit_bias"] if layer.use_bias else logits
+    logits = router_logits(x, arrays["router_kernel"])
+    logits = logits + arrays["logit_bias"].astype(jnp.float32) if layer.use_bias else logits
     ids, weights, probabilities = _choose(layer, logits, arrays["router_bias"], tokens)
     ids = jnp.where(mask, ids, -1)
 
     mlp = GatedMLP(Gating(layer.activation, layer.weigh_inputs), layer.grouped_gemm)
     slots = ids if placement is None else route(ids, placement, group)
     capacity = default_capacity(ids.size, config, layer.capacity_factor)
-    experts = _weights_of(arrays, "")
+    experts = _expert_weights(arrays, "")
     split = choose_split(layer.parts, mlp, experts, x, group)
     y, rounds = run_experts(
         mlp,
@@ -88,14 +92,17 @@ def forward(
         split=split,
         wire=layer.wire,
     )
-    if tokens.expert_ids is not None or type(layer.router) not in OWN_ROUTERS:
+    if layer._is_placed or tokens.expert_ids is not None or type(layer.router) not in OWN_ROUTERS:
         y = nan_for_invalid_ids(y, slots, group)
     if layer.shared_width:
-        y += mlp.shared(_weights_of(arrays, "shared_"), x)
+        y += mlp.shared(_expert_weights(arrays, "shared_"), x)
     # XLA would give these small collectives the GEMMs that hide a part's transfers.
     with set_xla_metadata(**scheduling.SHORT if split.num_parts > 1 else {}):
         rounds = pmax(rounds, tuple(dict.fromkeys(token_axes + config.axis_name)))
-        stats = _stats(ids, probabilities, mask, token_axes)
+        counts = _count(ids, probabilities, mask)
+        stats = _stats(*_sum_over_batch(layer, counts, token_axes, arrays["router_kernel"]))
+    if not checks_varying_axes():
+        y = nan_where_tokens_differ(y, x, layer._tensor)
     routing = Routing(ids, jnp.where(ids == -1, 0, weights), logits, rounds)
     return psum(y, layer._tensor), stats, routing
 
@@ -113,7 +120,7 @@ def _for_use(layer: Options, group: Group, shards: Arrays, placement: jax.Array 
     return arrays
 
 
-def _weights_of(arrays: Arrays, prefix: str) -> Experts:
+def _expert_weights(arrays: Arrays, prefix: str) -> Experts:
     def get(name: str) -> Any:
         scales = arrays.get(name + SCALES)
         return arrays.get(name) if scales is None else TransposedFp8(arrays[name], scales)
@@ -121,24 +128,29 @@ def _weights_of(arrays: Arrays, prefix: str) -> Experts:
     return Experts(*(get(prefix + name) for name in Experts._fields))
 
 
-def _choose(layer: Options, logits: jax.Array, bias: jax.Array, tokens: Tokens) -> Any:
-    ids, weights, probabilities = layer.router(logits, bias, layer._config.top_k)
+def _choose(layer: Options, logits: jax.Array, bias: jax.Array, tokens: Tokens) -> Choice:
+    ids, weights, probabilities = choose(layer.router, logits, bias, layer._config.top_k)
     if tokens.expert_ids is None:
         return ids, weights, probabilities
     if tokens.weights is not None:
         return tokens.expert_ids, tokens.weights, probabilities
-    if not hasattr(layer.router, "weigh"):
-        raise TypeError(
-            f"`expert_ids` were given, but the router {layer.router!r} cannot weigh them. Pass "
-            "`weights` too, or give the router a method `weigh(logits, expert_ids)`."
-        )
-    return tokens.expert_ids, layer.router.weigh(logits, tokens.expert_ids), probabilities
+    return tokens.expert_ids, weigh(layer.router, logits, tokens.expert_ids), probabilities
 
 
-def _stats(ids: jax.Array, probabilities: jax.Array, mask: jax.Array, axes: Axes) -> Stats:
-    experts = probabilities.shape[1]
-    loads = (ids[:, :, None] == jnp.arange(experts)).sum((0, 1), dtype=jnp.int32)
-    mass = jnp.where(mask, probabilities, 0).sum(0)
-    loads, mass, tokens = psum((loads, mass, mask.sum()), axes)
+def _count(ids: jax.Array, probabilities: jax.Array, mask: jax.Array) -> Any:
+    """The arguments of `_stats`, for this device's tokens."""
+    loads = (ids[:, :, None] == jnp.arange(probabilities.shape[1])).sum((0, 1), dtype=jnp.int32)
+    return loads, jnp.where(mask, probabilities, 0).sum(0), mask.sum()
+
+
+def _sum_over_batch(layer: Options, counts: Any, token_axes: Axes, router: jax.Array) -> Any:
+    if checks_varying_axes():
+        return psum(counts, token_axes)
+    own = layer._config.axis_name + layer._fsdp
+    others = tuple(axis for axis in token_axes if axis not in own)  # Any of them may hold stages.
+    return sum_within_stage(psum(counts, own), router, others)
+
+
+def _stats(loads: jax.Array, mass: jax.Array, tokens: jax.Array) -> Stats:
     shares = loads / jnp.maximum(loads.sum(), 1)
-    return Stats(experts * (shares * mass).sum() / jnp.maximum(tokens, 1), loads)
+    return Stats(len(loads) * (shares * mass).sum() / jnp.maximum(tokens, 1), loads)

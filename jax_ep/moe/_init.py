@@ -12,9 +12,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_ep._core.checks import round_up
+from jax_ep._core.jax_compat import mesh_context
 from jax_ep._experts.weights import BlockScaled
 from jax_ep.moe._layout import PLACEMENT, SCALES, Arrays, Entry, layout
-from jax_ep.moe._mesh import mesh_context, pinned, with_auto_axes
+from jax_ep.moe._mesh import pinned, with_auto_axes
 from jax_ep.moe._options import Initializer, Options
 from jax_ep.moe._placement import first_placement, move_slots
 

@@ -28,8 +28,8 @@ class Layer(Options):
     """A router and gated MLP experts, which are sharded over a group's ranks. It drops nothing.
 
     It holds no array, and is hashable. Its arrays are two dicts: `params`, which an optimiser
-    trains, and `state`. Call it on global arrays under `jit`, or on one device's shards inside a
-    `shard_map` over the whole mesh.
+    trains, and `state`. Call it on global arrays, which may lie on any mesh of the group's
+    devices in their order, or on one device's shards inside a `shard_map` over the group's mesh.
 
     Attributes:
         group: Gives the mesh, the number of experts, `top_k` and `hidden`.
@@ -39,18 +39,18 @@ class Layer(Options):
         activation: As in `expert_mlp`.
         use_bias: Whether the router's logits and the routed experts' products have biases.
         weigh_inputs: As in `expert_mlp`.
-        fsdp_axis: Mesh axes over which the kernels' H is split in storage, and gathered for use.
+        fsdp_axis: Mesh axes over which the weights' H is split in storage, and gathered for use.
         tensor_axis: Mesh axes over which W is split. `gate_up` then ends in [2, W], not [2 * W].
         num_experts: E, for a layer with a placement. The group's `num_experts` then counts slots.
         capacity_factor: The rows of one round, over the mean rows of a rank.
         parts: As in `expert_mlp`.
         wire: As in `dispatch`.
-        quantized: Whether the experts' kernels are block-scaled FP8, for serving.
+        quantized: Whether the expert weights are block-scaled FP8, for serving.
         grouped_gemm: As in `expert_mlp`.
         dtype: Of the rows and the result; by default, the input's.
-        param_dtype: Of the parameters.
-        kernel_init: `init(key, shape, dtype)` of one expert's kernel; by default, LeCun-normal.
-        router_init: The same, of the router's kernel.
+        param_dtype: Of the parameters. The router's are never narrower than float32.
+        kernel_init: `init(key, shape, dtype)` of one expert's matrix; by default, LeCun-normal.
+        router_init: The same, of `router_kernel`.
         bias_init: The same, of a bias; by default, zeros.
     """
 
@@ -77,10 +77,11 @@ class Layer(Options):
             params: From `init` or `load`.
             state: The same.
             x: [..., H]. Its tokens are split evenly over the mesh, and return as they came.
-            mask: [...]. Tokens where it is false are sent nowhere, count nowhere and give zeros.
+            mask: Booleans or integers [...]. Tokens where it is false are sent nowhere, count
+                nowhere and give zeros.
             group: One to use in this call instead, such as a group in latency mode for decoding.
             expert_ids: [..., K], to use instead of the router's choice. The router weighs them.
-            weights: [..., K], to use with `expert_ids` instead of the router's.
+            weights: Routing weights [..., K], to use with `expert_ids` instead of the router's.
             return_routing: Whether to return a `Routing`.
         """
         tokens = Tokens(x, mask, expert_ids, weights)  # type: ignore[arg-type]
@@ -99,6 +100,7 @@ class Layer(Options):
                 f"`loads` has shape {jnp.shape(loads)}, but must have that of `router_bias`, "
                 f"{bias.shape}. Pass `Stats.loads`, summed over any micro-batches."
             )
+        loads = jnp.asarray(loads, jnp.float32)  # A cast to int32 would wrap large counts round.
         step = rate * jnp.sign(jnp.mean(loads, -1, keepdims=True) - loads)
         # A bias that was cast to half precision would round every step away.
         return {**state, "router_bias": jnp.asarray(bias + step.astype(jnp.float32))}
@@ -136,7 +138,8 @@ class Layer(Options):
 
         Args:
             weights: As `export` gives them, or `params | state` of this model on any mesh, under
-                any placement. `router_bias` is by default zeros.
+                any placement. `router_bias` may be left out, for zeros, with `SoftmaxRouter`,
+                `SigmoidRouter` and a router that does not use it.
             placement: As in `init`.
         """
         return self._split(_checkpoint.load(self, weights, placement))

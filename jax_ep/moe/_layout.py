@@ -10,13 +10,16 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jax_ep._core import fp8
+from jax_ep._core.checks import check_wide_float, dtype_of
 from jax_ep._core.collectives import all_gather
 from jax_ep._experts.weights import scales_shape
+from jax_ep.balance._slots import check_placement_dtype
 from jax_ep.moe._options import Axes, Options
 
 Arrays = dict[str, jax.Array]
 PLACEMENT = "flat_placement"  # Flat, so that a checkpoint's shapes do not depend on the ranks.
-SCALES = "_scales"  # Ends the name of an FP8 kernel's scales.
+SCALES = "_scales"  # Ends the name of the scales of FP8 expert weights.
+ROUTER = "router_kernel", "logit_bias"  # Rounding them would change which experts a token chooses.
 
 
 class Entry(NamedTuple):
@@ -26,7 +29,7 @@ class Entry(NamedTuple):
     axes: tuple[Axes, ...]  # The mesh axes that split each axis of `plain_shape`.
     dtype: Any
     is_trained: bool = True
-    gated_axis: int | None = None  # That which is the gate, then the up projection.
+    gated_axis: int | None = None  # The axis that holds the gate, then the up projection.
     slot_axes: Axes = ()
 
     @property
@@ -69,22 +72,23 @@ def layout(layer: Options) -> dict[str, Entry]:
     config, dtype = layer._config, jnp.dtype(layer.param_dtype)
     hidden, experts, fsdp, tensor = config.hidden, layer._num_experts, layer._fsdp, layer._tensor
 
-    def kernels(prefix: str, width: int, slots: Axes) -> dict[str, Entry]:
+    def expert_weights(prefix: str, width: int, slots: Axes) -> dict[str, Entry]:
         gate_up = Entry((hidden, 2 * width), (fsdp, tensor), dtype, gated_axis=1, slot_axes=slots)
         down = Entry((width, hidden), (tensor, fsdp), dtype, slot_axes=slots)
         plain = {prefix + "gate_up": gate_up, prefix + "down": down}
         return _quantized(plain, fsdp) if layer.quantized else plain
 
+    router_dtype = dtype if dtype.itemsize > 4 else jnp.dtype(jnp.float32)
     entries = {
-        "router_kernel": Entry((hidden, experts), (fsdp, ()), dtype),
+        "router_kernel": Entry((hidden, experts), (fsdp, ()), router_dtype),
         "router_bias": Entry((experts,), ((),), jnp.dtype(jnp.float32), is_trained=False),
-        **kernels("", layer.width, config.axis_name),
-        **(kernels("shared_", layer.shared_width, ()) if layer.shared_width else {}),
+        **expert_weights("", layer.width, config.axis_name),
+        **(expert_weights("shared_", layer.shared_width, ()) if layer.shared_width else {}),
     }
     if layer.use_bias:
         slots = config.axis_name
         entries |= {
-            "logit_bias": Entry((experts,), ((),), dtype),
+            "logit_bias": Entry((experts,), ((),), router_dtype),
             "gate_up_bias": Entry(
                 (2 * layer.width,), (tensor,), dtype, gated_axis=0, slot_axes=slots
             ),
@@ -95,19 +99,35 @@ def layout(layer: Options) -> dict[str, Entry]:
     return entries
 
 
-def _quantized(kernels: dict[str, Entry], fsdp: Axes) -> dict[str, Entry]:
-    """[out, in], as checkpoints and tensor cores have them.
+def check_dtype(name: str, value: Any, entry: Entry) -> None:
+    """Refuses an array that a cast to the entry's dtype would take for something else."""
+    dtype = dtype_of(value)
+    if name == PLACEMENT:
+        check_placement_dtype(name, value)
+    elif entry.dtype == fp8.DTYPE:
+        if dtype != fp8.DTYPE:
+            raise TypeError(
+                f"`{name}` has dtype {dtype}, but a layer made with `quantized=True` stores "
+                f"{entry.dtype}. Quantise it to that, or make the layer without the option."
+            )
+    elif not (name.endswith(SCALES) and dtype == jnp.float8_e8m0fnu):
+        remedy = "Dequantise it, or give FP8 expert weights and scales to a `quantized=True` layer."
+        check_wide_float(name, value, remedy)
+
+
+def _quantized(plain: dict[str, Entry], fsdp: Axes) -> dict[str, Entry]:
+    """FP8 expert weights are stored as [out, in], as checkpoints and tensor cores have them.
 
     `fsdp` leaves the scales whole: they are small, and it may cut H within a block.
     """
     entries = {}
-    for name, kernel in kernels.items():
-        entries[name] = values = kernel._replace(
-            plain_shape=kernel.plain_shape[::-1],
-            axes=kernel.axes[::-1],
+    for name, entry in plain.items():
+        entries[name] = values = entry._replace(
+            plain_shape=entry.plain_shape[::-1],
+            axes=entry.axes[::-1],
             dtype=jnp.dtype(fp8.DTYPE),
             is_trained=False,
-            gated_axis=None if kernel.gated_axis is None else 0,
+            gated_axis=None if entry.gated_axis is None else 0,
         )
         entries[name + SCALES] = values._replace(
             plain_shape=scales_shape(values.plain_shape),

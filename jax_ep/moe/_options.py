@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_ep._core.checks import flag, is_positive_number, one_of, positive_int
+from jax_ep._core.checks import flag, is_positive_number, is_wide_float, one_of, positive_int
 from jax_ep._core.collectives import Axes
 from jax_ep._core.config import Config, as_axes
 from jax_ep._core.constants import SCALE_BLOCK
@@ -19,7 +19,7 @@ from jax_ep._experts import gemm
 from jax_ep._experts.activations import Activation
 from jax_ep._experts.mlp import GroupedGemm, check_mlp
 from jax_ep._ops.group import Group, config_of
-from jax_ep.moe._routers import Router, SoftmaxRouter
+from jax_ep._routing.routers import Router, SoftmaxRouter
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
@@ -74,10 +74,10 @@ class Options:
 
     def _check_parameters(self) -> None:
         dtype = jnp.dtype(self.param_dtype)
-        if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        if not is_wide_float(dtype):
             raise TypeError(
                 f"`param_dtype` is {dtype}, but must be a float of at least 16 bits. For FP8 "
-                "kernels, pass `quantized=True`."
+                "expert weights, pass `quantized=True`."
             )
         for name in ("kernel_init", "router_init", "bias_init"):
             if (value := getattr(self, name)) is not None and not callable(value):

@@ -9,10 +9,14 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jax_ep import balance
+from jax_ep._core.checks import clip_to_int32
+from jax_ep._core.jax_compat import mesh_context
 from jax_ep._ops.group import Group
+from jax_ep.balance._slots import check_placement_dtype
 from jax_ep.moe._layout import PLACEMENT, Arrays, layout
-from jax_ep.moe._mesh import mesh_context, pinned, with_auto_axes
+from jax_ep.moe._mesh import pinned, shard_map_on, with_auto_axes
 from jax_ep.moe._options import Options
+from jax_ep.moe._programs import jit_once
 from jax_ep.moe._trees import names_of_leaves, slots_spec
 
 
@@ -35,10 +39,7 @@ def as_flat_placement(layer: Options, value: Any, stack: tuple[int, ...]) -> Any
         )
     is_traced = isinstance(value, jax.core.Tracer)
     placement = value if is_traced else np.asarray(value)
-    if not jnp.issubdtype(placement.dtype, jnp.integer):
-        raise TypeError(
-            f"`placement` has dtype {placement.dtype}, but must hold integers, as `place` returns."
-        )
+    check_placement_dtype("placement", placement)
     one = layer.group.num_ranks, layer.group.num_local_experts
     if placement.shape not in (one, (*stack, *one)):
         raise ValueError(
@@ -49,7 +50,7 @@ def as_flat_placement(layer: Options, value: Any, stack: tuple[int, ...]) -> Any
     if not is_traced:
         for each in flat.reshape(-1, flat.shape[-1]):
             check_experts("placement", each, layer._num_experts)
-    flat = flat.astype(np.int32)
+    flat = clip_to_int32(flat) if is_traced else flat.astype(np.int32)
     return jnp.broadcast_to(flat, (*stack, flat.shape[-1])) if stack else flat
 
 
@@ -106,25 +107,34 @@ def move_slots(
     group: Group, arrays: dict[Any, Any], specs: dict[Any, P], old: Any, new: Any
 ) -> Any:
     """`balance.move` on global arrays, and flat placements. All may have a stack's leading axes."""
+    # Without their keys, the arrays of identical layers share one program.
+    in_order = tuple(specs.values())
+    program = jit_once(functools.partial(_move_slots, group, in_order), in_order, group)
     with mesh_context(group._config.mesh):
-        return _move_slots(group, tuple(specs.items()), arrays, old, new)
+        moved = program(tuple(arrays[key] for key in specs), old, new)
+    return dict(zip(specs, moved, strict=True))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _move_slots(group: Group, items: Any, arrays: Any, old: jax.Array, new: jax.Array) -> Any:
+def _move_slots(
+    group: Group, specs: tuple[P, ...], arrays: Any, old: jax.Array, new: jax.Array
+) -> Any:
     mesh, depth = group._config.mesh, old.ndim - 1
 
-    @jax.shard_map(in_specs=(dict(items), P(), P()), out_specs=dict(items))
     def one_layer(arrays: Any, old: jax.Array, new: jax.Array) -> Any:
         ranks = group.num_ranks
         return balance.move(arrays, old.reshape(ranks, -1), new.reshape(ranks, -1), group)
 
+    mapped = shard_map_on(mesh, one_layer, in_specs=(specs, P(), P()), out_specs=specs)
+
     def all_layers(depth: int, *arguments: Any) -> Any:
         if depth == 0:
-            return one_layer(*arguments)
+            return mapped(*arguments)
         return jax.lax.map(lambda one: all_layers(depth - 1, *one), arguments)
 
-    specs = {n: P(*jax.typeof(arrays[n]).sharding.spec[:depth], *spec) for n, spec in items}
-    return with_auto_axes(functools.partial(all_layers, depth), mesh, specs)(
+    stacked = tuple(
+        P(*jax.typeof(x).sharding.spec[:depth], *spec)
+        for x, spec in zip(arrays, specs, strict=True)
+    )
+    return with_auto_axes(functools.partial(all_layers, depth), mesh, stacked)(
         arrays, pinned(old, mesh, P()), new
     )

@@ -11,16 +11,30 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_ep._core.checks import SUMMABLE, as_int32_ids
+from jax_ep._core.checks import SUMMABLE, as_int32_ids, check_wide_float, clip_to_int32, dtype_of
 from jax_ep._core.config import Config
-from jax_ep._core.jax_compat import checks_varying_axes, stage_axes, typed_axes, varying_axes
+from jax_ep._core.jax_compat import (
+    checks_varying_axes,
+    mesh_context,
+    stage_axes,
+    typed_axes,
+    varying_axes,
+)
 from jax_ep._ops.group import Group, config_of
+from jax_ep._routing.remat import keep_choice
 from jax_ep.moe._forward import Routing, Stats, Tokens, forward
-from jax_ep.moe._layout import Arrays, Entry, layout
-from jax_ep.moe._mesh import mesh_context, pinned, with_auto_axes
-from jax_ep.moe._options import Options
+from jax_ep.moe._layout import PLACEMENT, ROUTER, Arrays, Entry, check_dtype, layout
+from jax_ep.moe._mesh import (
+    between_meshes,
+    is_elsewhere,
+    mesh_of,
+    pinned,
+    shard_map_on,
+    with_auto_axes,
+)
+from jax_ep.moe._options import Axes, Options
+from jax_ep.moe._programs import run_compiled
 
-_STAY_AS_STORED = ("router_kernel", "logit_bias")
 Results = tuple[jax.Array, Stats, Routing]
 
 
@@ -28,9 +42,11 @@ def call(layer: Options, group: Group, arrays: Arrays, given: Tokens) -> Results
     _check_group(layer._config, config_of(group, "MoE"))
     tokens, is_manual = _as_tokens(layer, given), _is_manual(layer)
     _check_arrays(layer, arrays, is_manual)
-    cast = [n for n, e in layout(layer).items() if e.is_trained and n not in _STAY_AS_STORED]
-    arrays = arrays | {name: arrays[name].astype(tokens.x.dtype) for name in cast}
-    return (_on_shards if is_manual else _on_global_arrays)(layer, group, tokens, arrays)
+    if PLACEMENT in arrays:
+        arrays = arrays | {PLACEMENT: clip_to_int32(arrays[PLACEMENT])}
+    if is_manual:
+        return _on_shards(layer, group, tokens, arrays)
+    return run_compiled(_on_global_arrays, layer, group, tokens, arrays)
 
 
 def _on_global_arrays(layer: Options, group: Group, tokens: Tokens, arrays: Arrays) -> Results:
@@ -41,21 +57,36 @@ def _on_global_arrays(layer: Options, group: Group, tokens: Tokens, arrays: Arra
     mesh, specs = layer._config.mesh, {name: e.spec for name, e in layout(layer).items()}
     others = frozenset(layer._tensor).union(*stage_axes())
     axes = tuple(axis for axis in mesh.axis_names if axis not in others)
-    mapped = jax.shard_map(
+    mapped = shard_map_on(
+        mesh,
         functools.partial(forward, layer, group, axes),
         in_specs=(P(axes), specs),
         out_specs=_result_specs(P(axes), P(axes)),
     )
-    run = functools.partial(_flattened, mapped, math.prod(mesh.shape[axis] for axis in axes))
 
-    @functools.partial(jax.jit, inline=True)
-    def on_mesh(tokens: Tokens, arrays: Arrays) -> Results:
-        spec = jax.typeof(tokens.x).sharding.spec
-        typed = with_auto_axes(run, mesh, _result_specs(spec, P(*spec[: tokens.mask.ndim])))
-        return typed(tokens, arrays | {"down": pinned(arrays["down"], mesh, stored)})
+    def run(tokens: Tokens, arrays: Arrays) -> Results:
+        parts = math.prod(mesh.shape[axis] for axis in axes)
+        return _flattened(mapped, parts, tokens, _cast(layer, arrays, tokens.x.dtype))
 
+    spec = jax.typeof(tokens.x).sharding.spec
+    out_specs = _result_specs(spec, P(*spec[: tokens.mask.ndim]))
+    arrays = arrays | {"down": pinned(arrays["down"], mesh, stored)}
+    meshes = mesh_of(tokens.x), jax.sharding.get_abstract_mesh(), mesh.abstract_mesh
+    home = next(each for each in meshes if not each.empty)
+    leaves = jax.tree.leaves((tokens, arrays))
+    if home != mesh.abstract_mesh or any(is_elsewhere(x, mesh) for x in leaves):
+        return between_meshes(run, mesh, home, out_specs)(tokens, arrays)
     with mesh_context(mesh):
-        return on_mesh(tokens, arrays)
+        return jax.jit(with_auto_axes(run, mesh, out_specs), inline=True)(tokens, arrays)
+
+
+def _cast(layer: Options, arrays: Arrays, dtype: Any) -> Arrays:
+    """The experts compute in the tokens' dtype. The router is used as it was given."""
+    return arrays | {
+        name: arrays[name].astype(dtype if entry.is_trained else entry.dtype)
+        for name, entry in layout(layer).items()
+        if name not in ROUTER
+    }
 
 
 def _result_specs(y: P, by_token: Any) -> Any:
@@ -63,7 +94,16 @@ def _result_specs(y: P, by_token: Any) -> Any:
 
 
 def _on_shards(layer: Options, group: Group, tokens: Tokens, shards: Arrays) -> Results:
-    """In the caller's `shard_map`. Any other axis on which the weights differ holds stages."""
+    """In the caller's `shard_map`. With no types, every device's tokens count as its own."""
+    axes = tuple(axis for axis in layer._config.mesh.axis_names if axis not in layer._tensor)
+    if checks_varying_axes():
+        axes = _typed_token_axes(layer, tokens, shards)
+    run = functools.partial(forward, layer, group, axes)
+    return _flattened(run, 1, tokens, _cast(layer, shards, tokens.x.dtype))
+
+
+def _typed_token_axes(layer: Options, tokens: Tokens, shards: Arrays) -> Axes:
+    """The axes that split the batch. Any other axis on which the weights differ holds stages."""
     config, varying = layer._config, varying_axes(tokens)
     if split := tuple(axis for axis in layer._tensor if axis in varying):
         raise ValueError(
@@ -76,8 +116,7 @@ def _on_shards(layer: Options, group: Group, tokens: Tokens, shards: Arrays) -> 
             "them in `in_specs`, or call the layer outside, where a batch may be replicated."
         )
     stages = varying_axes(shards) - {*config.axis_name, *layer._fsdp}
-    axes = tuple(axis for axis in config.mesh.axis_names if axis in varying - stages)
-    return _flattened(functools.partial(forward, layer, group, axes), 1, tokens, shards)
+    return tuple(axis for axis in config.mesh.axis_names if axis in varying - stages)
 
 
 def _flattened(run: Callable[..., Results], parts: int, tokens: Tokens, arrays: Arrays) -> Results:
@@ -101,11 +140,11 @@ def _is_manual(layer: Options) -> bool:
             "its own weights. Give the stages another axis, or pass the whole batch in one call."
         )
     manual = jax.sharding.get_abstract_mesh().manual_axes
-    if manual and not (set(manual) == set(config.mesh.axis_names) and checks_varying_axes()):
+    if manual and set(manual) != set(config.mesh.axis_names):
         raise ValueError(
-            f"The layer was called inside a `shard_map` over {tuple(manual)} with `check_vma="
-            f"{checks_varying_axes()}`. That must be over all of {config.mesh.axis_names}, with "
-            "the check on. Or call the layer outside, with `vmap` over any stages."
+            f"The layer was called inside a `shard_map` over {tuple(manual)}. That must be over "
+            f"all of {config.mesh.axis_names}, the axes of the group's mesh. Or call the layer "
+            "outside, with `vmap` over any stages."
         )
     return bool(manual)
 
@@ -129,6 +168,8 @@ def _check_arrays(layer: Options, arrays: Arrays, is_manual: bool) -> None:
             raise ValueError(
                 f"`{name}` has shape {found.get(name)}, but must have {wanted.get(name)}. {remedy}"
             )
+    for name, entry in layout(layer).items():
+        check_dtype(name, arrays[name], entry)
 
 
 def _check_group(own: Config, given: Config) -> None:
@@ -159,6 +200,9 @@ def _as_tokens(layer: Options, given: Tokens) -> Tokens:
             )
     if ids is None and weights is not None:
         raise ValueError("`weights` were given without `expert_ids`. Pass both, or only the ids.")
+    check_wide_float("x", x, "Dequantise or cast it.")
+    if weights is not None:
+        check_wide_float("weights", weights, "Pass the routing weights, and not the ids.")
     if (x := jnp.asarray(x, layer.dtype)).dtype not in SUMMABLE:
         raise TypeError(
             f"`x` has dtype {x.dtype}, but the layer computes in bfloat16, float16 or float32. "
@@ -166,7 +210,17 @@ def _as_tokens(layer: Options, given: Tokens) -> Tokens:
         )
     return Tokens(
         x,
-        jnp.ones(shape[:-1], bool) if mask is None else jnp.asarray(mask, bool),
-        None if ids is None else as_int32_ids(ids, config.num_experts),
+        jnp.ones(shape[:-1], bool) if mask is None else keep_choice(_as_mask(mask)),
+        None if ids is None else keep_choice(as_int32_ids(ids, config.num_experts)),
         None if weights is None else jnp.asarray(weights, jnp.float32),
     )
+
+
+def _as_mask(mask: Any) -> jax.Array:
+    if jnp.issubdtype(dtype := dtype_of(mask), jnp.inexact):
+        raise TypeError(
+            f"`mask` has dtype {dtype}, but must be true, or an integer other than 0, for the "
+            "tokens that count. Pass `mask == 0` for an additive mask, or `mask != 0` for ones and "
+            "zeros."
+        )
+    return jnp.asarray(mask, bool)

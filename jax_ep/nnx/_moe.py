@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_ep._ops.group import Group, config_of
 from jax_ep.moe import Layer
+from jax_ep.moe._checkpoint import load, on_host
 from jax_ep.moe._init import draw
 from jax_ep.moe._layout import PLACEMENT, Arrays, layout
 from jax_ep.nnx._optimizer import variables_of
@@ -28,7 +29,7 @@ class Placement(nnx.Variable):
 
 
 class Quantized(nnx.Variable):
-    """FP8 kernels, or their scales. No optimiser trains them."""
+    """FP8 expert weights, or their scales. No optimiser trains them."""
 
 
 _UNTRAINED = {"router_bias": RouterBias, PLACEMENT: Placement}
@@ -114,9 +115,13 @@ class MoE(nnx.Module):
         self._set(params | state)
 
     def load(self, weights: Mapping[str, Any]) -> None:
-        """As `Layer.load`. The layer keeps its placement. An abstract one gets the default."""
-        params, state = self._layer.load(weights, self._concrete_placement())
-        self._set(params | state)
+        """As `Layer.load`. The layer keeps its placement. An abstract one gets the default.
+
+        If `weights` has no `router_bias`, the layer keeps one that was loaded or updated before.
+        """
+        bias = self.router_bias.get_value()
+        is_live = not isinstance(bias, jax.ShapeDtypeStruct) and on_host(bias).any()
+        self._set(load(self._layer, weights, self._concrete_placement(), bias if is_live else None))
 
     def export(self) -> dict[str, np.ndarray]:
         """As `Layer.export`."""

@@ -54,7 +54,8 @@ class _KeepSharded:
         if not isinstance(value, jax.core.Tracer) or value.ndim != len(spec):
             return value
         current = jax.sharding.get_abstract_mesh()
-        mesh = self.mesh if current.empty else current
+        # The model's mesh, which is in context, may not be the one that the experts lie on.
+        mesh = current if set(current.axis_names) >= set(self.mesh.axis_names) else self.mesh
         return _shard(value, spec, mesh)
 
     def __bool__(self) -> bool:

@@ -31,7 +31,7 @@ def assert_same(found, wanted):
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), found, wanted)
 
 
-def test_a_user_s_initialiser_sees_one_expert_s_kernel():
+def test_a_user_s_initialiser_sees_one_expert_s_matrix():
     shapes = []
 
     def kernel_init(key, shape, dtype):

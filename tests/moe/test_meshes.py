@@ -54,7 +54,7 @@ def on_one_device():
     return train(make_layer(make_mesh(ep=1), **FULL))
 
 
-def whole_kernels(compiled):
+def whole_experts(compiled):
     whole = rf"f32\[(?:\d+,)*(?:{HIDDEN},{2 * WIDTH}|{HIDDEN},2,{WIDTH}|{WIDTH},{HIDDEN})\]"
     return re.findall(whole, compiled.as_text())
 
@@ -66,8 +66,8 @@ def test_training_on_fsdp_expert_and_tensor_axes_matches_one_device(axis_type):
         losses, weights, compiled = train(make_layer(mesh, **FULL, **SHARDED))
     assert losses[-1] < 0.8 * losses[0]
     assert_close((losses, weights), on_one_device()[:2])
-    assert whole_kernels(on_one_device()[2])
-    assert not whole_kernels(compiled)
+    assert whole_experts(on_one_device()[2])
+    assert not whole_experts(compiled)
 
 
 def test_each_device_stores_its_share_over_several_axes():
@@ -98,7 +98,6 @@ def test_one_replicated_token_is_served(axis_type):
     ("mapping", "words"),
     [
         ({"axis_names": {"ep"}}, "must be over all of ('ep', 'tensor')"),
-        ({"check_vma": False}, "with the check on"),
         ({"in_specs": P()}, "must take its arrays by their own specs"),
         ({"tokens": P()}, "each device along ('ep',) must get tokens of its own"),
         ({"tokens": P("tensor")}, "The tokens differ along `tensor_axis`"),

@@ -150,7 +150,7 @@ def test_the_gemm_and_the_dtype_can_be_chosen():
         ({"router": GroupLimitedRouter(num_groups=5)}, {}, ValueError, "choose 3 of 16"),
         ({}, {"x": normal(4, 7)}, ValueError, r"\(4, 7\), but must be \[..., 8\]"),
         ({}, {"x": normal(258, HIDDEN)}, ValueError, "max_tokens=129"),
-        ({}, {"x": np.ones((4, HIDDEN), int)}, TypeError, "`x` has dtype int32"),
+        ({}, {"x": np.ones((4, HIDDEN), np.int32)}, TypeError, "`x` has dtype int32"),
         ({}, {"mask": np.ones(3)}, ValueError, r"`mask` has shape \(3,\)"),
     ],
 )

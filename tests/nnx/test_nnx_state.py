@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from moe_models import compilations, normal
 
 import jax_ep
 from jax_ep.nnx import GroupLimitedRouter, MoE, SoftmaxRouter
@@ -93,10 +94,11 @@ def test_a_bias_that_was_cast_still_moves(dtype):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-def test_half_precision_parameters_start_as_float32_ones_rounded(dtype):
+def test_half_precision_experts_start_as_float32_ones_rounded(dtype):
     _, group = make_group()
     wide, narrow = (MoE(group, 4, param_dtype=d, rngs=nnx.Rngs(0)) for d in (jnp.float32, dtype))
-    for name in ("router_kernel", "gate_up", "down"):
+    np.testing.assert_array_equal(narrow.router_kernel[...], wide.router_kernel[...], strict=True)
+    for name in ("gate_up", "down"):
         assert (getattr(wide, name)[...].astype(dtype) == getattr(narrow, name)[...]).all()
 
 
@@ -115,3 +117,66 @@ def test_a_checkpoint_of_format_1_opens_on_another_number_of_ranks(types):
     assert on_one_device(layer.down) == (3, 4, 8)
     y = nnx.jit(lambda layer, x: layer(x)[0])(layer, stored["x"])
     np.testing.assert_allclose(y, stored["y"], atol=1e-6)
+
+
+def test_a_bfloat16_router_that_orbax_stored_opens_in_float32(tmp_path):
+    mesh, group = make_group()
+
+    def make():
+        return MoE(group, 4, use_bias=True, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+
+    old, x = make(), normal(16, 8).astype(jnp.bfloat16)
+    for variable in (old.router_kernel, old.logit_bias):  # As commit c630478 stored them.
+        variable.set_value(variable[...].astype(jnp.bfloat16))
+    graph, abstract = nnx.get_abstract_model(make, mesh)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "old", nnx.state(old))
+        checkpointer.wait_until_finished()
+        new = nnx.merge(graph, checkpointer.restore(tmp_path / "old", abstract))
+    assert (new.router_kernel.dtype, new.logit_bias.dtype) == (jnp.float32, jnp.float32)
+    np.testing.assert_array_equal(np.float32(new(x)[0]), np.float32(old(x)[0]))
+
+
+def test_loading_keeps_a_live_correction_bias_and_makes_none_up():
+    def make():
+        return MoE(make_group()[1], 4, router=GroupLimitedRouter(num_groups=4), rngs=nnx.Rngs(0))
+
+    layer = make()
+    weights, bias = layer.export() | {"router_bias": None}, normal(12)
+    for new in (layer, nnx.eval_shape(make)):
+        with pytest.raises(ValueError, match="lack `router_bias`"):
+            new.load(weights)
+    layer.load(weights | {"router_bias": bias})
+    layer.load(weights)
+    np.testing.assert_array_equal(layer.export()["router_bias"], bias)
+
+
+def test_a_call_outside_jit_compiles_once_and_sees_a_router_s_variables_change():
+    class Offset(nnx.Module):
+        def __init__(self):
+            self.offset = nnx.Param(jnp.zeros(12))
+
+        def __call__(self, logits, bias, top_k):
+            return SoftmaxRouter()(logits + self.offset[...], bias, top_k)
+
+    layer, x = MoE(make_group()[1], 4, router=Offset(), rngs=nnx.Rngs(0)), normal(16, 8)
+    assert layer(x)[1].loads[3] < 16
+    layer.router.offset[...] = 100 * jnp.eye(12)[3]
+    with compilations() as compiled:
+        _, stats = layer(x)
+    assert not compiled
+    assert stats.loads[3] == 16
+    layer.router.offset[...] = jnp.zeros(12)
+    gradients = nnx.grad(lambda layer: layer(x)[0].sum())(layer)
+    assert np.asarray(gradients.router.offset[...]).any()
+
+
+@pytest.mark.parametrize("wrap", [nnx.jit, lambda make: make], ids=["jit", "eager"])
+def test_a_layer_is_made_and_called_with_the_model_s_mesh_in_context(wrap):
+    group, x = make_group((EXPLICIT, EXPLICIT))[1], normal(16, 8)
+    wanted = MoE(group, 4, rngs=nnx.Rngs(0))(x)[0]
+    with jax.set_mesh(Mesh(jax.devices()[:8], ("model",), (EXPLICIT,))):
+        layer = wrap(lambda: MoE(group, 4, rngs=nnx.Rngs(0)))()
+        y = wrap(lambda layer, x: layer(x)[0])(layer, jax.device_put(x, P("model")))
+    assert on_one_device(layer.down) == (3, 4, 8)
+    np.testing.assert_allclose(y, wanted, atol=1e-6)

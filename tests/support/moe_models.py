@@ -1,5 +1,7 @@
 """Small layers on meshes of CPU devices, for tests/moe and tests/nnx."""
 
+import contextlib
+
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
@@ -29,6 +31,22 @@ def make_layer(mesh, slots=None, **options):
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Gives a list that gains an item for each program that is compiled."""
+    compiled = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def assert_close(found, wanted, tolerance=2e-5):

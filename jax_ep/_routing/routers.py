@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ep._core.checks import flag, positive_int
+from jax_ep._routing.remat import keep_choice
 
 Choice = tuple[jax.Array, jax.Array, jax.Array]
 Router = Callable[[jax.Array, jax.Array, int], Choice]
@@ -36,7 +37,7 @@ class SoftmaxRouter:
 
     def __call__(self, logits: jax.Array, bias: jax.Array, top_k: int) -> Choice:
         probabilities = jax.nn.softmax(logits)
-        _, ids = lax.top_k(probabilities + bias, top_k)
+        ids = _best(probabilities + bias, top_k)
         return ids, self.weigh(logits, ids), probabilities
 
     def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
@@ -50,7 +51,7 @@ class SigmoidRouter:
     """Llama 4's router: the largest logits, each weighted by its sigmoid."""
 
     def __call__(self, logits: jax.Array, bias: jax.Array, top_k: int) -> Choice:
-        _, ids = lax.top_k(logits + bias, top_k)
+        ids = _best(logits + bias, top_k)
         return ids, self.weigh(logits, ids), jax.nn.softmax(jax.nn.log_sigmoid(logits))
 
     def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
@@ -95,7 +96,7 @@ class GroupLimitedRouter:
         _, best = lax.top_k(lax.top_k(scores, min(size, 2))[0].sum(-1), self.top_groups)
         is_open = (best[:, :, None] == jnp.arange(self.num_groups)).any(1)
         allowed = jnp.where(is_open[:, :, None], scores, -jnp.inf).reshape(tokens, experts)
-        _, ids = lax.top_k(allowed, top_k)
+        ids = _best(allowed, top_k)
         return ids, self.weigh(logits, ids), jax.nn.softmax(jax.nn.log_sigmoid(logits))
 
     def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
@@ -110,6 +111,10 @@ OWN_ROUTERS = SoftmaxRouter, SigmoidRouter, GroupLimitedRouter  # Their ids need
 
 def _normalizes(option: bool | None, top_k: int) -> bool:
     return top_k > 1 if option is None else flag("normalize", option)
+
+
+def _best(scores: jax.Array, top_k: int) -> jax.Array:
+    return keep_choice(lax.top_k(scores, top_k)[1])
 
 
 def _chosen(values: jax.Array, ids: jax.Array) -> jax.Array:

@@ -1,0 +1,1 @@
+"""The routers, and the product that gives them their logits."""

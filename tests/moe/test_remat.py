@@ -1,0 +1,68 @@
+"""Under `jax.checkpoint`, the backward pass keeps to the routing of the forward pass."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from moe_models import EXPERTS, HIDDEN, TOP_K, assert_close, make_layer, make_mesh, normal
+
+from jax_ep.moe import GroupLimitedRouter, SigmoidRouter, SoftmaxRouter
+
+MANUAL = "jax_ep.gate_up", "jax_ep.weights", "jax_ep.plan"
+
+
+def own_router(logits, bias, top_k):
+    scores, ids = lax.top_k(logits, top_k)
+    return ids, jax.nn.softmax(scores), jax.nn.softmax(logits)
+
+
+class Doubled(SoftmaxRouter):
+    """It inherits a `weigh` that does not give its weights."""
+
+    def __call__(self, logits, bias, top_k):
+        ids, weights, probabilities = own_router(logits, bias, top_k)
+        return ids, 2 * weights, probabilities
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "gives_ids"),
+    [
+        (MANUAL, {}, False),
+        (MANUAL, {"router": SigmoidRouter(), "slots": 8}, False),
+        (MANUAL, {"router": GroupLimitedRouter(num_groups=2, top_groups=2)}, False),
+        (MANUAL, {"router": own_router}, False),
+        (MANUAL, {"router": Doubled()}, False),
+        (MANUAL, {}, True),
+        (["jax_ep.gate_up"], {}, False),
+        (["jax_ep.weights"], {"router": own_router}, False),
+        (["jax_ep.rows"], {}, False),
+    ],
+)
+def test_a_near_tie_that_falls_the_other_way_changes_no_gradient(names, options, gives_ids):
+    layer, x = make_layer(make_mesh(ep=2), **options), normal(8, HIDDEN)
+    params, state = layer.init(jax.random.key(0))
+    params["router_kernel"] = np.zeros((HIDDEN, EXPERTS), np.float32)
+    # Experts 1 and 2 tie for the second place, until the second column decides.
+    params["router_kernel"][:2, :3] = [[2, 1, 1], [0, 1, -1]]
+    x[:, :2], x[4:, 0] = (1, 0), 0.5
+
+    def gradients(wrap):
+        signs = itertools.chain([1], itertools.repeat(-1))
+        noise = 1e-5 * np.eye(HIDDEN, dtype=np.float32)[1]
+
+        def block(params, x):
+            # This stands for an earlier layer whose last bits differ when it is computed again.
+            x = jax.pure_callback(lambda x: np.asarray(x) + next(signs) * noise, jax.typeof(x), x)
+            ids = lax.top_k(x @ params["router_kernel"], TOP_K)[1] if gives_ids else None
+            y, stats, routing = layer(params, state, x, expert_ids=ids, return_routing=True)
+            by_id = (routing.weights * routing.expert_ids).sum()
+            return jnp.sin(y).sum() + stats.balance_loss + by_id
+
+        return jax.jit(jax.value_and_grad(wrap(block)))(params, x)
+
+    policy = jax.checkpoint_policies.save_only_these_names(*names)
+    found = gradients(lambda block: jax.checkpoint(block, policy=policy))
+    assert_close(found, gradients(lambda block: block), tolerance=1e-3)
