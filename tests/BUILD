@@ -26,6 +26,7 @@ pytest_test(
 pytest_test(
     name = "api_and_jobs_test",
     timeout = "long",
+    data = glob(["moe/format_*/*"]),
     env = QUICKLY,
     # `make test` also runs the manual, and the jobs that do not depend on the version of jax.
     paths = ["balance", "dropless", "examples", "experts", "moe", "ops"] + [
@@ -54,6 +55,6 @@ pytest_test(
     args = ["-m", "gpu"],
     data = [":streams_test", ":threads_test"],
     env = {"JAX_EP_NATIVE_TESTS": "tests"},
-    paths = ["examples", "experts", "gpu", "runtime", "tools"],
+    paths = ["examples", "experts", "gpu", "moe", "runtime", "tools"],
     tags = ["exclusive", "gpu", "local"],
 )
