@@ -137,7 +137,7 @@ def group(mesh):
         (balance.route, (IDS, PLACEMENT[:1]), ValueError, "with `P()` in `in_specs`"),
         (balance.route, (IDS, PLACEMENT[:, :1]), ValueError, "Make it with `num_experts=16`"),
         (balance.route, (IDS, PLACEMENT * 1.0), TypeError, "`placement` has dtype float32"),
-        (balance.route, (IDS * 1.0, PLACEMENT), TypeError, "`expert_ids` has dtype float32"),
+        (balance.route, (IDS * 1.0, PLACEMENT), TypeError, "`expert_ids` has dtype float64"),
         (balance.move, (WEIGHTS, PLACEMENT, PLACEMENT.ravel()), ValueError, "`new` has shape"),
         (balance.move, ({"w": WEIGHTS.T}, *[PLACEMENT] * 2), ValueError, "`params['w']` has shape"),
         (balance.sum_replicas, (IDS[:2], PLACEMENT), TypeError, "holds an array of int32"),
