@@ -14,8 +14,8 @@ using namespace nb::literals;
 
 void bind(nb::module_ m) {
   nb::class_<Simulation>(m, "Simulation")
-      .def(nb::init<bool, uint64_t, double, int>(), "hostile"_a, "latency_ns"_a, "ns_per_byte"_a,
-           "slow_peer"_a);
+      .def(nb::init<bool, uint64_t, double, int, int>(), "hostile"_a, "latency_ns"_a,
+           "ns_per_byte"_a, "slow_peer"_a, "queues"_a);
   nb::class_<Traffic>(m, "Traffic")
       .def_ro("row_bytes", &Traffic::row_bytes)
       .def_ro("control_bytes", &Traffic::control_bytes)

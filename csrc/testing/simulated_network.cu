@@ -66,12 +66,19 @@ __device__ void copy(std::byte* to, const std::byte* from, size_t bytes) {
   }
 }
 
+// Takes `duration` on a resource, no sooner than `earliest`, and returns when that time ends.
+__device__ uint64_t occupy(uint64_t& free_at, uint64_t earliest, uint64_t duration) {
+  atomicMax(global_word(free_at), earliest);
+  return atomicAdd(global_word(free_at), duration) + duration;
+}
+
 // Counts a message, queues it on this rank's link, and returns when it arrives.
 __device__ uint64_t book(const DeviceHandle& handle, const Simulation& simulation, int peer,
                          const Put& request) {
   const auto count = [](uint64_t& counter, uint64_t n) { atomicAdd(global_word(counter), n); };
   NetworkState& state = state_of(handle);
-  Traffic& counters = reinterpret_cast<Traffic*>(&state + 1)[peer];
+  PeerState& to_peer = reinterpret_cast<PeerState*>(&state + 1)[peer];
+  Traffic& counters = to_peer.traffic;
   count(request.is_rows ? counters.row_bytes : counters.control_bytes, request.bytes);
   count(counters.control_bytes, sizeof(Flag::seen));
   count(counters.messages, 1);
@@ -80,9 +87,14 @@ __device__ uint64_t book(const DeviceHandle& handle, const Simulation& simulatio
   const int slowdown = slow ? Simulation::kSlowdown : 1;
   const uint64_t now = now_ns(), duration = (request.bytes + sizeof(Flag::seen)) *
                                             simulation.ns_per_byte * slowdown;
-  unsigned long long* free_at = global_word(state.link_free_at[slow]);
-  atomicMax(free_at, now);
-  const uint64_t sent = atomicAdd(free_at, duration) + duration;
+  uint64_t sent = occupy(state.link_free_at[slow], now, duration);
+  if (simulation.queues > 0) {
+    // Under adaptive routing, the signal leaves only once the data are acknowledged, and its queue
+    // sends nothing until then. The link serves other queues meanwhile, so it is booked apart.
+    const unsigned queue = unsigned(atomicAdd(global_word(state.num_puts), 1)) % simulation.queues;
+    const uint64_t stall = request.bytes > 0 ? 2 * simulation.latency_ns : 0;
+    sent = occupy(to_peer.queue_free_at[queue], sent - duration, duration + stall);
+  }
 
   // Mostly none, so that fast paths race too; now and then up to 65 us.
   const uint64_t dice = (now + threadIdx.x + peer) * 0x9e3779b97f4a7c15 >> 32;

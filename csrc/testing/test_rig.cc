@@ -1,5 +1,6 @@
 #include "csrc/testing/test_rig.h"
 
+#include <stdexcept>
 #include <utility>
 
 #include "csrc/runtime/device.h"
@@ -13,9 +14,14 @@ TestRig::TestRig(int device, int num_ranks, std::optional<Simulation> simulation
       partition_(std::move(partition)),
       calls_made_(calls_made) {
   if (!simulation) return;
+  if (simulation->queues < 0 || simulation->queues > Simulation::kMaxQueues) {
+    throw std::invalid_argument("A simulated network has up to " +
+                                std::to_string(Simulation::kMaxQueues) + " queues to a peer, not " +
+                                std::to_string(simulation->queues) + ".");
+  }
   const OnDevice scope(device);
   const NetworkState state{*simulation};
-  const size_t bytes = sizeof(state) + num_ranks * sizeof(Traffic);
+  const size_t bytes = sizeof(state) + num_ranks * sizeof(PeerState);
   network_ = {allocate_window(device, bytes), simulation->is_timed()};
   check(cudaMemset(network_.state, 0, bytes), "clear the simulated network");
   check(cudaMemcpy(network_.state, &state, sizeof(state), cudaMemcpyHostToDevice),
@@ -34,12 +40,14 @@ cudaError_t TestRig::launch(cudaStream_t stream, const Enqueue& enqueue) const {
 }
 
 std::vector<Traffic> TestRig::traffic() const {
-  std::vector<Traffic> sent(num_ranks_);
+  std::vector<PeerState> peers(num_ranks_);
   const OnDevice scope(device_);
   synchronize(device_);
-  check(cudaMemcpy(sent.data(), network_.state + sizeof(NetworkState),
-                   sent.size() * sizeof(Traffic), cudaMemcpyDeviceToHost),
+  check(cudaMemcpy(peers.data(), network_.state + sizeof(NetworkState),
+                   peers.size() * sizeof(PeerState), cudaMemcpyDeviceToHost),
         "read the simulated network's counts");
+  std::vector<Traffic> sent;
+  for (const PeerState& peer : peers) sent.push_back(peer.traffic);
   return sent;
 }
 

@@ -22,6 +22,7 @@ def make_rig(settings: Tuning, member: Member) -> Any:
             latency_ns=round(wanted.latency_us * 1000),
             ns_per_byte=1 / wanted.gb_per_s,
             slow_peer=slow_to if member.rank == slow_from else -1,
+            queues=wanted.queues,
         )
     device, num_ranks = cuda_ordinal(member.device), len(member.peers)
     return testing.TestRig(device, num_ranks, simulation, partition, settings.calls_made)

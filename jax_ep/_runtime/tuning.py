@@ -25,6 +25,7 @@ class Simulation:
     latency_us: float = 0
     gb_per_s: float = float("inf")  # Of each rank's link.
     slow_link: tuple[int, int] | None = None  # From one rank to another, at a tenth of the rate.
+    queues: int = 0  # To each peer. They stall as under adaptive routing, unless this is 0.
 
 
 class Buffers(NamedTuple):

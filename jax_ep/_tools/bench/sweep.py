@@ -18,7 +18,7 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 _SIZES = ("tokens", "hidden", "width", "experts", "top-k", "num-sms", "ranks-per-node")
 _TUNING = ("dispatch-ring-bytes", "combine-ring-bytes", "message-bytes")
-_LINK = {"link-rate": "gb_per_s", "link-delay": "latency_us"}
+_LINK = {"link-rate": "gb_per_s", "link-delay": "latency_us", "link-queues": "queues"}
 _CHOICES: dict[str, dict[str, dict[str, Any]]] = {
     "model": MODELS,
     "mode": {mode: {"mode": mode} for mode in ("auto", "throughput", "latency")},
@@ -60,7 +60,8 @@ def _changes(base: Case, name: str, value: str) -> dict[str, Any]:
         return {"tuning": {field: _number(name, value, int, MAX_SLOT_BYTES)}}
     if base.simulation is None:
         raise ValueError(f"--sweep {name} needs a simulated network. Add --link-delay 5, say.")
-    link = {_LINK[name]: _number(name, value, float, 0.001 if name == "link-rate" else 0)}
+    kind = int if name == "link-queues" else float
+    link = {_LINK[name]: _number(name, value, kind, 0.001 if name == "link-rate" else 0)}
     return {"simulation": dataclasses.replace(base.simulation, **link)}
 
 
