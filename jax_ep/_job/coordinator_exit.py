@@ -14,7 +14,7 @@ from typing import Any
 
 from jax_ep._core.jax_compat import coordination_client, wrap_coordination_service
 
-_PATIENCE_SECONDS = 30.0  # A peer may itself be waiting for this process, as in MPI_Finalize.
+_TIMEOUT_SECONDS = 30.0  # A peer may itself be waiting for this process, as in MPI_Finalize.
 _POLL_SECONDS = 0.02
 
 
@@ -34,7 +34,7 @@ class _LastingService:
 
     def shutdown(self) -> None:
         # A peer's connection closes when its last client is freed, or when it exits.
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while _count_connections(self._port) > 1 and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
 

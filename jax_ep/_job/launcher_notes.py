@@ -1,4 +1,4 @@
-"""What a rank tells `jax-ep launch`, which watches over it."""
+"""Reports a rank's state to `jax-ep launch`."""
 
 import contextlib
 import json

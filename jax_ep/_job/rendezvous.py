@@ -13,11 +13,11 @@ _ERRORS = {error.__name__: error for error in (TypeError, ValueError, RuntimeErr
 
 
 class PeerMissingError(TimeoutError):
-    """A process did not come to a meeting in time."""
+    """A process did not reach a `gather` in time."""
 
 
 class Rendezvous:
-    """Meetings of all processes of the job or, if `alone`, of this one with itself."""
+    """All-gathers among the job's processes. With `alone`, only this process takes part."""
 
     def __init__(self, timeout: float, *, alone: bool = False) -> None:
         self._timeout = timeout
@@ -43,7 +43,7 @@ class Rendezvous:
             ) from error
         entries = self._read(folder)
         if jax.process_index() == 0 and number > 0:
-            client.key_value_delete(f"jax_ep/{number - 1}")  # All have come here, so have read it.
+            client.key_value_delete(f"jax_ep/{number - 1}")  # Every process has read it by now.
 
         for process, (theirs, _) in entries.items():
             if theirs != purpose:

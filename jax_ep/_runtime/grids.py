@@ -7,11 +7,11 @@ _COLLECTIVE_SMS = 32  # NCCL's usual limit of blocks.
 
 
 class Gpus(NamedTuple):
-    """The GPUs of a group. Sizes are the least of any."""
+    """The GPUs of a group. Each size is the minimum over them."""
 
     num_sms: int
     shared_bytes: int
-    ranks: int = 1  # The most that share one. Their kernels must fit on it together.
+    ranks: int = 1  # The most ranks on one GPU. Their kernels must be resident together.
 
 
 class Grids(NamedTuple):
@@ -19,10 +19,10 @@ class Grids(NamedTuple):
     latency: int
 
 
-def choose(wish: int | None, gpus: Gpus, *, overlaps: bool) -> Grids:
-    """`wish` is the user's `num_sms`. With `overlaps`, other work may run beside a whole call."""
-    if wish:
-        return Grids(*[min(wish, gpus.num_sms)] * 2)  # More would only wait their turn.
+def choose(requested: int | None, gpus: Gpus, *, overlaps: bool) -> Grids:
+    """`requested` is the user's `num_sms`. With `overlaps`, other work may run beside a call."""
+    if requested:
+        return Grids(*[min(requested, gpus.num_sms)] * 2)  # More would only wait their turn.
     # A kernel that waits for a peer must leave room for the collective that the peer may be in.
     half = max(gpus.num_sms // 2, 1)
     wide = min(NARROW_SMS, half) if gpus.ranks > 1 else max(gpus.num_sms - _COLLECTIVE_SMS, half)

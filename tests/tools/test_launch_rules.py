@@ -161,7 +161,7 @@ def meet(first_address, wish):
         Offer(Host("me@a"), 0, 7, first_address, network="a"),
         Offer(Host("b"), 0, 8, "192.0.2.2", "192.0.2.1", network="b"),
     ]
-    return coordinator.choose(both, wish and coordinator.parse_wish(wish), survey).variables({})
+    return coordinator.choose(both, wish and coordinator.parse_address(wish), survey).variables({})
 
 
 @pytest.mark.parametrize(

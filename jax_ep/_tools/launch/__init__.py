@@ -17,7 +17,7 @@ from jax_ep._tools.launch.verdict import Failure, Verdict
 
 __all__ = ["Platform", "launch"]
 
-_LAST_WORDS_SECONDS = 1.0  # For our reader, after a signal or an error.
+_DRAIN_SECONDS = 1.0  # How long pending output may delay the exit after a signal or an error.
 
 
 def launch(
@@ -38,7 +38,7 @@ def launch(
     """
     hosts = hosts or [Host("localhost", num_processes)]
     _check(hosts, ssh, platform, share_gpu)
-    wish = None if coordinator is None else coordinators.parse_wish(coordinator)
+    requested = None if coordinator is None else coordinators.parse_address(coordinator)
     variables = placement.forwarded_variables(env)
     with signals_as_exceptions(), _shared_output() as output:
         with contextlib.ExitStack() as stack:
@@ -56,11 +56,11 @@ def launch(
             counts = placement.count_ranks(offers, num_processes, gpu_each=gpu_each)
             supervisor.keep(len(counts))
             offers = offers[: len(counts)]
-            meeting = coordinators.choose(offers, wish, supervisor.survey)
-            files = _certificate(meeting, variables, output)
-            job = {"share_gpu": share_gpu, "coordinator": meeting.host, "files": files}
+            endpoint = coordinators.choose(offers, requested, supervisor.survey)
+            files = _certificate(endpoint, variables, output)
+            job = {"share_gpu": share_gpu, "coordinator": endpoint.host, "files": files}
             defaults = placement.default_variables(chosen)
-            each_rank = placement.rank_variables(chosen, counts, meeting.variables(variables))
+            each_rank = placement.rank_variables(chosen, counts, endpoint.variables(variables))
             ranks = (
                 {"rank": n, "defaults": defaults, "variables": own, "sinks": [] if n else sinks}
                 for n, own in enumerate(each_rank)
@@ -79,7 +79,7 @@ def _shared_output() -> Iterator[Output]:
         try:
             yield output
         finally:
-            output.drain(_LAST_WORDS_SECONDS)
+            output.drain(_DRAIN_SECONDS)
 
 
 def _conclude(failure: Failure | None, output: Output) -> int:
@@ -88,22 +88,22 @@ def _conclude(failure: Failure | None, output: Output) -> int:
         output.drain()
         failure = Failure(1, f"{output.error}, so some is lost.") if output.error else None
     if failure:
-        output.drain(_LAST_WORDS_SECONDS)  # To come last, where a terminal shows both streams.
+        output.drain(_DRAIN_SECONDS)  # To come last, where a terminal shows both streams.
         output.say(failure.cause)
         output.drain()
     return failure.status if failure else 0
 
 
 def _certificate(
-    meeting: coordinators.Coordinator, variables: dict[str, str], output: Output
+    endpoint: coordinators.Coordinator, variables: dict[str, str], output: Output
 ) -> dict[str, str]:
     if not certificate.is_wanted(variables):
         return {}
-    if certificate.can_be_made():
-        return certificate.make(meeting.host)
-    if not is_loopback(meeting.listens_on):
+    if shutil.which("openssl"):
+        return certificate.make(endpoint.host)
+    if not is_loopback(endpoint.listens_on):
         raise ValueError(
-            f"The coordinator at {meeting.host} needs a certificate, but there is no `openssl` on "
+            f"The coordinator at {endpoint.host} needs a certificate, but there is no `openssl` on "
             "PATH to make one. Install it, or name files of your own in JAX_MTLS_CERT_FILE, "
             "JAX_MTLS_KEY_FILE and JAX_MTLS_CA_FILE."
         )

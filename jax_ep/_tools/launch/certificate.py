@@ -1,7 +1,6 @@
 """Makes the certificate by which a job's ranks and its coordinator know each other."""
 
 import datetime
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -43,10 +42,6 @@ def is_wanted(variables: Mapping[str, str]) -> bool:
     return TAKES_CERTIFICATES and not any(name.startswith("JAX_MTLS_") for name in variables)
 
 
-def can_be_made() -> bool:
-    return shutil.which("openssl") is not None
-
-
 def make(host: str) -> dict[str, str]:
     """The text of the file that each of JAX's variables is to name. It is its own authority."""
     name = f"IP:{host.partition('%')[0]}" if addresses.is_numeric(host) else f"DNS:{host}"
@@ -72,7 +67,6 @@ def _openssl(folder: str, *arguments: str) -> None:
         capture_output=True,
         errors="replace",
         umask=0o077,
-        check=False,
     )
     if done.returncode:
         raise RuntimeError(

@@ -25,7 +25,7 @@ class Coordinator(NamedTuple):
         }
 
 
-def parse_wish(text: str) -> tuple[str, int | None]:
+def parse_address(text: str) -> tuple[str, int | None]:
     try:
         return addresses.split(text)
     except ValueError as error:
@@ -33,11 +33,11 @@ def parse_wish(text: str) -> tuple[str, int | None]:
 
 
 def choose(
-    offers: Sequence[Offer], wish: tuple[str, int | None] | None, survey: Survey
+    offers: Sequence[Offer], requested: tuple[str, int | None] | None, survey: Survey
 ) -> Coordinator:
     first = offers[0]
     away = [n for n, offer in enumerate(offers) if offer.network != first.network]
-    name, port = wish or (_default_name(offers) if away else LOOPBACK, None)
+    name, port = requested or (_default_name(offers) if away else LOOPBACK, None)
     port = port or first.port
     if name == LOOPBACK and not away:
         return Coordinator(name, port, name)

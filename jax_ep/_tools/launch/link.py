@@ -25,7 +25,7 @@ _BOOT = (
     "package.__path__ = [sys.argv[1]]; sys.path.append(sys.argv[1] + '/_tools/launch'); "
     "from agent import keeper; keeper.main()"
 )
-_PARTING_SECONDS = 5.0  # Of silence, from an agent that was told to end.
+_EXIT_SECONDS = 5.0  # Of silence, from an agent that was told to end.
 
 
 class Event(NamedTuple):
@@ -89,7 +89,7 @@ class Link:
         """Until the agent has cleaned up, or seems out of reach."""
         messages, errors = self._readers
         messages.join(1)
-        while messages.is_alive() and self.ranks and self.silence() < _PARTING_SECONDS:
+        while messages.is_alive() and self.ranks and self.silence() < _EXIT_SECONDS:
             messages.join(0.1)
         # An agent on this machine is left to finish. One beyond ssh notices that ssh is gone.
         if self._process.poll() is None and not (self.host.is_local and self.ranks):

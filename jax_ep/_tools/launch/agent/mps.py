@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 
 _CONTROL = "nvidia-cuda-mps-control"
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 @contextlib.contextmanager
@@ -37,9 +37,8 @@ def _control(daemon: dict[str, str], *options: str, command: str = "") -> int:
         input=command.encode(),
         stdout=subprocess.DEVNULL,
         env=os.environ | daemon,
-        timeout=_PATIENCE_SECONDS,
+        timeout=_TIMEOUT_SECONDS,
         start_new_session=True,  # Ctrl-C must not end the daemon before its clients.
-        check=False,
     ).returncode
 
 

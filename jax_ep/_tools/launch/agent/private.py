@@ -1,4 +1,4 @@
-"""Keeps what the launcher sent in confidence, for as long as the ranks run."""
+"""Keeps the job's certificate and key in private files, for as long as the ranks run."""
 
 import contextlib
 import os
