@@ -36,7 +36,8 @@ void bind_devices(nb::module_& m) {
       .def_ro("major", &DeviceInfo::major)
       .def_ro("num_sms", &DeviceInfo::num_sms)
       .def_ro("shared_bytes", &DeviceInfo::shared_bytes)
-      .def_ro("free_bytes", &DeviceInfo::free_bytes);
+      .def_ro("free_bytes", &DeviceInfo::free_bytes)
+      .def_ro("rdma_write_ordering", &DeviceInfo::rdma_write_ordering);
   m.def("describe_device", describe_device);
   m.def("enable_peer_access", enable_peer_access);
   m.def("allocate_window",
@@ -60,12 +61,14 @@ void bind_symmetric_heap(nb::module_& m) {
   m.def("heap_built_version", heap::built_version);
   m.def("heap_loaded_version", heap::loaded_version);
   m.def("heap_unique_id", [] { return as_bytes(heap::unique_id()); });
-  m.def("heap_join", [](int device, const nb::bytes& id, int pe, int num_pes) {
+  nb::class_<nvshmem::DeviceState>(m, "NvshmemState")
+      .def_ro("has_heap", &nvshmem::DeviceState::has_heap)
+      .def_ro("uses_ibgda", &nvshmem::DeviceState::uses_ibgda);
+  m.def("heap_join", [](int device, const nb::bytes& id, int pe, int num_pes, bool needs_flush) {
     const std::string text = as_string(id);
     const nb::gil_scoped_release release;
-    heap::join(device, text, pe, num_pes);
+    return heap::join(device, text, pe, num_pes, needs_flush);
   });
-  m.def("heap_start_device_side", heap::start_device_side, kMayBlock);
   m.def(
       "heap_allocate",
       [](int device, size_t bytes) { return address(heap::allocate(device, bytes)); }, kMayBlock);

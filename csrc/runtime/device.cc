@@ -32,6 +32,7 @@ DeviceInfo describe_device(int device) {
   }
   check(cudaDeviceGetAttribute(&info.num_sms, cudaDevAttrMultiProcessorCount, device),
         "count the GPU's SMs");
+  info.rdma_write_ordering = properties.gpuDirectRDMAWritesOrdering;
   size_t total_bytes;
   check(cudaMemGetInfo(&info.free_bytes, &total_bytes), "read the GPU's free memory");
   return info;

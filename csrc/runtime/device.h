@@ -28,6 +28,7 @@ struct DeviceInfo {
   int num_sms;       // Under MPS, this process's share.
   int shared_bytes;  // The most that a block may ask for.
   size_t free_bytes;
+  int rdma_write_ordering;  // A cudaGPUDirectRDMAWritesOrdering.
 };
 
 DeviceInfo describe_device(int device);

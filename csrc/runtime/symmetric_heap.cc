@@ -7,7 +7,6 @@
 #include <tuple>
 
 #include "csrc/runtime/device.h"
-#include "csrc/transport/nvshmem.h"
 
 namespace jax_ep::symmetric_heap {
 namespace {
@@ -36,7 +35,8 @@ std::string unique_id() {
   return {reinterpret_cast<const char*>(&id), sizeof(id)};
 }
 
-void join(int device, const std::string& id, int pe, int num_pes) {
+nvshmem::DeviceState join(int device, const std::string& id, int pe, int num_pes,
+                          bool needs_flush) {
   nvshmemx_uniqueid_t unique;
   if (id.size() != sizeof(unique)) throw std::invalid_argument("not an NVSHMEM unique id");
   std::memcpy(&unique, id.data(), sizeof(unique));
@@ -57,11 +57,9 @@ void join(int device, const std::string& id, int pe, int num_pes) {
                              std::to_string(nvshmem_n_pes()) + ", but jax_ep needs PE " +
                              std::to_string(pe) + " of " + std::to_string(num_pes));
   }
-}
-
-void start_device_side(int device) {
-  const OnDevice scope(device);
-  nvshmem::start_device_side();
+  nvshmem::DeviceState state;
+  check(nvshmem::start_device_side(needs_flush, state), "give the kernels NVSHMEM's state");
+  return state;
 }
 
 std::byte* allocate(int device, size_t bytes) {

@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <string>
 
+#include "csrc/transport/nvshmem.h"
+
 namespace jax_ep::symmetric_heap {
 
 // Of the device code in this module, and of the host library. No call below is safe if they differ.
@@ -16,11 +18,8 @@ Version loaded_version();
 // Made by one process, and given to all for join().
 std::string unique_id();
 
-// Collective.
-void join(int device, const std::string& id, int pe, int num_pes);
-
-// Only once join() has succeeded.
-void start_device_side(int device);
+// Collective. Unless the result `has_heap`, every call below would crash.
+nvshmem::DeviceState join(int device, const std::string& id, int pe, int num_pes, bool needs_flush);
 
 // Collective.
 std::byte* allocate(int device, size_t bytes);

@@ -11,6 +11,9 @@ namespace nvshmem {
 // Copies the data to the peer, and then adds to its `signal`. It does not wait for either.
 __device__ void put(int pe, Put request, uint64_t* signal, uint64_t add);
 
+// False if this GPU orders a NIC's writes for its own kernels, so that acquire() can be left out.
+extern __constant__ bool needs_flush;
+
 // Makes the data visible whose signal was seen to hold `value`.
 __device__ void acquire(uint64_t* signal, uint64_t value);
 

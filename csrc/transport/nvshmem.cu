@@ -1,4 +1,4 @@
-// All of NVSHMEM's device interface that is used. Public calls only.
+// All of NVSHMEM's device interface that is used. Only start_device_side() reads its internals.
 #include <nvshmem.h>
 #include <nvshmemx.h>
 
@@ -10,7 +10,18 @@ namespace {
 
 __global__ void quiet_kernel() { nvshmem_quiet(); }
 
+// Reads the field by which NVSHMEM's own device code chooses a put's path.
+bool uses_ibgda(const nvshmemi_device_host_state_t& state) {
+#if NVSHMEM_VENDOR_MAJOR_VERSION == 3 && NVSHMEM_VENDOR_MINOR_VERSION < 6
+  return state.ibgda_is_initialized;
+#else
+  return state.selected_device_transport == NVSHMEMI_DEVICE_TRANSPORT_TYPE_IBGDA;
+#endif
+}
+
 }  // namespace
+
+__constant__ bool needs_flush;
 
 __device__ void put(int pe, Put request, uint64_t* signal, uint64_t add) {
   if (request.bytes > 0) {
@@ -28,9 +39,17 @@ __device__ void acquire(uint64_t* signal, uint64_t value) {
   __syncwarp();
 }
 
-void start_device_side() {
+cudaError_t start_device_side(bool flushes, DeviceState& state) {
+  // This comes first because it loads the module. NVSHMEM would end the process if that failed.
+  if (const auto error = cudaMemcpyToSymbol(needs_flush, &flushes, sizeof(flushes))) return error;
   nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
   nvshmemx_init_attr(0, &attributes);
+
+  nvshmemi_device_host_state_t copy{};
+  const cudaError_t error = cudaMemcpyFromSymbol(&copy, nvshmemi_device_state_d, sizeof(copy));
+  // The start takes the counters of NVSHMEM's barriers from the new heap.
+  state = {.has_heap = copy.sync_counter != nullptr, .uses_ibgda = uses_ibgda(copy)};
+  return error;
 }
 
 cudaError_t enqueue_quiet() {

@@ -38,7 +38,7 @@ class Transport {
       return false;
     };
     call_.wait_until(is_over, [](bool flag) { return all(flag); }, peer, kind);
-    if (!stands_in && kind == WaitKind::kMessage && ok()) flush(ours, seen);
+    if (!stands_in && nvshmem::needs_flush && kind == WaitKind::kMessage && ok()) flush(ours, seen);
     return seen;
   }
 
@@ -63,7 +63,7 @@ class Transport {
  private:
   __device__ static bool all(bool flag) { return __all_sync(kAllLanes, flag); }
 
-  // Many warps wait on one message, and on some platforms each flush is a trip to the CPU proxy.
+  // Many warps wait on one message, and each flush is a trip to host memory.
   __device__ void flush(Flag& ours, uint64_t seen) const {
     const DeviceAtomic<uint64_t> flushed(ours.flushed);
     if (all(flushed.load(cuda::memory_order_acquire) == seen)) return;

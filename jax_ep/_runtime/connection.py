@@ -88,7 +88,7 @@ class Connection:
         self._windows = windows.choose(config, rendezvous, simulates_network=simulates_network)
         self.gated = topology.ranks_share_a_process(config.mesh, config.axis_name)
         self.ranks_per_node = self._choose_node_size()
-        self.transport = self._describe_transport()
+        self.network = self._name_network()
         self.shape = make_shape(config, self.ranks_per_node, gpus)
         try:
             self._windows.allocate(self._members, self.shape.window_bytes)
@@ -98,6 +98,12 @@ class Connection:
             self._windows.free()
             raise
         watchdog.start()
+
+    @property
+    def transport(self) -> str:
+        if self.network is None:
+            return "peer memory"
+        return f"peer memory within nodes of {self.ranks_per_node}, and {self.network} between them"
 
     def close(self) -> None:
         self.abandon()
@@ -148,26 +154,25 @@ class Connection:
         }
 
     def _choose_node_size(self) -> int:
-        ranks, wish = self._config.num_ranks, self._config.ranks_per_node
+        ranks, requested = self._config.num_ranks, self._config.ranks_per_node
         mapped = zip(self._members, self._windows.mapped(self._members), strict=True)
         own = topology.node_sizes(ranks, [(member.rank, peers) for member, peers in mapped])
         sizes = sorted(
             set.intersection(*map(set, self._rendezvous.gather("find their nodes", own).values()))
         )
-        if wish is not None and wish not in sizes:
+        if requested is not None and requested not in sizes:
             raise ValueError(
-                f"`ranks_per_node` is {wish}, but not every run of {wish} ranks shares an NVLink "
-                f"domain. Use one of {sizes}, or order the mesh's devices by host."
+                f"`ranks_per_node` is {requested}, but not every run of {requested} ranks shares "
+                f"an NVLink domain. Use one of {sizes}, or order the mesh's devices by host."
             )
         if self._tuning.simulation and ranks not in sizes:
             raise ValueError("A simulated network needs all ranks on one machine.")
-        return wish or sizes[-1]
+        return requested or sizes[-1]
 
-    def _describe_transport(self) -> str:
+    def _name_network(self) -> str | None:
         if self.ranks_per_node == self._config.num_ranks:
-            return "peer memory"
-        network = "a simulated network" if self._tuning.simulation else self._windows.network()
-        return f"peer memory within nodes of {self.ranks_per_node}, and {network} between them"
+            return None
+        return "a simulated network" if self._tuning.simulation else self._windows.network()
 
     def _open(self) -> None:
         native = extension.load()

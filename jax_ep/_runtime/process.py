@@ -1,4 +1,4 @@
-"""All that outlasts a group in this process."""
+"""The state that all groups of this process share."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -25,6 +25,7 @@ class World:
     device: int
     hosts: dict[int, str]
     mapped: list[bool]  # Whether this process's GPU can address each PE.
+    transport: str  # What reaches the others, in words.
     spare_bytes: int = 2**26  # The largest window that may fit in the heap as it is.
 
 

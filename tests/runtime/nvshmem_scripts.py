@@ -64,6 +64,22 @@ def never_join():
         report(lambda: ranks.group(**SMALL, backend="auto", timeout=3))
 
 
+def start_on_a_full_gpu(free_mib):
+    native, windows = extension.load(), []
+    with Ranks(2) as ranks:
+        _check_layer(ranks, ranks.group(**SMALL, backend="xla"))  # XLA and NCCL take their memory.
+        ranks.meet("fill the GPU")
+        if jax.process_index() == 0:
+            spare = native.describe_device(0).free_bytes - int(free_mib) * 2**20
+            windows.append(native.allocate_window(0, spare))
+        report(lambda: ranks.group(**SMALL, ranks_per_node=1))
+        group = ranks.group(**SMALL, ranks_per_node=1, backend="auto")
+        for window in windows:
+            native.free_window(0, window)
+        ranks.meet("empty the GPU")
+        _check_layer(ranks, group)
+
+
 def rest():
     with Ranks(2) as ranks:
         group = ranks.group(**SMALL, ranks_per_node=1)

@@ -55,5 +55,22 @@ def test_a_join_that_hangs_names_the_hosts():
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("free_mib", "cause"),
+    [(384, "NVSHMEM needs 512 MiB to start"), (1536, "NVSHMEM could not allocate and register")],
+)
+def test_too_little_memory_is_an_error_in_every_process_or_the_fallback(free_mib, cause):
+    # With steps of 2 GiB, the second case passes our check and fails inside NVSHMEM's start.
+    step = {"NVSHMEM_CUMEM_GRANULARITY": str(2**31)}
+    output = launch("gpu", 2, SCRIPTS, "start_on_a_full_gpu", free_mib, timeout=90, **step)
+    for start in ("] RuntimeError: ", "slower xla back end on GPUs. "):
+        lines = [line for line in output.splitlines() if start in line]
+        assert len(lines) == 2
+        assert all(cause in line and "XLA_PYTHON_CLIENT_MEM_FRACTION" in line for line in lines)
+    assert output.count("] exact") == 4
+
+
+@pytest.mark.gpu
 def test_no_proxy_spins_without_a_nic():
     assert launch("gpu", 2, SCRIPTS, "rest").count("busy cores: 0") == 2

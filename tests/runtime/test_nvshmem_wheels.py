@@ -8,12 +8,12 @@ from commands import JAX_EP, TESTS, run
 
 from jax_ep._runtime import extension
 
-# PyTorch's, the patch before the default, the default, and a later one.
-VERSIONS = ["3.4.5", "3.5.19", "3.5.21", "3.6.5"]
+# PyTorch's, the one before the default, the default, and a later one.
+VERSIONS = ["3.4.5", "3.5.21", "3.6.5", "3.7.2"]
 CHECK = "from jax_ep._runtime.windows import nvshmem; print('accepted', nvshmem.check_version())"
 
 
-def test_the_extras_pin_one_version_that_starts_on_roce():
+def test_the_extras_pin_one_version_that_starts_on_roce_and_uses_every_efa_nic():
     project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
     (version,) = {
         requirement.partition("==")[2]
@@ -22,7 +22,7 @@ def test_the_extras_pin_one_version_that_starts_on_roce():
         if "nvshmem" in requirement
     }
     assert version in VERSIONS
-    assert tuple(map(int, version.split("."))) >= (3, 5, 21)
+    assert tuple(map(int, version.split("."))) >= (3, 6, 5)
 
 
 @pytest.mark.wheels

@@ -21,7 +21,7 @@ def test_a_full_gpu_refuses_a_window_that_the_heap_would_grow_for(monkeypatch):
         heap_release=lambda *_: None,
     )
     monkeypatch.setattr(extension, "load", lambda: full_gpu)
-    world = World(0, {0: "alpha"}, [True], spare_bytes=64 * MIB)
+    world = World(0, {0: "alpha"}, [True], "IBGDA", spare_bytes=64 * MIB)
     first, second = (HeapWindows(world, Rendezvous(60), 60) for _ in range(2))
 
     first.allocate([], 40 * MIB)

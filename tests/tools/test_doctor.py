@@ -18,6 +18,7 @@ from rich.console import Console
 from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._ops import api
 from jax_ep._runtime import extension
+from jax_ep._runtime.windows import hardware
 from jax_ep._tools import doctor
 from jax_ep._tools.doctor import job, report, software
 from jax_ep._tools.doctor.findings import Finding, Level
@@ -45,8 +46,9 @@ SOUND = {
     "dev/infiniband/uverbs0": "",
     "sys/module/nvidia_peermem/version": "580.65.06\n",
     "proc/driver/nvidia/params": 'RegistryDwords: "PeerMappingOverride=1;"\n',
-    "proc/self/maps": "7f00-7f10 r-xp 0 00:00 1 /lib/nvshmem_transport_ibrc.so.3\n",
+    "bin/-q": "    CliqueId    : 0\n    ClusterUUID : 00000000-0000-0000-0000-000000000000\n",
 }
+GB200 = {"bin/-q": "    ClusterUUID : 0abc9829-d4c8-491c-8da5-ad28fb34876b\n"}
 NO_DRIVER = "#!/bin/sh\necho 'NVIDIA-SMI has failed: no driver.'\nexit 9\n"
 
 
@@ -56,7 +58,7 @@ def host(tmp_path, monkeypatch):
     native = types.SimpleNamespace(cuda_version=(13, 0))
     native.heap_built_version = native.heap_loaded_version = lambda: [3, 5, 21]
     monkeypatch.setattr(extension, "load", lambda: native)
-    monkeypatch.setattr(Machine, "has_library", lambda *_: True)
+    monkeypatch.setattr(hardware, "has_library", lambda _: True)
     monkeypatch.setattr(Machine, "lockable_bytes", lambda _: None)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     for name in ("BOOTSTRAP_UID_SOCK_IFNAME", "IB_ENABLE_IBGDA", "REMOTE_TRANSPORT"):
@@ -117,6 +119,7 @@ def test_a_sound_host_is_described(host):
             "cuda-compat",
         ),
         ({"bin/topo": WIRING.format("SYS")}, Level.WARNING, "PCIe joins GPUs 0-1", "nvlink"),
+        (GB200, Level.WARNING, "no IMEX channel", "nvidia-imex"),
         ({"sys/class": None}, Level.ERROR, "no RDMA NIC", 'backend="xla"'),
         ({NIC.format(1, "state"): "1: DOWN"}, Level.WARNING, "Not active: mlx5_1:1.", "ibstat"),
         ({NIC.format(n, "state"): "2: INIT" for n in (0, 1)}, Level.ERROR, "Not active", "subnet"),
@@ -134,7 +137,7 @@ def test_each_fault_of_a_host_has_its_remedy(host, changes, level, text, remedy)
 
 
 def test_the_network_matters_only_across_hosts(host, monkeypatch):
-    monkeypatch.setattr(Machine, "has_library", lambda *_: False)
+    monkeypatch.setattr(hardware, "has_library", lambda _: False)
     monkeypatch.setattr(Machine, "lockable_bytes", lambda _: 65536)
     monkeypatch.setenv("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo")
     library, locked, interface = problems(host())
@@ -147,6 +150,26 @@ def test_the_network_matters_only_across_hosts(host, monkeypatch):
 def test_libfabric_needs_no_verbs_nic(host, monkeypatch):
     monkeypatch.setenv("NVSHMEM_REMOTE_TRANSPORT", "libfabric")
     assert problems(host({"sys/class": None})) == []
+
+
+def test_nvlink_between_hosts_needs_only_an_imex_channel(host):
+    assert problems(host(GB200), spans_hosts=False) == []
+    assert problems(host(GB200 | {"dev/nvidia-caps-imex-channels/channel0": ""})) == []
+
+
+def test_efa_needs_gdrcopy_and_libfabric_but_nothing_of_ibgda(host, monkeypatch):
+    machine = host({"proc/driver/nvidia/params": "", "sys/module": None})
+    for nic in machine.find("sys/class/infiniband/*"):
+        (nic / "device").mkdir()
+        (nic / "device/driver").symlink_to("../../../bus/pci/drivers/efa")
+    monkeypatch.setenv("NVSHMEM_REMOTE_TRANSPORT", "libfabric")
+    assert [each[:3] for each in problems(machine)] == [(Level.ERROR, "EFA", "GDRCopy is missing.")]
+    (machine.root / "dev/gdrdrv").touch()
+    assert problems(machine) == []
+    for library, text in ("libgdrapi", "GDRCopy"), ("libfabric", "libfabric"):
+        monkeypatch.setattr(hardware, "has_library", lambda name, gone=library: gone not in name)
+        assert [text in each.text for each in problems(machine)] == [True]
+    assert job.check_ibgda({0: "NVSHMEM (LIBFABRIC through the CPU proxy)"}).level == Level.NOTE
 
 
 def test_a_gpu_that_jax_lacks_is_an_error_but_no_gpu_is_not(host):
@@ -278,6 +301,7 @@ def test_a_whole_examination_names_a_corrupted_pair_and_the_proxy(host, monkeypa
     def group(*arguments):
         group = make_group(*arguments)
         group._connection = types.SimpleNamespace(ranks_per_node=2, close=lambda: None)
+        group._connection.network = "IBRC through the CPU proxy"
         return group
 
     def faulty(x, plan, **options):

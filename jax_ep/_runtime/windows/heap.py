@@ -1,7 +1,6 @@
 """Windows for groups that use the network, with a process on each GPU: NVSHMEM's heap."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from jax_ep._core.checks import round_up
@@ -12,8 +11,6 @@ from jax_ep._runtime.topology import Member
 from jax_ep._runtime.windows import nvshmem
 from jax_ep._runtime.windows.deadline import within_deadline
 from jax_ep._runtime.windows.peer import OUT_OF_MEMORY
-
-_HEAP_STEP = 2**29
 
 
 class HeapWindows:
@@ -26,7 +23,7 @@ class HeapWindows:
         return [[self._world.mapped[peer.process_index] for peer in m.peers] for m in members]
 
     def network(self) -> str:
-        return f"NVSHMEM ({nvshmem.loaded_transport(Path('/proc/self/maps').read_text())})"
+        return f"NVSHMEM ({self._world.transport})"
 
     def allocate(self, members: list[Member], size: int) -> None:
         native, world = extension.load(), self._world
@@ -34,7 +31,7 @@ class HeapWindows:
         def check_room() -> None:
             # If NVSHMEM fails to grow its heap, it frees all of it, with every open window.
             free = native.describe_device(world.device).free_bytes
-            if size > world.spare_bytes and round_up(size + 128, _HEAP_STEP) > free:
+            if size > world.spare_bytes and round_up(size + 128, nvshmem.HEAP_STEP) > free:
                 raise RuntimeError(
                     f"The group needs {size} bytes of NVSHMEM's heap, which grows in steps of "
                     f"512 MiB, but the GPU has {free} free. {OUT_OF_MEMORY}"

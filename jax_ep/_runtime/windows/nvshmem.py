@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-from collections.abc import MutableMapping
 from pathlib import Path
 
 import jax
@@ -12,14 +11,22 @@ from jax_ep._core.jax_compat import cuda_ordinal
 from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._runtime import extension
 from jax_ep._runtime.process import THIS_PROCESS, Hosts, World
+from jax_ep._runtime.windows import hardware, nvshmem_settings
 from jax_ep._runtime.windows.deadline import within_deadline
+from jax_ep._runtime.windows.peer import OUT_OF_MEMORY
+
+HEAP_STEP = 2**29
+_ORDERED_FOR_OWNER = 100  # cudaGPUDirectRDMAWritesOrderingOwner.
 
 
 def join(rendezvous: Rendezvous, hosts: Hosts, timeout: float) -> World:
     """A start that has failed is not tried again: only some processes would take part."""
     if THIS_PROCESS.nvshmem is None:
+        device = cuda_ordinal(jax.local_devices()[0])
+        assert device is not None
+        rendezvous.attempt("look for room", lambda: _check_room(device))
         try:
-            THIS_PROCESS.nvshmem = _start(rendezvous, hosts, timeout)
+            THIS_PROCESS.nvshmem = _start(rendezvous, hosts, device, timeout)
         except (RuntimeError, TimeoutError) as error:
             THIS_PROCESS.nvshmem = str(error)
             raise
@@ -28,10 +35,17 @@ def join(rendezvous: Rendezvous, hosts: Hosts, timeout: float) -> World:
     return THIS_PROCESS.nvshmem
 
 
-def _start(rendezvous: Rendezvous, hosts: Hosts, timeout: float) -> World:
+def _check_room(device: int) -> None:
+    """If only some processes failed to allocate inside NVSHMEM, the others would hang there."""
+    if (free := extension.load().describe_device(device).free_bytes) < HEAP_STEP:
+        raise RuntimeError(
+            f"NVSHMEM needs {HEAP_STEP >> 20} MiB to start, but the GPU has {free >> 20} MiB free. "
+            f"{OUT_OF_MEMORY}"
+        )
+
+
+def _start(rendezvous: Rendezvous, hosts: Hosts, device: int, timeout: float) -> World:
     native, me, count = extension.load(), jax.process_index(), jax.process_count()
-    device, num_hosts = cuda_ordinal(jax.local_devices()[0]), hosts.count
-    assert device is not None
     collectively = functools.partial(within_deadline, rendezvous, hosts.names, timeout)
 
     versions = rendezvous.attempt("find NVSHMEM", check_version)
@@ -40,24 +54,42 @@ def _start(rendezvous: Rendezvous, hosts: Hosts, timeout: float) -> World:
             f"NVSHMEM is {versions[0]} on {hosts.names[0]} but {versions[other]} on "
             f"{hosts.names[other]}. Use one environment on every host."
         )
-    set_defaults(os.environ, num_hosts, needs_nic=not hosts.map_each_other(hosts.names))
+    for name, value in nvshmem_settings.defaults(_describe_cluster(rendezvous, hosts)).items():
+        os.environ.setdefault(name, value)
     ids = rendezvous.attempt("make an id", lambda: me == 0 and native.heap_unique_id().hex())
 
-    def start_host_side() -> None:
+    def start() -> str:
+        # A GPU that orders a NIC's writes for its own kernels needs no flush after a signal.
+        needs_flush = native.describe_device(device).rdma_write_ordering < _ORDERED_FOR_OWNER
         try:
-            native.heap_join(device, bytes.fromhex(ids[0]), me, count)
+            state = native.heap_join(device, bytes.fromhex(ids[0]), me, count, needs_flush)
         except RuntimeError as error:
-            raise RuntimeError(f"{error}. {what_is_missing(num_hosts)}".strip()) from None
+            raise RuntimeError(f"{error}. {what_is_missing(hosts.count)}".strip()) from None
+        if not state.has_heap:
+            raise RuntimeError(_why_no_heap(native.describe_device(device).free_bytes, hosts.count))
+        return name_transport(state.uses_ibgda, Path("/proc/self/maps").read_text())
 
     def find_mapped() -> list[bool]:
-        native.heap_start_device_side(device)
         window = native.heap_allocate(device, 1)
         mapped = [native.heap_peer_window(window, pe) != 0 for pe in range(count)]
         native.heap_release(device, window)
         return mapped
 
-    collectively("start NVSHMEM", start_host_side)
-    return World(device, hosts.names, collectively("reach each other's heaps", find_mapped))
+    transport = collectively("start NVSHMEM", start)
+    mapped = collectively("reach each other's heaps", find_mapped)
+    return World(device, hosts.names, mapped, transport)
+
+
+def _describe_cluster(rendezvous: Rendezvous, hosts: Hosts) -> nvshmem_settings.Cluster:
+    own = hardware.has_only_efa(), hardware.has_imex_channel()
+    efa, imex = zip(*rendezvous.gather("describe their hosts", own).values(), strict=True)
+    return nvshmem_settings.Cluster(
+        num_processes=len(hosts.names),
+        num_hosts=hosts.count,
+        needs_nic=not hosts.map_each_other(hosts.names),
+        has_only_efa=all(efa),
+        has_imex_channels=all(imex),
+    )
 
 
 def check_version() -> str:
@@ -82,45 +114,31 @@ def check_version() -> str:
     return loaded
 
 
-def set_defaults(env: MutableMapping[str, str], num_hosts: int, *, needs_nic: bool) -> None:
-    """What the user has set stays as it is."""
-    defaults = {
-        # No collective of NVSHMEM's carries data, and a failure to set up multicast is fatal.
-        "NVSHMEM_DISABLE_NCCL": "1",
-        "NVSHMEM_DISABLE_NVLS": "1",
-        # With no NIC to drive, the proxy would spin on a core only to serve timeouts.
-        "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
-    }
-    if num_hosts == 1:
-        defaults["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = "lo"
-    if needs_nic:
-        # Messages are few and large, so queues depend on neither experts nor tokens. A full
-        # queue only makes a put wait.
-        defaults |= {
-            "NVSHMEM_IB_ENABLE_IBGDA": "1",
-            "NVSHMEM_IBGDA_NUM_RC_PER_PE": "2",
-            "NVSHMEM_QP_DEPTH": "1024",
-        }
-    else:
-        defaults["NVSHMEM_REMOTE_TRANSPORT"] = "none"
-    for name, value in defaults.items():
-        env.setdefault(name, value)
-
-
-def loaded_transport(memory_map: str) -> str:
-    """NVSHMEM has no call that says so, but it unloads each plugin that fails to start."""
-    plugins = set(re.findall(r"nvshmem_transport_(\w+)\.so", memory_map))
-    if "ibgda" in plugins:
+def name_transport(uses_ibgda: bool, memory_map: str) -> str:
+    """The map names the proxy's plugin. It can list IBGDA's even after that failed to connect."""
+    if uses_ibgda:
         return "IBGDA"
-    if plugins:
+    if plugins := set(re.findall(r"nvshmem_transport_(\w+)\.so", memory_map)) - {"ibgda"}:
         return f"{min(plugins).upper()} through the CPU proxy"
     return "no NIC: through peer memory"
 
 
-def what_is_missing(num_hosts: int, rdma: Path = Path("/sys/class/infiniband")) -> str:
-    if num_hosts == 1 or any(rdma.glob("*")):
-        return ""
-    return (
-        f"The job spans {num_hosts} hosts, but this one has no RDMA NIC in {rdma}. "
-        'Give it one (in a container, pass /dev/infiniband), or use backend="xla".'
+def what_is_missing(num_hosts: int, root: Path = Path("/")) -> str:
+    """Says what this host lacks to reach others, with the remedy. Empty if nothing is known."""
+    if num_hosts > 1 and not hardware.has_rdma_nic(root):
+        return (
+            f"The job spans {num_hosts} hosts, but this one has no RDMA NIC. Give it one (in a "
+            'container, pass /dev/infiniband), or use backend="xla".'
+        )
+    if num_hosts > 1 and hardware.has_only_efa(root) and not hardware.has_gdrcopy(root):
+        return f"EFA needs GDRCopy, which this host lacks. {hardware.GDRCOPY_REMEDY}"
+    return ""
+
+
+def _why_no_heap(free_bytes: int, num_hosts: int) -> str:
+    cause = what_is_missing(num_hosts) or (
+        f"The GPU has {free_bytes >> 20} MiB free, and the heap takes {HEAP_STEP >> 20} MiB for "
+        f"each process. {OUT_OF_MEMORY} If there is room, the NIC could not register GPU memory: "
+        "run `jax-ep doctor` on these hosts."
     )
+    return f"NVSHMEM could not allocate and register its heap. {cause}"

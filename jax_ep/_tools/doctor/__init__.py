@@ -12,7 +12,6 @@ from rich.console import Console
 
 from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._ops.group import Group
-from jax_ep._runtime.windows import nvshmem
 from jax_ep._tools.doctor import gpus, job, nics, report, software
 from jax_ep._tools.doctor.findings import Finding, Level, as_notes, some
 from jax_ep._tools.doctor.machine import Machine
@@ -66,9 +65,8 @@ def check_host(
         )
         text = f"JAX has no GPU. This host shows {count or 'none'}."
         findings.append(Finding(Level.ERROR, "GPUs", text, remedy))
-    if spans_hosts:
-        return [*findings, *nics.check(machine, count), *nics.check_bootstrap()]
-    return [*findings, *as_notes(nics.check(machine, count))]
+    network = [*gpus.check_imex(machine), *nics.check(machine, count)]
+    return findings + ([*network, *nics.check_bootstrap()] if spans_hosts else as_notes(network))
 
 
 class _Examination:
@@ -145,8 +143,8 @@ class _Examination:
             remedy = "To try it, run the doctor on two hosts, with a process for each GPU."
             yield Finding(Level.NOTE, "IBGDA", "Not in use: the job is one node.", remedy)
         else:
-            own = nvshmem.loaded_transport(self._machine.read("proc/self/maps"))
-            yield job.check_ibgda(self._rendezvous.gather("name their transports", own))
+            networks = self._rendezvous.gather("name their networks", group._connection.network)
+            yield job.check_ibgda(networks)
 
     def _show(self, load: Load, survey: Survey) -> None:
         if survey.seconds and load.mode == "latency":

@@ -1,10 +1,10 @@
 """Checks a host's driver and GPUs, and how they are wired together."""
 
 import contextlib
-import re
 from collections import Counter
 from collections.abc import Iterator
 
+from jax_ep._runtime.windows import hardware
 from jax_ep._tools.doctor.findings import Finding, Level, some
 from jax_ep._tools.doctor.machine import Machine
 
@@ -24,7 +24,7 @@ def listed(machine: Machine) -> list[list[str]]:
 
 def count(machine: Machine) -> int:
     """By the driver, or else by the PCI bus, which also shows GPUs that have no driver."""
-    with contextlib.suppress(OSError, RuntimeError):
+    with contextlib.suppress(RuntimeError):
         return len(listed(machine))
     return sum(
         machine.read(device / "vendor") == _NVIDIA
@@ -35,13 +35,11 @@ def count(machine: Machine) -> int:
 
 def check_driver(machine: Machine, cuda_major: int | None) -> Iterator[Finding]:
     try:
-        gpus = listed(machine)
-    except (OSError, RuntimeError) as error:
-        why = "is not on PATH" if isinstance(error, FileNotFoundError) else f"failed: {error}"
-        yield Finding(Level.WARNING, "driver", f"nvidia-smi {why.rstrip('.')}.", _DRIVER_REMEDY)
-        return
+        gpus, problem = listed(machine), "lists no GPU"
+    except RuntimeError as error:
+        gpus, problem = [], str(error)
     if not gpus:
-        yield Finding(Level.WARNING, "driver", "nvidia-smi lists no GPU.", _DRIVER_REMEDY)
+        yield Finding(Level.WARNING, "driver", f"nvidia-smi {problem}.", _DRIVER_REMEDY)
         return
     driver, names = gpus[0][1], Counter(name for name, _ in gpus)
     kinds = ", ".join(f"{number} x {name}" for name, number in names.items())
@@ -58,11 +56,16 @@ def check_driver(machine: Machine, cuda_major: int | None) -> Iterator[Finding]:
         yield _check_nvlink(machine)
 
 
+def check_imex(machine: Machine) -> Iterator[Finding]:
+    has_fabric = machine.search_nvidia_smi(r"ClusterUUID *: [0-]*[1-9a-f]", "-q")
+    if has_fabric and not hardware.has_imex_channel(machine.root):
+        text = "NVLink joins this host to others, but with no IMEX channel their rows take the NIC."
+        remedy = "Run nvidia-imex, and give the job a channel in /dev/nvidia-caps-imex-channels."
+        yield Finding(Level.WARNING, "NVLink", text, remedy)
+
+
 def _check_nvlink(machine: Machine) -> Finding:
-    try:
-        rows = re.findall(r"^GPU\d+[ \t]+(.*)$", machine.nvidia_smi("topo", "-m"), re.MULTILINE)
-    except (OSError, RuntimeError):
-        rows = []
+    rows = machine.search_nvidia_smi(r"^GPU\d+[ \t]+(.*)$", "topo", "-m")
     if len(rows) < 2:
         return Finding(Level.NOTE, "NVLink", "`nvidia-smi topo -m` does not show the wiring.")
     without = [

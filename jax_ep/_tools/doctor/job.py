@@ -36,9 +36,11 @@ def check_peer_access(hosts: list[str], ranks_per_node: int) -> Finding:
     )
 
 
-def check_ibgda(transports: dict[int, str]) -> Finding:
-    """`transports` has each process's `loaded_transport`, in a group of several nodes."""
-    others = {process: name for process, name in transports.items() if name != "IBGDA"}
+def check_ibgda(networks: dict[int, str]) -> Finding:
+    """`networks` has what each process uses between nodes."""
+    if all("LIBFABRIC" in name for name in networks.values()):
+        return Finding(Level.NOTE, "IBGDA", "Not in use: EFA and Slingshot take the CPU proxy.")
+    others = {process: name for process, name in networks.items() if "IBGDA" not in name}
     if not others:
         return Finding(Level.OK, "IBGDA", "Started in every process")
     setting = os.environ.get("NVSHMEM_IB_ENABLE_IBGDA", "")

@@ -1,13 +1,13 @@
 """What the checks may ask of this host. Nothing here changes it."""
 
 import contextlib
-import ctypes
 import dataclasses
+import re
 import resource
 import subprocess
 from pathlib import Path
 
-_PATIENCE_SECONDS = 30
+_WAIT_SECONDS = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,26 +24,24 @@ class Machine:
         return ""
 
     def nvidia_smi(self, *arguments: str) -> str:
-        """Raises FileNotFoundError if there is none, and RuntimeError if it fails."""
+        """Raises a RuntimeError whose text completes "nvidia-smi ..."."""
+        command = ["nvidia-smi", *arguments]
         try:
-            result = subprocess.run(
-                ["nvidia-smi", *arguments],
-                capture_output=True,
-                text=True,
-                timeout=_PATIENCE_SECONDS,
-                check=False,
-            )
+            result = subprocess.run(command, capture_output=True, text=True, timeout=_WAIT_SECONDS)
+        except OSError as error:
+            raise RuntimeError(f"is not on PATH, or cannot run: {error.strerror}") from None
         except subprocess.TimeoutExpired:
-            raise RuntimeError(f"no answer in {_PATIENCE_SECONDS} s") from None
+            raise RuntimeError(f"gave no answer in {_WAIT_SECONDS} s") from None
         if result.returncode:
             said = (result.stdout + result.stderr).strip().partition("\n")[0]
-            raise RuntimeError(said or f"status {result.returncode}")
+            raise RuntimeError(f"failed with status {result.returncode}: {said}".rstrip(".: "))
         return result.stdout
 
-    def has_library(self, name: str) -> bool:
-        with contextlib.suppress(OSError):
-            return bool(ctypes.CDLL(name))
-        return False
+    def search_nvidia_smi(self, pattern: str, *arguments: str) -> list[str]:
+        """Finds nothing if it fails, which the driver's check reports."""
+        with contextlib.suppress(RuntimeError):
+            return re.findall(pattern, self.nvidia_smi(*arguments), re.MULTILINE)
+        return []
 
     def lockable_bytes(self) -> int | None:
         limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)

@@ -1,28 +1,29 @@
 """Checks what NVSHMEM needs of a host to reach other hosts."""
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterator
 
+from jax_ep._runtime.windows import hardware
 from jax_ep._tools.doctor.findings import Finding, Level, some
 from jax_ep._tools.doctor.machine import Machine
 
 _PEER_MEMORY = ("sys/module/nvidia_peermem", "sys/kernel/mm/memory_peers/nv_mem")
+_error = functools.partial(Finding, Level.ERROR, "NICs")
+_warning = functools.partial(Finding, Level.WARNING, "NICs")
 
 
 def check(machine: Machine, gpus: int) -> Iterator[Finding]:
     """The levels are those of a job that spans hosts."""
-    if os.environ.get("NVSHMEM_REMOTE_TRANSPORT") == "libfabric":  # Slingshot has no verbs.
+    is_efa = hardware.has_only_efa(machine.root)
+    if not is_efa and os.environ.get("NVSHMEM_REMOTE_TRANSPORT") == "libfabric":  # As on Slingshot.
         yield Finding(Level.NOTE, "NICs", "Not checked: NVSHMEM is to use libfabric.")
         return
     ports = machine.find("sys/class/infiniband/*/ports/*")
     if not ports:
-        yield Finding(
-            Level.ERROR,
-            "NICs",
-            "There is no RDMA NIC in /sys/class/infiniband, so the kernels cannot leave this host.",
-            'Load its driver (mlx5_ib), or use backend="xla" across hosts.',
-        )
+        text = "There is no RDMA NIC in /sys/class/infiniband, so the kernels cannot span hosts."
+        yield _error(text, 'Load its driver (mlx5_ib or efa), or use backend="xla" across hosts.')
         return
     active, down = defaultdict(list), []
     for port in ports:
@@ -36,14 +37,12 @@ def check(machine: Machine, gpus: int) -> Iterator[Finding]:
         yield Finding(Level.OK, "NICs", f"{len(names)} x {kind}: {some(names)}")
     yield from _check_number(len(ports) - len(down), down, gpus)
     yield from _check_access(machine)
-    yield from _check_gpudirect(machine)
+    yield from _check_efa(machine) if is_efa else _check_gpudirect(machine)
 
 
 def check_bootstrap() -> Iterator[Finding]:
     if os.environ.get("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME") == "lo":
-        yield Finding(
-            Level.ERROR,
-            "NICs",
+        yield _error(
             "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME is lo, which no other host can reach.",
             "Across hosts, unset it or name an interface that they share.",
         )
@@ -58,37 +57,33 @@ def _check_number(active: int, down: list[str], gpus: int) -> Iterator[Finding]:
             "If they should be, see `ibstat`, the cables and the subnet manager.",
         )
     if 0 < active < gpus:
-        yield Finding(
-            Level.WARNING,
-            "NICs",
-            f"{gpus} GPUs share {active} active port(s).",
-            "Give each GPU a NIC, or expect only its share of the rate between hosts.",
-        )
+        remedy = "Give each GPU a NIC, or expect only its share of the rate between hosts."
+        yield _warning(f"{gpus} GPUs share {active} active port(s).", remedy)
 
 
 def _check_access(machine: Machine) -> Iterator[Finding]:
     devices = machine.find("dev/infiniband/uverbs*")
     if not any(os.access(device, os.R_OK | os.W_OK) for device in devices):
-        yield Finding(
-            Level.ERROR,
-            "NICs",
+        yield _error(
             "No /dev/infiniband/uverbs* can be opened.",
             "Load ib_uverbs. Pass /dev/infiniband into a container, or request an RDMA resource.",
         )
-    if not machine.has_library("libibverbs.so.1"):
-        yield Finding(
-            Level.ERROR,
-            "NICs",
-            "libibverbs.so.1 does not load.",
-            "Install rdma-core: libibverbs1 and ibverbs-providers on Debian and Ubuntu.",
-        )
+    if not hardware.has_library("libibverbs.so.1"):
+        remedy = "Install rdma-core: libibverbs1 and ibverbs-providers on Debian and Ubuntu."
+        yield _error("libibverbs.so.1 does not load.", remedy)
     if (limit := machine.lockable_bytes()) is not None and limit < 2**30:
-        yield Finding(
-            Level.WARNING,
-            "NICs",
+        yield _warning(
             f"A process may lock only {limit // 1024} KiB, and RDMA queues are locked memory.",
             "Set `ulimit -l unlimited`, or give the container IPC_LOCK.",
         )
+
+
+def _check_efa(machine: Machine) -> Iterator[Finding]:
+    if not hardware.has_library("libfabric.so.1"):
+        remedy = "Run AWS's EFA installer, and put /opt/amazon/efa/lib in LD_LIBRARY_PATH."
+        yield Finding(Level.ERROR, "EFA", "libfabric.so.1 does not load.", remedy)
+    if not hardware.has_gdrcopy(machine.root):
+        yield Finding(Level.ERROR, "EFA", "GDRCopy is missing.", hardware.GDRCOPY_REMEDY)
 
 
 def _check_gpudirect(machine: Machine) -> Iterator[Finding]:
