@@ -51,39 +51,57 @@ def _keeps_the_rules(previous: Placement, fresh: Placement, nodes: int, group_si
 def _step(node: Placement, loads: Floats, limit: float) -> bool:
     """Relieves the busiest rank, by the change that does the most for each slot that it takes."""
     before = _totals(node, loads)
-    busiest = int(before.argmax())
-
-    def excess(totals: Floats) -> Floats:
-        return np.maximum(totals - limit, 0) ** 2
+    experts, excess = node[before.argmax()], _excess(before, limit).sum()
 
     def gain(changed: Placement) -> float:
-        return (excess(before).sum() - excess(_totals(changed, loads)).sum()) / (
-            changed != node
-        ).sum()
+        if not (slots := (changed != node).sum()):
+            return 0
+        return (excess - _excess(_totals(changed, loads), limit).sum()) / slots
 
-    # Swaps. The axes are: the slot of the busiest rank, the other rank, and its slot.
-    each, copies = _per_replica(node, loads)
-    shed = each[node[busiest], None, None] - each[node]
-    after = excess(before[busiest] - shed) + excess(before[:, None] + shed)
-    after -= excess(before)[:, None]
-    same = (node[busiest, :, None, None] == node) & (node >= 0)
-    after[same.any(2, keepdims=True) | same.any(0)] = np.inf
-    ours, other, theirs = np.unravel_index(after.argmin(), after.shape)
-    swapped = node.copy()
-    swapped[busiest, ours], swapped[other, theirs] = node[other, theirs], node[busiest, ours]
-    options = [swapped] if np.isfinite(after.min()) and (swapped != node).any() else []
-
-    # A spare replica, or an empty slot, goes to one of the busiest rank's experts.
-    for rank, slot in np.argwhere((copies[node] > 1) | (node < 0)):
-        for expert in np.setdiff1d(node[busiest], [-1, *node[rank]]):
-            options.append(changed := node.copy())
-            changed[rank, slot] = expert
-
-    best = max(options, key=gain, default=None)
-    if best is None or gain(best) <= (1e-6 * limit) ** 2:  # Also ends cycles of rounding.
+    options = [_best_swap(node, loads, limit)]
+    options += [_best_replica(node, loads, limit, expert) for expert in experts[experts >= 0]]
+    best = max(options, key=gain)
+    if gain(best) <= (1e-6 * limit) ** 2:  # Also ends cycles of rounding.
         return False
     node[:] = best
     return True
+
+
+def _excess(totals: Floats, limit: float) -> Floats:
+    return np.maximum(totals - limit, 0) ** 2
+
+
+def _best_swap(node: Placement, loads: Floats, limit: float) -> Placement:
+    """The node after the busiest rank has swapped a slot with another rank, if it can."""
+    held, changed = _per_replica(node, loads)[0][node], node.copy()
+    before = held.sum(1)
+    busiest = before.argmax()
+    # The axes are: the slot of the busiest rank, the other rank, and its slot.
+    shed = held[busiest, :, None, None] - held
+    after = _excess(before[busiest] - shed, limit) + _excess(before[:, None] + shed, limit)
+    after -= _excess(before, limit)[:, None]
+    same = (node[busiest, :, None, None] == node) & (node >= 0)
+    after[same.any(2, keepdims=True) | same.any(0)] = np.inf
+    if np.isfinite(after.min()):
+        ours, other, theirs = np.unravel_index(after.argmin(), after.shape)
+        changed[busiest, ours], changed[other, theirs] = node[other, theirs], node[busiest, ours]
+    return changed
+
+
+def _best_replica(node: Placement, loads: Floats, limit: float, expert: int) -> Placement:
+    """The node after a spare replica or an empty slot has gone to `expert`, if one can."""
+    (each, copies), changed = _per_replica(node, loads), node.copy()
+    holds, share = (node == expert).any(1, keepdims=True), loads[expert] / (copies[expert] + 1)
+    totals = each[node].sum(1, keepdims=True) + holds * (share - each[expert])
+    # An expert that loses a slot puts more on its other ranks.
+    raised = _excess(totals + (each / np.maximum(copies - 1, 1))[node], limit)
+    raised -= _excess(totals, limit)
+    on_others = np.bincount(node.ravel() + 1, raised.ravel())[node + 1] - raised
+    after = on_others + _excess(totals - each[node] + share, limit) - _excess(totals, limit)
+    after[holds | (copies[node] == 1)] = np.inf
+    if np.isfinite(after.min()):
+        changed.flat[after.argmin()] = expert
+    return changed
 
 
 def _reorder(fresh: Placement, previous: Placement, nodes: int) -> Placement:
@@ -102,10 +120,15 @@ def _reorder(fresh: Placement, previous: Placement, nodes: int) -> Placement:
 
 def _match(new: Placement, old: Placement) -> Placement:
     """Orders the parts of `new`, greedily, so that each shares most with the same part of `old`."""
-    experts = np.arange(new.max() + 1)
-    holds = [np.array([np.isin(experts, part) for part in each], float) for each in (old, new)]
-    shared, order = holds[0] @ holds[1].T, np.zeros(len(new), np.intp)
-    for _ in order:
-        theirs, ours = np.unravel_index(shared.argmax(), shared.shape)
-        order[theirs], shared[theirs], shared[:, ours] = ours, -1, -1
+    parts = np.arange(len(new))
+    holds = np.zeros((2, len(new), max(new.max(), old.max()) + 2), np.float32)  # The last is -1.
+    for table, placement in zip(holds, (old, new), strict=True):
+        table[parts[:, None], placement.reshape(len(new), -1)] = 1
+    shared = holds[0, :, :-1] @ holds[1, :, :-1].T
+    order, is_free = np.full(len(new), -1), np.ones(len(new), bool)
+    for count in np.unique(shared)[::-1]:
+        for theirs in parts[order < 0]:
+            if (fits := is_free & (shared[theirs] == count)).any():
+                order[theirs] = fits.argmax()
+                is_free[order[theirs]] = False
     return new[order]

@@ -74,6 +74,15 @@ def test_a_small_change_of_the_loads_changes_few_slots(kind, groups, noise, most
     assert rank_loads(loads, new).max() <= 1.0101 * rank_loads(loads, fresh).max()
 
 
+def test_a_placement_on_thousands_of_ranks_is_adjusted():
+    rng, sizes = np.random.default_rng(0), {"num_ranks": 2048, "slots_per_rank": 1}
+    old = balance.place(loads := rng.lognormal(size=1024), **sizes)
+    loads *= rng.lognormal(0, 0.3, 1024)
+    new, fresh = (balance.place(loads, **sizes, previous=each) for each in (old, None))
+    assert (new != old).mean() < 0.1
+    assert rank_loads(loads, new).max() <= 1.0101 * rank_loads(loads, fresh).max()
+
+
 @settings(deadline=None, derandomize=True, database=None)
 @given(data=st.data(), nodes=st.integers(1, 2), ranks=st.integers(1, 4), spare=st.integers(0, 5))
 def test_any_previous_placement_leads_to_one_that_keeps_the_rules(data, nodes, ranks, spare):
