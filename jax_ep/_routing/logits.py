@@ -26,7 +26,7 @@ def router_logits(x: jax.Array, router: jax.Array) -> jax.Array:
 def _logits(x: jax.Array, router: jax.Array) -> jax.Array:
     if x.dtype == router.dtype != jnp.float32:
         return _dot(x, router)
-    # For one token, XLA multiplies and adds in a single launch, with no tensor cores.
+    # One token needs no tensor cores: XLA multiplies and adds it in float32.
     if len(x) == 1 or router.dtype.itemsize > 4:
         return _dot(x, router, lax.Precision.HIGHEST)
     router = router.astype(jnp.float32)

@@ -22,7 +22,7 @@ from moe_models import (
     normal,
 )
 
-from jax_ep.moe import Layer
+from jax_ep.moe import Layer, SoftmaxRouter
 
 KEY = jax.random.key(0)
 FULL = {"shared_width": 6, "use_bias": True, "bias_init": jax.nn.initializers.normal(1)}
@@ -172,7 +172,9 @@ def two_layers_on_one_device():
 )
 def test_stacks_and_pipeline_stages(how, axis_type):
     mesh = make_mesh(axis_type, stage=2, fsdp=2, ep=2, tensor=2)
-    layer = make_layer(mesh, slots=8, shared_width=6, **SHARDED)
+    # A router of the user's own has a derivative rule round it, which `vmap` must type too.
+    router = SoftmaxRouter() if how == "scan" else SoftmaxRouter().__call__
+    layer = make_layer(mesh, slots=8, shared_width=6, router=router, **SHARDED)
     stage = None if how == "scan" else "stage"
     with jax.set_mesh(mesh):
         arrays = jax.vmap(layer.init)(jax.random.split(KEY))

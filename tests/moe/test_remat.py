@@ -49,20 +49,22 @@ def test_a_near_tie_that_falls_the_other_way_changes_no_gradient(names, options,
     params["router_kernel"][:2, :3] = [[2, 1, 1], [0, 1, -1]]
     x[:, :2], x[4:, 0] = (1, 0), 0.5
 
-    def gradients(wrap):
-        signs = itertools.chain([1], itertools.repeat(-1))
-        noise = 1e-5 * np.eye(HIDDEN, dtype=np.float32)[1]
+    noise = 1e-5 * np.eye(HIDDEN, dtype=np.float32)[1]
+    signs = itertools.cycle([1, -1])
 
-        def block(params, x):
-            # This stands for an earlier layer whose last bits differ when it is computed again.
-            x = jax.pure_callback(lambda x: np.asarray(x) + next(signs) * noise, jax.typeof(x), x)
-            ids = lax.top_k(x @ params["router_kernel"], TOP_K)[1] if gives_ids else None
-            y, stats, routing = layer(params, state, x, expert_ids=ids, return_routing=True)
-            by_id = (routing.weights * routing.expert_ids).sum()
-            return jnp.sin(y).sum() + stats.balance_loss + by_id
-
-        return jax.jit(jax.value_and_grad(wrap(block)))(params, x)
+    def block(params, x):
+        # This stands for an earlier layer whose last bits differ when it is computed again.
+        x = jax.pure_callback(lambda x: np.asarray(x) + next(signs) * noise, jax.typeof(x), x)
+        ids = lax.top_k(x @ params["router_kernel"], TOP_K)[1] if gives_ids else None
+        y, stats, routing = layer(params, state, x, expert_ids=ids, return_routing=True)
+        by_id = (routing.weights * routing.expert_ids).sum()
+        return jnp.sin(y).sum() + stats.balance_loss + by_id
 
     policy = jax.checkpoint_policies.save_only_these_names(*names)
-    found = gradients(lambda block: jax.checkpoint(block, policy=policy))
-    assert_close(found, gradients(lambda block: block), tolerance=1e-3)
+    plain, again = (
+        jax.jit(jax.value_and_grad(each)) for each in (block, jax.checkpoint(block, policy=policy))
+    )
+    found, *either_way = (jax.device_get(each(params, x)) for each in (again, plain, plain))
+    assert abs(either_way[0][0] - either_way[1][0]) > 0.1
+    # XLA may run the two callbacks in either order. The loss tells which the forward pass got.
+    assert_close(found, min(either_way, key=lambda each: abs(each[0] - found[0])), tolerance=1e-3)

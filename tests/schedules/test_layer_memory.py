@@ -138,7 +138,9 @@ def test_the_manual_gives_the_bytes_on_each_of_64_gpus(sizes):
         return y, pull_back(cotangent)
 
     compiled = step.lower(params, state, x, x).compile()
-    stored = sum(2 * np.prod(each.sharding.shard_shape(each.shape)) for each in params.values())
+    stored = sum(
+        x.dtype.itemsize * np.prod(x.sharding.shard_shape(x.shape)) for x in params.values()
+    )
     temporary = compiled.memory_analysis().temp_size_in_bytes
     print(f"{stored >> 20} MiB of parameters, and {temporary >> 20} MiB temporary")
     name = ", ".join(f"{axis} {size}" for axis, size in sizes.items())
