@@ -46,6 +46,11 @@ constexpr Lease lease_in_turn(uint64_t earlier_calls) {
 template <int kSets>
 class BufferSetPool {
  public:
+  // Any phase but the receive half passes kNothingSent.
+  constexpr Lease lease(Phase phase, const Receipt& receipt) {
+    return phase == Phase::kSend ? lease_to_send() : lease_to_receive(receipt);
+  }
+
   constexpr Lease lease_to_send() {
     if (taken_ == kSets - 1) return {kNothingSent, 0, false};
     ++taken_;

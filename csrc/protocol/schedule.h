@@ -15,9 +15,12 @@ namespace jax_ep {
 // before its relay needs any of it, and returns in full before its tokens' own rank does.
 enum class Order { kForwards, kBackwards };
 
-// What rises as a call goes through the steps. It is never negative, and never INT_MAX.
+// What a warp reports when it has no steps left.
+inline constexpr int kEndOfTime = INT_MAX;
+
+// A number that rises as a call goes through its steps in either order, from 0 to below kEndOfTime.
 constexpr int time_of(int step, Order order) {
-  return order == Order::kForwards ? step : INT_MAX - 1 - step;
+  return order == Order::kForwards ? step : kEndOfTime - 1 - step;
 }
 
 // The order of a channel's items, which is the same on all ranks of a node. A step holds one other

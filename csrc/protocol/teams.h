@@ -20,6 +20,14 @@ inline constexpr int kStageAlignment = 128;
 inline constexpr int kStaticSharedBytes = 2048;  // For barriers, bookkeeping and alignment.
 inline constexpr int kPlanBytesPerExpert = 24;   // In the tables of plan's shared memory.
 
+template <typename Visit>
+JAX_EP_DEVICE void for_each_in_team(Range range, Team team, Visit visit) {
+#ifdef __CUDACC__
+#pragma unroll 1  // Unrolling begins with a division, and most threads make one pass.
+#endif
+  for (int i = range.begin + team.member; i < range.end; i += team.size) visit(i);
+}
+
 // A stage is a warp with a buffer of one slot in shared memory.
 constexpr int max_stages(const Shape& shape, int slot_bytes, int warps) {
   return std::min(warps, (shape.shared_bytes - kStaticSharedBytes) / slot_bytes);

@@ -1,38 +1,47 @@
 // The halves of latency calls in any order that XLA may choose, as in csrc/transfers/latency.
 #include <numeric>
 
-#include "csrc/protocol/buffer_sets.h"
+#include "csrc/protocol/exchange.h"
 #include "tests/expect.h"
 #include "tests/protocol/model.h"
 
 namespace jax_ep::model {
 namespace {
 
-struct Half {
+struct Launch {
   int call;
-  bool sends;
+  Phase phase;
 };
 
 // Sends run ahead of receives by any distance, and a receive is sometimes repeated or has no send.
-std::vector<Half> draw_program(int calls, std::minstd_rand random) {
-  std::vector<Half> program;
+std::vector<Launch> draw_program(int calls, std::minstd_rand random) {
+  std::vector<Launch> program;
   std::vector<int> open;
   const unsigned eagerness = 1 + random() % 4;
   for (int next = 0; next < calls || !open.empty();) {
     if (next < calls && random() % 6 == 0) {
-      program.push_back({next++, false});
+      program.push_back({next++, random() % 2 ? Phase::kReceive : Phase::kBoth});
       continue;
     }
     if (next < calls && (open.empty() || random() % 5 < eagerness)) {
-      program.push_back({open.emplace_back(next++), true});
+      program.push_back({open.emplace_back(next++), Phase::kSend});
       continue;
     }
     std::swap(open[random() % open.size()], open.back());
-    program.push_back({open.back(), false});
+    program.push_back({open.back(), Phase::kReceive});
     if (random() % 8 != 0) open.pop_back();
   }
   return program;
 }
+
+// How a GPU runs a launch's blocks.
+struct Grid {
+  static constexpr int kBlocks = 2;
+
+  bool has_halves;
+  bool in_turn;       // A block starts only when the one before it has ended.
+  bool draws = true;  // Otherwise each block keeps to the work items of its own index.
+};
 
 class Rank {
  public:
@@ -40,44 +49,82 @@ class Rank {
     return kRowSets * ranks * (sizeof(Flags) + 2 * sizeof(uint64_t));
   }
 
-  Rank(Machine& machine, int ranks, int rank) : machine_(machine), ranks_(ranks), rank_(rank) {}
+  Rank(Machine& machine, int ranks, int rank, Grid grid)
+      : machine_(machine), ranks_(ranks), rank_(rank), grid_(grid) {}
 
-  void run(const std::vector<Half>& program) {
+  void run(const std::vector<Launch>& program) {
     std::vector<Receipt> receipts(program.size(), kNothingSent);
-    for (const auto [call, is_send] : program) {
-      const Lease lease = is_send ? pool_.lease_to_send() : pool_.lease_to_receive(receipts[call]);
-      const Transport transport{machine_, rank_, sign(Operation::kDispatch, 1, {call})};
-      if (is_send) receipts[call] = lease.receipt;
-      if (lease.sends) send(call, transport, lease);
-      if (!is_send) receive(call, transport, lease);
-    }
-  }
-
-  void run_without_halves(int calls) {
-    for (int call = 0; call < calls; ++call) {
-      const Transport transport{machine_, rank_, sign(Operation::kDispatch, 1, {call})};
-      post(call, transport, lease_in_turn(call));
-      read(call, transport, lease_in_turn(call));
+    for (const Launch& launch : program) {
+      const Lease lease = grid_.has_halves ? pool_.lease(launch.phase, receipts[launch.call])
+                                           : lease_in_turn(launch.call);
+      if (launch.phase == Phase::kSend) receipts[launch.call] = lease.receipt;
+      Warps blocks;
+      for (int index = 0; index < Grid::kBlocks; ++index)
+        blocks.push_back([&, index] { Block{*this, launch, lease, index}.run(); });
+      if (!grid_.in_turn) machine_.kernel(rank_, blocks);
+      if (grid_.in_turn) std::ranges::for_each(blocks, [](const auto& block) { block(); });
     }
   }
 
  private:
-  void send(int call, const Transport& transport, const Lease& lease) {
-    for (const int peer : shuffled_peers()) {
-      if (const auto box = mailbox(transport, lease, peer); !box.has_room()) box.await_room();
-    }
-    post(call, transport, lease);
-  }
+  // As run_exchange() needs it. The model has no faults, so it is always ok.
+  struct Block {
+    Rank& rank;
+    const Launch& launch;
+    const Lease& leased;
+    const int own;
+    const Transport transport{rank.machine_, rank.rank_,
+                              sign(Operation::kDispatch, 1, {launch.call})};
 
-  void receive(int call, const Transport& transport, const Lease& lease) {
-    read(call, transport, lease);
-    for (const int peer : shuffled_peers()) mailbox(transport, lease, peer).release();
+    void run() const {
+      const auto send = [&](int work_item) {
+        rank.post(launch.call, transport, leased, work_item);
+      };
+      const auto receive = [&](int work_item) {
+        EXPECT(0 <= work_item && work_item < count());
+        rank.read(launch.call, transport, leased);
+      };
+      rank.grid_.has_halves ? latency::run_exchange<true>(*this, launch.phase, send, receive)
+                            : latency::run_exchange<false>(*this, launch.phase, send, receive);
+    }
+
+    int index() const { return own; }
+    static int count() { return Grid::kBlocks; }
+    static bool all_ok() { return true; }
+    static bool finish() { return true; }
+    const Lease& lease() const { return leased; }
+    const Block& buffers() const { return *this; }
+
+    int first_draw() const { return draw(0); }
+    int draw(int turn) const {
+      if (!rank.grid_.draws) return turn * count() + own;
+      return rank.count_up(rank.drawn_, latency::last_draw(count()));
+    }
+    bool is_last() const { return rank.count_up(rank.done_, count() - 1) == count() - 1; }
+
+    bool await_room() const {
+      for (const int peer : rank.shuffled_peers()) {
+        if (const auto box = rank.mailbox(transport, leased, peer); !box.has_room())
+          box.await_room();
+      }
+      return true;
+    }
+    void release() const {
+      for (const int peer : rank.shuffled_peers()) rank.mailbox(transport, leased, peer).release();
+    }
+  };
+
+  // As CUDA's atomicInc().
+  int count_up(int& counter, int last) {
+    machine_.yield();
+    return std::exchange(counter, counter == last ? 0 : counter + 1);
   }
 
   // Messages are posted as they are finished, and read as they come: in no fixed order.
-  void post(int call, const Transport& transport, const Lease& lease) {
+  void post(int call, const Transport& transport, const Lease& lease, int work_item) {
     const int set = lease.receipt.set;
     for (const int peer : shuffled_peers()) {
+      if (peer % Grid::kBlocks != work_item) continue;
       *rows_at(staging(set, peer)) = tag(call, rank_, peer);
       mailbox(transport, lease, peer)
           .post({receive_buffer(set, rank_), staging(set, peer), sizeof(uint64_t)});
@@ -113,35 +160,44 @@ class Rank {
   Machine& machine_;
   const int ranks_;
   const int rank_;
+  const Grid grid_;
   BufferSetPool<kRowSets> pool_{};
+  int drawn_ = 0;
+  int done_ = 0;
   std::minstd_rand random_{unsigned(rank_ + 1)};
 };
 
-Outcome run(int ranks, int calls, Bug bug, unsigned seed) {
+Outcome run(int ranks, int calls, Grid grid, Bug bug, unsigned seed) {
   Machine machine(ranks, Rank::window_bytes(ranks), bug, seed);
-  const std::vector<Half> program = draw_program(calls, std::minstd_rand(seed));
+  std::vector<Launch> program;
+  if (grid.has_halves) program = draw_program(calls, std::minstd_rand(seed));
+  for (int call = 0; call < calls && !grid.has_halves; ++call)
+    program.push_back({call, Phase::kBoth});
   for (int rank = 0; rank < ranks; ++rank) {
-    machine.spawn(rank, [&, rank] { Rank(machine, ranks, rank).run(program); });
+    machine.spawn(rank, [&, rank] { Rank(machine, ranks, rank, grid).run(program); });
   }
   return machine.run();
 }
 
-void every_schedule_is_exact(int ranks, int calls, int seeds) {
+void every_schedule_is_exact(int ranks, int calls, int seeds, bool has_halves = true) {
   for (int seed = 1; seed <= seeds; ++seed)
-    EXPECT(run(ranks, calls, Bug::kNone, seed) == Outcome::kExact);
+    EXPECT(run(ranks, calls, {has_halves, seed % 2 == 0}, Bug::kNone, seed) == Outcome::kExact);
 }
 
 void calls_without_halves_need_no_release(int ranks, int calls, int seeds) {
-  for (int seed = 1; seed <= seeds; ++seed) {
-    Machine machine(ranks, Rank::window_bytes(ranks), Bug::kNone, seed);
-    for (int rank = 0; rank < ranks; ++rank)
-      machine.spawn(rank, [&, rank] { Rank(machine, ranks, rank).run_without_halves(calls); });
-    EXPECT(machine.run() == Outcome::kExact);
-  }
+  every_schedule_is_exact(ranks, calls, seeds, false);
+}
+
+void blocks_that_run_in_turn_must_draw_their_work() {
+  const auto outcome = [](bool in_turn) {
+    return run(3, 5, {.has_halves = false, .in_turn = in_turn, .draws = false}, Bug::kNone, 1);
+  };
+  EXPECT(outcome(false) == Outcome::kExact && outcome(true) == Outcome::kDeadlock);
 }
 
 void bugs_are_found() {
-  expect_each_bug_found([](Bug bug, unsigned seed) { return run(4, 30, bug, seed); });
+  expect_each_bug_found(
+      [](Bug bug, unsigned seed) { return run(4, 30, {true, false}, bug, seed); });
 }
 
 void calls_in_turn_go_round_the_sets() {
@@ -171,6 +227,7 @@ int main() {
   RUN(every_schedule_is_exact(256, 7, 2));
   RUN(calls_without_halves_need_no_release(3, 30, 200));
   RUN(calls_without_halves_need_no_release(72, 7, 2));
+  RUN(blocks_that_run_in_turn_must_draw_their_work());
   RUN(bugs_are_found());
   RUN(calls_in_turn_go_round_the_sets());
   RUN(sends_leave_one_set_free());

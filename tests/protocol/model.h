@@ -19,7 +19,16 @@ namespace jax_ep::model {
 
 enum class Outcome { kExact, kWrongData, kDeadlock };
 
-enum class Bug { kNone, kSignalFirst, kSkipCredit, kLoseCredit };
+// Planted faults, which the tests must find.
+enum class Bug {
+  kNone,
+  kSignalFirst,     // The network delivers a signal before its data.
+  kSkipCredit,      // A writer does not wait for a free slot or mailbox.
+  kLoseCredit,      // A reader's credit never arrives.
+  kUnawaitedStore,  // A warp signals a slot before its copy has landed.
+};
+
+using Warps = std::vector<std::function<void()>>;
 
 class Machine {
  public:
@@ -48,7 +57,7 @@ class Machine {
   }
 
   // Runs the bodies side by side, as the warps of one kernel, and waits for them.
-  void kernel(int rank, std::vector<std::function<void()>> warps) {
+  void kernel(int rank, Warps warps) {
     int running = warps.size();
     for (auto& warp : warps) spawn(rank, [&] { warp(), --running; });
     await([&] { return running == 0; });
@@ -59,6 +68,10 @@ class Machine {
     if (ready() && random_() % 4 != 0) return;
     current_->ready = std::move(ready);
     swapcontext(&current_->context, &scheduler_);
+  }
+
+  void yield() {
+    await([] { return true; });
   }
 
   void put(std::byte* to, const std::byte* from, size_t bytes, uint64_t* signal, uint64_t add) {
@@ -169,15 +182,17 @@ struct Transport {
   }
 };
 
-// Each planted bug must show within twenty schedules of `run(bug, seed)`.
-inline void expect_each_bug_found(const std::function<Outcome(Bug, unsigned)>& run) {
+// Each planted bug must show within twenty schedules of `run(bug, seed)`. The `early_signal` is
+// the one that suits the links under test.
+inline void expect_each_bug_found(const std::function<Outcome(Bug, unsigned)>& run,
+                                  Bug early_signal = Bug::kSignalFirst) {
   const auto is_found = [&](Bug bug, Outcome outcome) {
     for (unsigned seed = 1; seed <= 20; ++seed) {
       if (run(bug, seed) == outcome) return true;
     }
     return false;
   };
-  EXPECT(is_found(Bug::kSignalFirst, Outcome::kWrongData));
+  EXPECT(is_found(early_signal, Outcome::kWrongData));
   EXPECT(is_found(Bug::kSkipCredit, Outcome::kWrongData));
   EXPECT(is_found(Bug::kLoseCredit, Outcome::kDeadlock));
 }

@@ -1,39 +1,15 @@
-// One channel of dispatch and combine, with the warps' roles of csrc/transfers/throughput.
+// One channel of dispatch and combine on every rank of a cluster, in the host model.
 #pragma once
 
 #include <array>
-#include <climits>
 #include <deque>
-#include <map>
-#include <ranges>
-#include <span>
-#include <utility>
 
-#include "csrc/protocol/pipes.h"
-#include "csrc/protocol/ring.h"
-#include "csrc/protocol/teams.h"
-#include "tests/protocol/model.h"
-#include "tests/protocol/throughput_routing.h"
+#include "tests/protocol/combine_warps.h"
+#include "tests/protocol/dispatch_warps.h"
 
 namespace jax_ep::model {
 
-inline constexpr int kTopK = 4, kStages = 2;
-inline constexpr Ring kRing{2 * kStages, 1};
-
-// What has been put on the network: messages of rows, and their releases.
-struct Sent {
-  int messages = 0;
-  int rows = 0;
-};
-
-struct CountingTransport : Transport {
-  Sent& sent;
-
-  void put(int peer, const Put& request, Flag& theirs, Flag& ours, uint64_t stamp) const {
-    ++sent.messages, sent.rows += request.bytes / sizeof(uint64_t);
-    Transport::put(peer, request, theirs, ours, stamp);
-  }
-};
+inline constexpr int kTopK = 4;
 
 class Cluster {
  public:
@@ -46,13 +22,19 @@ class Cluster {
                  (greetings_ + mailboxes_) * sizeof(Flags) + 2 * mailboxes_ * slot_bytes_, bug,
                  seed),
         random_(seed),
-        states_(shape.num_ranks, {std::vector<SlotUses>(mailboxes_ + greetings_)}) {}
+        windows_(shape.num_ranks),
+        uses_(shape.num_ranks, std::vector<SlotUses>(mailboxes_ + greetings_)) {}
 
-  // Any calls, on any routings.
+  // Random calls, on random routings.
   Outcome run(int calls, int max_tokens, int batch = kRing.num_slots) {
+    const std::vector<Chosen> chosen = draw_calls(calls, max_tokens);
+    return run(chosen, random_(), batch);
+  }
+
+  std::vector<Chosen> draw_calls(int calls, int max_tokens) {
     std::vector<Chosen> chosen;
     for (int call = 0; call < calls; ++call) chosen.push_back(draw(1 + random_() % max_tokens));
-    return run(chosen, random_(), batch);
+    return chosen;
   }
 
   // `combines` has a bit for each call.
@@ -61,7 +43,7 @@ class Cluster {
     for (int rank = 0; rank < shape_.num_ranks; ++rank) {
       machine_.spawn(rank, [=, this] {
         for (int call = 0; call < std::ssize(routings_); ++call)
-          Kernel{*this, rank, call, bool(combines >> call & 1), batch}.run();
+          run_kernel(rank, call, routings_[call], combines >> call & 1, batch);
       });
     }
     return machine_.run();
@@ -72,7 +54,7 @@ class Cluster {
     routings_.emplace_back(shape_, even), routings_.emplace_back(shape_, odd);
     for (int rank = 0; rank < shape_.num_ranks; ++rank) {
       machine_.spawn(rank, [=, this] {
-        Kernel{*this, rank, 0, combines && rank % 2 != 0, 1, routings_[rank % 2]}.run();
+        run_kernel(rank, 0, routings_[rank % 2], combines && rank % 2 != 0, 1);
       });
     }
     return machine_.run();
@@ -81,12 +63,6 @@ class Cluster {
   Sent sent() const { return sent_; }
 
  private:
-  struct State {
-    std::vector<SlotUses> uses;
-    uint64_t ring[kRing.num_slots];
-    std::map<int, Signals> from;
-  };
-
   // A rank is idle, sends everything to a few ranks, or sends anywhere. Or it fills one pipe, while
   // its rare tokens for the others keep their messages open.
   Chosen draw(int tokens) {
@@ -104,233 +80,55 @@ class Cluster {
     return chosen;
   }
 
-  struct Kernel {
-    Cluster& cluster;
-    const int rank;
-    const int call;
-    const bool combines;
-    const int batch;
-    const Routing& routing = cluster.routings_[call];
+  void run_kernel(int rank, int call, const Routing& routing, bool combines, int batch) {
+    const int node = routing.node_of(rank), peers = shape_.ranks_per_node;
+    const Operation operation = combines ? Operation::kCombine : Operation::kDispatch;
+    const CountingTransport transport{{machine_, rank, sign(operation, routing.tokens, {call})},
+                                      sent_};
+    const PipeMemory rows = pipes_of(rank, call, 0, shape_.pipe_slots, slot_bytes_);
+    const PipeMemory control = pipes_of(rank, call, mailboxes_, kControlPipeSlots, 0);
+    Block block{{machine_, std::span(windows_).subspan(node * peers, peers), rank % peers, call},
+                {transport, shape_, rank, node, rows},
+                routing,
+                rank,
+                combines ? Order::kForwards : throughput::kDispatchOrder};
 
-    Machine& machine = cluster.machine_;
-    const Shape& shape = cluster.shape_;
-    const std::vector<Item>& items = routing.items[rank];
-    const int node = routing.node_of(rank);
-    const Order order = combines ? Order::kForwards : Order::kBackwards;
-    const CountingTransport transport{
-        {machine, rank,
-         sign(combines ? Operation::kCombine : Operation::kDispatch, routing.tokens, {call})},
-        cluster.sent_};
-    std::byte* const staging =
-        machine.window(rank) + (cluster.mailboxes_ + cluster.greetings_) * sizeof(Flags);
-    const PipeMemory memory{reinterpret_cast<Flags*>(machine.window(rank)),
-                            cluster.states_[rank].uses.data(),
-                            staging,
-                            staging + cluster.mailboxes_ * cluster.slot_bytes_,
-                            cluster.slot_bytes_,
-                            shape.pipe_slots,
-                            PipeMemory::first_slot_after(call, shape.pipe_slots)};
-    const Pipes<CountingTransport> pipes{transport, shape, rank, node, memory};
-    const PipeMemory control{memory.flags + cluster.mailboxes_,
-                             memory.uses + cluster.mailboxes_,
-                             staging,
-                             staging,
-                             0,
-                             kControlPipeSlots,
-                             PipeMemory::first_slot_after(call, kControlPipeSlots)};
-    // The time that each stage, and each watcher, has begun.
-    std::vector<int> begun = std::vector(kStages, 0);
-    std::vector<int> watched = std::vector(kFirstPoster + 1, 0);
+    Warps warps;
+    CombineState state;
+    if (combines) {
+      add_combine_warps(block, state, batch, warps);
+    } else {
+      // The kernel that scales orders its steps differently, so every other call is one.
+      constexpr std::array kKernels{
+          add_dispatch_warps<false, false>, add_dispatch_warps<false, true>,
+          add_dispatch_warps<true, false>, add_dispatch_warps<true, true>};
+      kKernels[2 * shape_.has_network() + call % 2](block, warps);
+    }
+    for (const PipeWarp job : {kRoomWatcher, kMessageWatcher})
+      warps.push_back([&, job] { ServingWarp{block, job}.run({}); });
+    warps.push_back([&] {
+      const ServingWarp warp{block, kAcknowledger};
+      Pipes{transport, shape_, rank, node, control}.greet(warp);
+      warp.run({});
+    });
+    for (int i = 0, size = posters(shape_); i < size; ++i)
+      warps.push_back([&, i, size] { ServingWarp{block, kFirstPoster}.run({i, size}); });
 
-    // The call's number starts just below a wrap of the stamps' upper bits.
-    uint64_t stamped(int count) const { return stamp((uint64_t{1} << 39) - 2 + call, count); }
-    Signals& from(int peer) { return signals(rank, peer); }
-    Signals& to(int peer) { return signals(peer, rank); }
-    Signals& signals(int owner, int writer) {
-      const auto [entry, is_new] = cluster.states_[owner].from.try_emplace(writer);
-      if (is_new)
-        std::fill_n(&entry->second.handshake[0], sizeof(Signals) / 8,
-                    stamp((uint64_t{1} << 39) - 3, 0));
-      return entry->second;
-    }
-    void wait(uint64_t& word, int count) {
-      machine.await([&word, wanted = stamped(count)] { return reached(word, wanted); });
-    }
-    void await_past(std::span<const int> times, int time) {
-      machine.await([=] { return std::ranges::min(times) > time; });
-    }
-    void await_watcher(PipeWarp watcher, int time) { await_past({&watched[watcher], 1}, time); }
-    uint64_t& slot(int owner, int turn) { return cluster.states_[owner].ring[kRing.slot(turn)]; }
-    uint64_t tag_of(int relay, const Item& item) {
-      return tag(call, routing.relay_of(relay, item.node), item.token);
-    }
+    block.channel.begin_handshake();
+    machine_.kernel(rank, warps);
+  }
 
-    void write(int step, int other, int pipe_row, uint64_t row) {
-      await_watcher(kRoomWatcher, time_of(step, order));
-      *rows_at(pipes.send_buffer(other, PipeRow::place(pipe_row, order), sizeof(row))) = row;
-    }
-    void check(int step, int other, int pipe_row, uint64_t row) {
-      await_watcher(kMessageWatcher, time_of(step, order));
-      machine.expect_data(*rows_at(pipes.receive_buffer(other, PipeRow::place(pipe_row, order),
-                                                        sizeof(row))) == row);
-    }
-
-    // Calls `use(node, pipe_row)` for each other node that an item of the rank's own goes to.
-    template <typename Use>
-    void for_each_visit(const Item& item, Use use) {
-      if (item.node != node) return;
-      const Visits visits = routing.own(rank);
-      for (const int other : routing.other_nodes(rank, item.token))
-        use(other, visits.pipe_row(visits.of_token(item.token, other), other));
-    }
-
-    // Dispatch takes the items from the last to the first.
-    int turn_of(int item) const { return routing.tokens * shape.num_nodes() - 1 - item; }
-
-    void send(int stage) {
-      const auto begin = [&](int index) {
-        begun[stage] = index < 0 ? INT_MAX : time_of(items[index].step, order);
-      };
-      begin(std::ssize(items) - 1 - stage);
-      for (int index = std::ssize(items) - 1 - stage; index >= 0; index -= kStages) {
-        const Item& item = items[index];
-        const int turn = turn_of(index), previous = index + kRing.num_slots;
-        if (item.node != node) check(item.step, item.node, item.pipe_row, tag_of(rank, item));
-        for_each_visit(item, [&](int other, int pipe_row) {
-          write(item.step, other, pipe_row, tag_of(rank, item));
-        });
-        begin(index - kStages);
-        await_handshake();
-        if (previous < std::ssize(items)) {
-          for (const int peer : items[previous].peers)
-            wait(from(peer).freed[kRing.slot(turn)], Ring::done(kRing.predecessor(turn)));
-        }
-        slot(rank, turn) = tag_of(rank, item);
-        for (const int peer : item.peers)
-          to(peer).ready[kRing.slot(turn)] = stamped(Ring::done(turn));
-      }
-    }
-
-    // One receiver alone is the likeliest to be stuck.
-    void receive() {
-      for (const auto [relay, item, ticket] : routing.incoming[rank] | std::views::reverse) {
-        const int turn = turn_of(item);
-        wait(from(relay).ready[kRing.slot(turn)], Ring::done(turn));
-        machine.expect_data(slot(relay, turn) == tag_of(relay, routing.items[relay][item]));
-        to(relay).freed[kRing.slot(turn)] = stamped(Ring::done(turn));
-      }
-    }
-
-    // It waits for the first sum of a batch that has no room, and sends all that have.
-    void fold() {
-      const std::vector<Incoming>& incoming = routing.incoming[rank];
-      for (auto next = incoming.begin(); next != incoming.end();) {
-        const auto first = std::exchange(next, next + std::min<int>(batch, incoming.end() - next));
-        for (std::vector<Incoming> left(first, next); !left.empty();) {
-          machine.await([&] { return has_room(left[0]); });
-          std::erase_if(left, [&](const Incoming& each) { return has_room(each) && push(each); });
-        }
-      }
-    }
-    bool has_room(const Incoming& sum) {
-      const int previous = kRing.predecessor(sum.ticket);
-      return previous < 0 || reached(from(sum.relay).consumed, stamped(Ring::done(previous)));
-    }
-    bool push(const Incoming& sum) {
-      slot(sum.relay, sum.ticket) = tag_of(sum.relay, routing.items[sum.relay][sum.item]) + rank;
-      to(sum.relay).ready[kRing.slot(sum.ticket)] = stamped(Ring::done(sum.ticket));
-      return true;
-    }
-
-    // Credit and finished sums wait until the whole batch is in. A batch ends with its step.
-    void sum() {
-      int terms = 0, consumed = 0;
-      std::vector<Item> homebound;
-      const auto end_batch = [&] {
-        for_each_peer([&](int each) { to(each).consumed = stamped(consumed); });
-        for (const auto& each : std::exchange(homebound, {}))
-          write(each.step, each.node, each.pipe_row, tag_of(rank, each));
-        terms = 0;
-      };
-      const auto add_term = [&] {
-        if (terms == batch) end_batch();
-        ++terms;
-      };
-      const auto begin = [&](int step) {
-        if (step != begun[0]) end_batch();
-        std::ranges::fill(begun, step);
-      };
-      for (const Item& item : items) {
-        begin(item.step);
-        for (int ticket = item.first_ticket; const int peer : item.peers) {
-          add_term();
-          wait(from(peer).ready[kRing.slot(ticket)], Ring::done(ticket));
-          machine.expect_data(slot(rank, ticket) == tag_of(rank, item) + peer);
-          consumed = Ring::done(ticket++);
-        }
-        if (item.node != node) homebound.push_back(item);
-        for_each_visit(item, [&](int other, int pipe_row) {
-          add_term();
-          check(item.step, other, pipe_row, tag_of(rank, item));
-        });
-      }
-      begin(INT_MAX);
-    }
-
-    // As Pipes::serve() needs it.
-    struct ServingWarp {
-      Kernel& kernel;
-      PipeWarp job;
-
-      template <typename Visit>
-      void deal(const MessageList& messages, Team team, Visit visit) const {
-        for (int index = 0, dealt = 0; index < messages.size(); ++index) {
-          const PipeMessage message = messages[index];
-          if (message.exists && dealt++ % team.size == team.member) visit(message);
-        }
-      }
-      void begin(int time) const { kernel.watched[job] = time; }
-      void await_handshake() const { kernel.await_handshake(); }
-      void await_watcher(PipeWarp watcher, int time) const { kernel.await_watcher(watcher, time); }
-      void await_stages(int time) const { kernel.await_past(kernel.begun, time); }
-    };
-
-    void serve(PipeWarp job, Team team) {
-      const ServingWarp warp{*this, job};
-      pipes.serve(
-          job, team,
-          {routing.schedule, routing.own(rank), routing.relayed(rank), order, sizeof(uint64_t)},
-          warp);
-      warp.begin(INT_MAX);
-    }
-
-    template <typename Visit>
-    void for_each_peer(Visit visit) {
-      for (int local_rank = 0; local_rank < shape.ranks_per_node; ++local_rank)
-        visit(routing.relay_of(local_rank, node));
-    }
-
-    void await_handshake() {
-      for_each_peer([&](int peer) { wait(from(peer).handshake[call % 2], 0); });
-    }
-
-    void run() {
-      for_each_peer([&](int peer) { to(peer).handshake[call % 2] = stamped(0); });
-      std::vector<std::function<void()>> warps{
-          [&] { await_handshake(), combines ? fold() : receive(); }};
-      if (combines) warps.push_back([&] { await_handshake(), sum(); });
-      for (int i = 0; i < kStages && !combines; ++i) warps.push_back([this, i] { send(i); });
-      for (const PipeWarp job : {kRoomWatcher, kMessageWatcher})
-        warps.push_back([=, this] { serve(job, {}); });
-      warps.push_back([this] {
-        Pipes{transport, shape, rank, node, control}.greet(ServingWarp{*this, kAcknowledger});
-        serve(kAcknowledger, {});
-      });
-      for (int i = 0, size = posters(shape); i < size; ++i)
-        warps.push_back([=, this] { serve(kFirstPoster, {i, size}); });
-      machine.kernel(rank, warps);
-    }
-  };
+  // The pipes whose mailboxes begin at `first`.
+  PipeMemory pipes_of(int rank, int call, size_t first, int slots, size_t slot_bytes) {
+    std::byte* staging = machine_.window(rank) + (mailboxes_ + greetings_) * sizeof(Flags);
+    return {reinterpret_cast<Flags*>(machine_.window(rank)) + first,
+            uses_[rank].data() + first,
+            staging,
+            staging + mailboxes_ * slot_bytes,
+            slot_bytes,
+            slots,
+            PipeMemory::first_slot_after(call, slots)};
+  }
 
   const Shape shape_;
   const size_t mailboxes_;
@@ -338,7 +136,8 @@ class Cluster {
   const size_t greetings_;  // The mailboxes of the control pipes, which follow those of rows.
   Machine machine_;
   std::minstd_rand random_;
-  std::vector<State> states_;
+  std::vector<NodeWindow> windows_;
+  std::vector<std::vector<SlotUses>> uses_;
   std::deque<Routing> routings_;
   Sent sent_;
 };

@@ -16,12 +16,12 @@ struct Item {
   int token;  // On its own rank.
   int step;
   int pipe_row;
-  std::vector<int> peers;  // The other ranks of the node that want it.
+  std::vector<int> peers;  // The other local ranks that want it.
   int first_ticket;
 };
 
 struct Incoming {
-  int relay;
+  int sender;  // The local rank that offers the item.
   int item;
   int ticket;
 };
@@ -103,8 +103,9 @@ struct Routing {
         item.first_ticket = tickets[relay];
         for (const int rank : chosen[relay_of(relay, item.node)][item.token]) {
           if (rank == relay || node_of(rank) != node_of(relay)) continue;
-          item.peers.push_back(rank);
-          incoming[rank].push_back({relay, int(items[relay].size()), tickets[relay]++});
+          item.peers.push_back(rank % shape.ranks_per_node);
+          incoming[rank].push_back(
+              {relay % shape.ranks_per_node, int(items[relay].size()), tickets[relay]++});
         }
         items[relay].push_back(item);
       }

@@ -76,9 +76,13 @@ void a_batch_longer_than_the_ring_is_stuck() {
   EXPECT(cluster.run(16, 50, kRing.num_slots + 1) == Outcome::kDeadlock);
 }
 
-void bugs_are_found() {
-  expect_each_bug_found(
-      [](Bug bug, unsigned seed) { return Cluster(cluster_of(8, 2, 2, 8), bug, seed).run(4, 50); });
+// Nodes of one rank use only the pipes, and a single node only the rings.
+void bugs_are_found(int per_node, bool combines) {
+  const auto run = [&](Bug bug, unsigned seed) {
+    Cluster cluster(cluster_of(8, per_node, 2, 8), bug, seed);
+    return cluster.run(cluster.draw_calls(4, 50), combines ? 0b1111 : 0);
+  };
+  expect_each_bug_found(run, per_node == 8 ? Bug::kUnawaitedStore : Bug::kSignalFirst);
 }
 
 }  // namespace
@@ -100,5 +104,7 @@ int main() {
     RUN(different_calls_find_out_whatever_their_length(combines));
   RUN(a_pipe_too_short_for_its_lag_is_stuck());
   RUN(a_batch_longer_than_the_ring_is_stuck());
-  RUN(bugs_are_found());
+  for (const int per_node : {1, 2, 8}) {
+    for (const bool combines : {false, true}) RUN(bugs_are_found(per_node, combines));
+  }
 }

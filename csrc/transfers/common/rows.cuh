@@ -95,14 +95,6 @@ __device__ void for_each_row(const Incoming* incoming, const Incoming& last, int
       [&](const Incoming& entry, int) { visit(entry.row); });
 }
 
-// Writes the stage's token to each of those rows.
-template <typename Incoming>
-__device__ void scatter_token(Stage& stage, const PackedRow& packed, const Incoming* incoming,
-                              const Incoming& last, int index) {
-  for_each_row(incoming, last, index, [&](int row) { store_row(stage, packed, row); });
-  stage.await_loads();
-}
-
 // The team's warps set every word of the output in `rows`.
 __device__ inline void fill_rows(const Columns& columns, Range rows, uint32_t value, Team team) {
   // Row r goes to member r % size, so that many short ranges still spread over the team.

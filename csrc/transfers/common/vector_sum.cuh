@@ -1,9 +1,7 @@
 // The arithmetic of combine. Both modes use it, so that their results have the same bits.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
+#include "csrc/device/vector.cuh"
 #include "csrc/protocol/teams.h"
 #include "csrc/transfers/common/work_sharing.cuh"
 
@@ -25,7 +23,7 @@ __device__ void with_scalar(Element element, Use use) {
 // Sixteen bytes of a row, and their running sums.
 template <typename Scalar>
 struct VectorSum {
-  float sums[kVectorBytes / sizeof(Scalar)] = {};
+  float sums[Vector<Scalar>::kSize] = {};
 
   __device__ void add(uint4 bits, float weight) {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
@@ -34,7 +32,7 @@ struct VectorSum {
       if constexpr (std::is_same_v<Scalar, float>) {
         sums[i] = fmaf(weight, __uint_as_float(words[i]), sums[i]);
       } else {
-        const float2 pair = widen(words[i]);
+        const float2 pair = widen_pair<Scalar>(words[i]);
         sums[2 * i] = fmaf(weight, pair.x, sums[2 * i]);
         sums[2 * i + 1] = fmaf(weight, pair.y, sums[2 * i + 1]);
       }
@@ -55,21 +53,11 @@ struct VectorSum {
   }
 
  private:
-  __device__ static float2 widen(uint32_t word) {
-    if constexpr (std::is_same_v<Scalar, half>) {
-      return __half22float2(reinterpret_cast<const half2&>(word));
-    } else {
-      return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
-    }
-  }
-
   __device__ uint32_t word(int i) const {
     if constexpr (std::is_same_v<Scalar, float>) {
       return __float_as_uint(sums[i]);
-    } else if constexpr (std::is_same_v<Scalar, half>) {
-      return bits_as<uint32_t>(__floats2half2_rn(sums[2 * i], sums[2 * i + 1]));
     } else {
-      return bits_as<uint32_t>(__floats2bfloat162_rn(sums[2 * i], sums[2 * i + 1]));
+      return round_pair<Scalar>(sums[2 * i], sums[2 * i + 1]);
     }
   }
 

@@ -4,6 +4,7 @@
 #include <cooperative_groups.h>
 
 #include "csrc/device/warp.cuh"
+#include "csrc/protocol/teams.h"
 #include "csrc/transport/call.cuh"
 
 namespace jax_ep {
@@ -17,12 +18,6 @@ __device__ inline Team all_warps_of_block() { return {this_warp(), int(blockDim.
 __device__ inline Team all_warps_of_grid() {
   const Team block = all_warps_of_block();
   return {int(block.member * gridDim.x + blockIdx.x), int(block.size * gridDim.x)};
-}
-
-template <typename Visit>
-__device__ void for_each_in_team(Range range, Team team, Visit visit) {
-#pragma unroll 1  // Unrolling begins with a division, and most threads make one pass.
-  for (int i = range.begin + team.member; i < range.end; i += team.size) visit(i);
 }
 
 template <typename Visit>

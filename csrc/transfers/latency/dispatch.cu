@@ -61,7 +61,9 @@ __device__ void receive(const DispatchArgs& args, const BufferSet<kHalves>& buff
         if (last.rank != heard && !buffers.await_message(last.rank)) return;
         heard = last.rank;
         stage.load_slot(slots + size_t(last.slot) * args.packed.bytes, args.packed.bytes);
-        scatter_token(stage, args.packed, args.incoming, last, index);
+        for_each_row(args.incoming, last, index,
+                     [&](int row) { store_row(stage, args.packed, row); });
+        stage.await_loads();
       });
   pad(args.packed, args.extents, args.local_experts, args.zero_tail);
   buffers.await_other_messages();

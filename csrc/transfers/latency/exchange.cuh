@@ -1,7 +1,7 @@
-// The outline of every latency kernel: it sends, receives, or does both. protocol/buffer_sets.h
-// says which buffers it may use.
+// A block of a latency kernel, as run_exchange() in protocol/exchange.h needs it.
 #pragma once
 
+#include "csrc/protocol/exchange.h"
 #include "csrc/transfers/latency/args.cuh"
 #include "csrc/transfers/latency/buffer_set.cuh"
 
@@ -37,38 +37,38 @@ class Exchange : public Call {
 
   __device__ bool has_set() const { return !kHalves || lease().receipt.set != kNoSet; }
 
-  // Sending and receiving each have as many parts as there are blocks. This calls `send(part)` and
-  // `receive(part)` for the block's, as far as the launch does either. Before it returns, `receive`
-  // must hear from every rank, so that each block sees any fault for itself. False if the launch
-  // has results, and they are spoilt.
   template <typename Send, typename Receive>
   __device__ bool run(Send send, Receive receive) const {
-    const bool receives = !kHalves || args_.phase != Phase::kSend;
-    int work_item = blockIdx.x;
-    if (all_ok() && (!kHalves || (lease().sends && buffers().await_room()))) {
-      if (receives) work_item = state_.draws[0];
-      for (int turn = 1; work_item < gridDim.x; ++turn) {
-        send(work_item);
-        if (!receives) break;
-        // By a thread that does not post, while the others do.
-        if (threadIdx.x == 0) state_.draws[turn % 2] = draw_work_item(handle());
-        __syncthreads();
-        work_item = state_.draws[turn % 2];
-      }
-      work_item -= gridDim.x;
-    }
-    if (receives && all_ok()) {
-      receive(work_item);
-      if (kHalves && is_last_block()) buffers().release();
-    }
-    return finish() || !receives;
+    return run_exchange<kHalves>(*this, args_.phase, send, receive);
   }
 
+  __device__ static unsigned index() { return blockIdx.x; }
+  __device__ static unsigned count() { return gridDim.x; }
+
+  // It was drawn as the block entered the call, to hide the trip to memory.
+  __device__ int first_draw() const { return state_.draws[0]; }
+
+  __device__ int draw(int turn) const {
+    // The last threads post the messages, so the first one can draw meanwhile.
+    if (threadIdx.x == 0) state_.draws[turn % 2] = draw_work_item(handle());
+    __syncthreads();
+    return state_.draws[turn % 2];
+  }
+
+  // A block that has failed is never counted, so nothing of a failed call is released.
+  __device__ bool is_last() const {
+    const unsigned last = gridDim.x - 1;
+    return all_ok() &&
+           __syncthreads_or(threadIdx.x == 0 &&
+                            atomicInc(&handle().local_state().blocks_done, last) == last);
+  }
+
+  __device__ const Lease& lease() const { return has_rows_ ? state_.rows : state_.control; }
+  __device__ BufferSet<kHalves> buffers() const { return has_rows_ ? rows() : control(); }
+
  private:
-  // A block that goes on to receive must leave no sending to one that has yet to get an SM. So it
-  // draws parts of the sending until it gets one of the receiving, which are numbered after them.
   __device__ static int draw_work_item(const DeviceHandle& handle) {
-    return atomicInc(&handle.local_state().work_items_drawn, 2 * gridDim.x - 1);
+    return atomicInc(&handle.local_state().work_items_drawn, last_draw(gridDim.x));
   }
 
   // Each block keeps a copy of the pools, so that none has to wait for another to read them.
@@ -94,22 +94,10 @@ class Exchange : public Call {
   __device__ static Lease lease_for_half(const Args& args, Pool& stored) {
     const Receipt receipt = args.phase == Phase::kReceive ? *args.receipt : kNothingSent;
     Pool pool = stored;  // All of it in one trip to memory.
-    const Lease lease =
-        args.phase == Phase::kSend ? pool.lease_to_send() : pool.lease_to_receive(receipt);
+    const Lease lease = pool.lease(args.phase, receipt);
     stored = pool;
     return lease;
   }
-
-  // A block that has failed is never counted, so nothing of a failed call is released.
-  __device__ bool is_last_block() const {
-    const unsigned last = gridDim.x - 1;
-    return all_ok() &&
-           __syncthreads_or(threadIdx.x == 0 &&
-                            atomicInc(&handle().local_state().blocks_done, last) == last);
-  }
-
-  __device__ const Lease& lease() const { return has_rows_ ? state_.rows : state_.control; }
-  __device__ BufferSet<kHalves> buffers() const { return has_rows_ ? rows() : control(); }
 
   const Args& args_;
   ExchangeState& state_;

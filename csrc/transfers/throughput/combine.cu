@@ -31,25 +31,6 @@ struct SharedState {
   NetworkStaging::Memory pipes;
 };
 
-constexpr int kAllConsumed = INT_MAX;
-
-// Tells every peer how far the sums have come. One warp does it, so that the stamps only rise.
-// It ends when the adders do, whose waits have deadlines. A credit follows loads that have
-// completed, and so needs no fence.
-__device__ void give_credit(const Channel& channel, int& consumed) {
-  for (int told = 0;;) {
-    const int now = warp_group().shfl(BlockAtomic<int>(consumed).load(kRelaxed), 0);
-    if (now == kAllConsumed) return;
-    if (now == told) {
-      __nanosleep(64);
-      continue;
-    }
-    for (int peer = this_lane(); peer < channel.peers(); peer += kWarpSize)
-      channel.credit(channel.to(peer).consumed, now);
-    told = now;
-  }
-}
-
 template <bool kNetwork>
 __device__ void add(const CombineArgs& args, SharedState& shared, bool sums, int member) {
   const Range stages = sums ? args.teams.summing() : args.teams.folding();
@@ -67,9 +48,10 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Share
   // Compiled twice. With both kinds of copy in one loop, the roles outgrow the instruction cache.
   const auto run_stage = [&](auto bulk_copies) {
     Producer producer(teams.stages, shared.syncs, warp, bulk_copies);
-    if (role == CombineRole::kFold) return FoldStage(args, channel, producer).run(team);
-    SumStage<kNetwork>(args, channel, staging, shared.progress, shared.consumed, producer)
-        .run(team);
+    if (role == CombineRole::kFold) return FoldingWarp(args, channel, producer).run(team);
+    SummingWarp<kNetwork> summing(args, channel, staging, shared.progress, shared.consumed,
+                                  producer);
+    sum_items(channel, team, summing);
   };
 
   switch (role) {
@@ -82,7 +64,7 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Share
       return add<kNetwork>(args, shared, role == CombineRole::kAddForSum, team.member);
     case CombineRole::kGiveCredit:
       channel.handshake_for_block(args.weights_by_token ? Channel::kWrites : Channel::kNothing);
-      return give_credit(channel, shared.consumed);
+      return give_credit(channel, CreditingWarp{shared.consumed});
     case CombineRole::kServePipes:
       if (kNetwork) staging.serve(teams.summing(), warp);
   }

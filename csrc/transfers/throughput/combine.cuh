@@ -1,6 +1,7 @@
 // The stages of combine's two pipelines. combine.cu has the outline.
 #pragma once
 
+#include "csrc/protocol/combine_loops.h"
 #include "csrc/transfers/throughput/network_staging.cuh"
 #include "csrc/transfers/throughput/pipeline.cuh"
 
@@ -17,78 +18,81 @@ struct CombineArgs : Args {
   __device__ const Columns& columns() const { return packed.fields[0]; }
 };
 
-// Folds the rows that another rank's item has here, and writes the partial sum to that rank's ring.
-// The whole warp calls every method.
-class FoldStage {
+// The warp of fold_rows(). The whole warp calls every method, and each lane has one row of a batch.
+class FoldingWarp {
  public:
-  __device__ FoldStage(const CombineArgs& args, const Channel& channel, Producer& producer)
+  struct Batch {
+    Incoming entry;
+    BatchLane lane;
+    bool is_unsent;  // Whether this lane's row closes a sum that has yet to be stored.
+  };
+
+  __device__ FoldingWarp(const CombineArgs& args, const Channel& channel, Producer& producer)
       : args_(args), channel_(channel), producer_(producer) {}
 
-  // A load after a wait has to go to L2, so the entries are looked up a batch ahead.
-  __device__ void run(Team team) {
-    const Range span = args_.spans().incoming;
-    const int batch = args_.teams.stages.batch;
-    const auto entry_at = [&](int first) {
-      return args_.incoming()[min(first + min(this_lane(), batch - 1), span.end - 1)];
-    };
-    int first = span.begin + team.member * batch;
-    for (Incoming next = first < span.end ? entry_at(first) : Incoming{}; first < span.end;) {
-      const BatchLane lane{this_lane() < min(batch, span.end - first) ? this_lane() : -1};
-      const Incoming entry = next;
-      producer_.load(lane, true, args_.columns().input(entry.row), args_.columns().bytes);
-      next = entry_at(first += team.size * batch);
-      fold(entry, lane);
-    }
-    announce();
-    producer_.stop(first - span.end < batch);
+  __device__ void run(Team team) { fold_rows(channel_, incoming_, batch_size_, team, *this); }
+
+  __device__ bool ok() const { return __all_sync(kAllLanes, channel_.ok()); }
+  __device__ void await_sums() { producer_.await_sums(); }
+  __device__ void await_stores() { producer_.stage.await_stores(); }
+  __device__ void stop(bool is_next) { producer_.stop(is_next); }
+
+  __device__ Incoming look_up(int first) const {
+    return args_.incoming()[min(first + min(this_lane(), batch_size_ - 1), incoming_.end - 1)];
+  }
+
+  __device__ Batch load(Incoming entry, int rows_left) {
+    const BatchLane lane{this_lane() < min(batch_size_, rows_left) ? this_lane() : -1};
+    producer_.load(lane, true, args_.columns().input(entry.row), args_.columns().bytes);
+    return {entry, lane, false};
+  }
+
+  __device__ void hand_over(Batch& batch) {
+    const float weight = batch.lane.is_taken() && channel_.ok() ? weight_of(batch.entry) : 0;
+    producer_.hand_over(batch.lane, weight, batch.entry.closes ? kCloses : 0);
+    batch.is_unsent = batch.lane.is_taken() && batch.entry.closes;
+  }
+
+  __device__ static bool has_unsent(const Batch& batch) {
+    return __any_sync(kAllLanes, batch.is_unsent);
+  }
+
+  // Returns whether this lane's sum has room.
+  __device__ bool await_room(const Batch& batch) const {
+    const Incoming& entry = batch.entry;
+    return channel_.wait_for_first(batch.is_unsent, rings().credit_from(entry.sender),
+                                   rings().credit_needed(entry.ticket), entry.sender,
+                                   WaitKind::kFreeSlot);
+  }
+
+  __device__ void store_sums(Batch& batch, bool has_room) {
+    std::byte* slot = rings().slot(batch.entry.sender, batch.entry.ticket);
+    producer_.stage.order_against_signals();
+    producer_.store_sums(batch.lane, has_room, slot, args_.teams.ring.slot_bytes,
+                         ptx::Reuse::kRing);
+    if (has_room) peer_ = batch.entry.sender, ticket_ = batch.entry.ticket, batch.is_unsent = false;
+  }
+
+  __device__ bool has_stored() const { return __any_sync(kAllLanes, peer_ >= 0); }
+
+  __device__ void announce_stored() {
+    if (peer_ >= 0) rings().announce(peer_, ticket_);
+    peer_ = -1;
   }
 
  private:
-  __device__ void fold(const Incoming& entry, BatchLane lane) {
-    channel_.await_handshake();
-    const float weight = lane.is_taken() && channel_.ok() ? weight_of(entry) : 0;
-    producer_.hand_over(lane, weight, entry.closes ? kCloses : 0);
-    // The last batch's sums are announced while this one is added: their fence takes microseconds.
-    // The credit for one sum may depend on an earlier one of its batch, so those go before any
-    // wait.
-    bool waits = lane.is_taken() && entry.closes;
-    do announce();
-    while (__any_sync(kAllLanes, waits) && store_some(entry, lane, waits));
-    producer_.await_sums();
-  }
-
   __device__ float weight_of(const Incoming& entry) const {
     if (args_.weights_by_token) return args_.weight_at_source(channel_, entry);
     return args_.weights ? args_.weights[entry.row] : 1.0f;
   }
 
-  // Stores the first sum that `waits`, and all others that have room. Says if more are to follow.
-  __device__ bool store_some(const Incoming& entry, BatchLane lane, bool& waits) {
-    const bool has_room = channel_.wait_for_first(waits, channel_.from(entry.sender).consumed,
-                                                  Ring::done(ring().predecessor(entry.ticket)),
-                                                  entry.sender, WaitKind::kFreeSlot);
-    // After a fault the slot is left alone, since a late peer may yet read it.
-    if (!__all_sync(kAllLanes, channel_.ok())) return false;
-    std::byte* slot = channel_.ring(entry.sender) + ring().offset(entry.ticket);
-    producer_.stage.order_against_signals();
-    producer_.store_sums(lane, has_room, slot, ring().slot_bytes, ptx::Reuse::kRing);
-    if (has_room) peer_ = entry.sender, ticket_ = entry.ticket, waits = false;
-    return __any_sync(kAllLanes, waits);
-  }
-
-  __device__ void announce() {
-    if (!__any_sync(kAllLanes, peer_ >= 0)) return;
-    producer_.stage.await_stores();
-    if (peer_ >= 0)
-      channel_.signal(channel_.to(peer_).ready[ring().slot(ticket_)], Ring::done(ticket_));
-    peer_ = -1;
-  }
-
-  __device__ const Ring& ring() const { return args_.teams.ring; }
+  __device__ CombineRings<Channel> rings() const { return {channel_, args_.teams.ring}; }
 
   const CombineArgs& args_;
   const Channel& channel_;
   Producer& producer_;
+  const Range incoming_ = args_.spans().incoming;
+  const int batch_size_ = args_.teams.stages.batch;
   // The partial sum that this lane has stored, but not yet announced.
   int peer_ = -1;
   int ticket_ = 0;
@@ -132,14 +136,14 @@ struct SumTerms {
   }
 };
 
-// Sums each item's own rows and partial sums, into the result or into a message to its node.
-// The whole warp calls every method.
+// The warp of sum_items(). It sums each item's own rows and partial sums, into the result or into a
+// message to the item's node. The whole warp calls every method, and each lane has one term.
 template <bool kNetwork>
-class SumStage {
+class SummingWarp {
  public:
-  __device__ SumStage(const CombineArgs& args, const Channel& channel,
-                      const NetworkStaging& staging, Progress& progress, int& consumed,
-                      Producer& producer)
+  __device__ SummingWarp(const CombineArgs& args, const Channel& channel,
+                         const NetworkStaging& staging, Progress& progress, int& consumed,
+                         Producer& producer)
       : args_(args),
         channel_(channel),
         staging_(staging),
@@ -147,39 +151,37 @@ class SumStage {
         consumed_(consumed),
         producer_(producer) {}
 
-  __device__ void run(Team team) {
+  template <typename Visit>
+  __device__ void for_each_batch(Team team, Visit visit) {
     const int top_k = channel_.shape().top_k;
     const Range items = args_.spans().items;
     producer_.stop(deal_batches(
         SumTerms<kNetwork>{args_}, {items.begin * top_k, items.end * top_k}, team,
         args_.teams.stages.batch, [](const SumTerm& each) { return each.term != Term::kNone; },
-        [&](const SumTerm& each, BatchLane lane) { sum(each, lane); },
-        [](const SumTerm& each) { return each.step; }));
-    begin_step(Progress::kDone);
+        visit, [](const SumTerm& each) { return each.step; }));
   }
 
- private:
-  __device__ void sum(const SumTerm& each, BatchLane lane) {
-    if (const int now = kNetwork ? __shfl_sync(kAllLanes, each.step, 0) : 0; now != step_)
-      begin_step(now);
-    const float weight = load_own_rows(each, lane);
-    channel_.await_handshake();
-    load_partial_sums(each, lane);
-    producer_.hand_over(lane, weight, each.steps);
+  __device__ static int step_of(const SumTerm& each) {
+    return kNetwork ? __shfl_sync(kAllLanes, each.step, 0) : 0;
+  }
+
+  __device__ static int last_ticket(const SumTerm& each, BatchLane lane) {
     const bool has_ticket = lane.is_taken() && each.term != Term::kOwnRow;
-    const int ticket = __reduce_max_sync(kAllLanes, has_ticket ? each.ticket : -1);
-    // The adders take the batches in ticket order, so all earlier ones have been read too.
-    producer_.await_sums();
-    if (this_lane() == 0) atomicMax_block(&consumed_, Ring::done(ticket));
-    store_sums(each, lane);
+    return __reduce_max_sync(kAllLanes, has_ticket ? each.ticket : -1);
   }
 
-  __device__ void begin_step(int step) {
-    producer_.stage.await_stores();
-    progress_.begin(step_ = step);
+  __device__ void begin(int time) { progress_.begin(time); }
+  __device__ void await_sums() { producer_.await_sums(); }
+  __device__ void await_stores() { producer_.stage.await_stores(); }
+
+  __device__ void hand_over(const SumTerm& each, BatchLane lane, float weight) {
+    producer_.hand_over(lane, weight, each.steps);
   }
 
-  // Returns the weight of this lane's term.
+  __device__ void report_consumed(int count) {
+    if (this_lane() == 0) atomicMax_block(&consumed_, count);
+  }
+
   __device__ float load_own_rows(const SumTerm& each, BatchLane lane) {
     const bool is_own = lane.is_taken() && each.term == Term::kOwnRow;
     producer_.load(lane, is_own || each.term == Term::kZero,
@@ -189,30 +191,27 @@ class SumStage {
                                   : args_.weights[each.row];
   }
 
-  __device__ void load_partial_sums(const SumTerm& each, BatchLane lane) {
-    const Ring& ring = args_.teams.ring;
+  __device__ void load_partial_sums(const SumTerm& each, BatchLane lane, int step) {
+    const CombineRings<Channel> rings{channel_, args_.teams.ring};
     const bool is_partial = each.term == Term::kPartial;
     const bool is_remote = kNetwork && each.term == Term::kRemote;
     if (!any(lane, is_partial || is_remote)) return;
-    const std::byte* slot = channel_.ring(channel_.local_rank()) + ring.offset(max(each.ticket, 0));
-    if (lane.is_taken() && is_partial) {
-      channel_.wait(channel_.from(each.source).ready[ring.slot(each.ticket)],
-                    Ring::done(each.ticket), each.source, WaitKind::kRow);
-    }
+    const std::byte* slot = rings.slot(channel_.local_rank(), max(each.ticket, 0));
+    if (lane.is_taken() && is_partial) rings.await_partial_sum(each.source, each.ticket);
     if (kNetwork && any(lane, is_remote)) {
-      const std::byte* arrived = staging_.arrived(step_, each.source, each.row);
+      const std::byte* arrived = staging_.arrived(step, each.source, each.row);
       if (is_remote) slot = arrived;
     }
     producer_.stage.order_against_signals();
     producer_.load(lane, is_partial || is_remote, slot, args_.packed.bytes);
   }
 
-  __device__ void store_sums(const SumTerm& each, BatchLane lane) {
+  __device__ void store_sums(const SumTerm& each, BatchLane lane, int step) {
     if (!any(lane, each.closes())) return;
     const bool leaves = kNetwork && each.home != args_.handle.node;
     std::byte* to = args_.columns().output(args_.tokens().begin + each.destination);
     if (kNetwork && any(lane, each.closes() && leaves)) {
-      std::byte* slot = staging_.leaving(step_, each.home, each.destination);
+      std::byte* slot = staging_.leaving(step, each.home, each.destination);
       if (leaves) to = slot;
       producer_.stage.order_against_signals();
     }
@@ -220,6 +219,7 @@ class SumStage {
     producer_.store_sums(lane, each.closes() && to, to, bytes, ptx::Reuse::kStream);
   }
 
+ private:
   __device__ static bool any(BatchLane lane, bool flag) {
     return __any_sync(kAllLanes, lane.is_taken() && flag);
   }
@@ -230,7 +230,17 @@ class SumStage {
   Progress& progress_;
   int& consumed_;  // The tickets whose partial sums have been read. In shared memory.
   Producer& producer_;
-  int step_ = 0;
+};
+
+// The warp of give_credit().
+struct CreditingWarp {
+  int& count;  // The tickets whose partial sums have been read. In shared memory.
+
+  __device__ int consumed() const {
+    return warp_group().shfl(BlockAtomic<int>(count).load(kRelaxed), 0);
+  }
+  __device__ static void pause() { __nanosleep(64); }
+  __device__ static Team lanes() { return {this_lane(), kWarpSize}; }
 };
 
 }  // namespace jax_ep::throughput

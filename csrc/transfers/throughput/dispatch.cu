@@ -1,6 +1,7 @@
 // Dispatch. A rank sends each token once to each other node that wants it, and writes each item
 // once into a ring of its own. Every peer that wants the item reads it from there once, and writes
 // it to each row that needs it. Items go from the last to the first: protocol/schedule.h says why.
+#include "csrc/protocol/dispatch_loops.h"
 #include "csrc/protocol/dispatch_teams.h"
 #include "csrc/transfers/common/rows.cuh"
 #include "csrc/transfers/throughput/network_staging.cuh"
@@ -14,16 +15,8 @@ struct DispatchArgs : Args {
   DispatchTeams teams;
   bool zero_tail;
   Scaling scaling;
-  int last_turn = channel_tokens * nodes - 1;
-
-  // An item's number in its rank's ring. `item` is counted from the channel's first.
-  __device__ int turn_of(int item) const { return last_turn - item; }
+  RingTurns turns{channel_tokens, nodes};
 };
-
-constexpr Order kOrder = Order::kBackwards;
-
-// Holds -i for each i of the range, and so meets them from the last to the first.
-__device__ Range reversed(Range range) { return {1 - range.end, 1 - range.begin}; }
 
 struct ReversedIncoming {
   const Incoming* entries;
@@ -102,98 +95,89 @@ class Assignments {
   const Target first_;
 };
 
-__device__ void scale_into(const DispatchArgs& args, const Stage& stage, int row) {
-  store_scaled(stage, args.packed.fields[0], args.scaling, row);
-}
+// What both loops of protocol/dispatch_loops.h need of a warp.
+template <bool kScales>
+struct CopyingWarp {
+  const DispatchArgs& args;
+  const Channel& channel;
+  Stage& stage;
 
-template <bool kNetwork>
-__device__ void load_item(const DispatchArgs& args, const NetworkStaging& staging, Stage& stage,
-                          const Item& item) {
-  if (!kNetwork || item.node == args.handle.node)
-    return load_token(stage, args.packed, args.tokens().begin + item.token);
-  stage.load_slot(staging.arrived(item.step, item.node, item.pipe_row), args.packed.bytes);
-}
+  __device__ const Ring& ring() const { return args.teams.ring; }
+  __device__ bool ok() const { return __all_sync(kAllLanes, channel.ok()); }
+  __device__ void load_slot(const std::byte* slot) const {
+    stage.load_slot(slot, args.packed.bytes);
+  }
+  __device__ void store_slot(std::byte* slot, ptx::Reuse reuse = ptx::Reuse::kRing) const {
+    stage.store_slot(slot, args.packed.bytes, reuse);
+  }
+  __device__ void await_loads() const { stage.await_loads(); }
+  __device__ void await_stores() const { stage.await_stores(); }
 
-// Writes the stage's token into a message to each other node that wants it. Says if any does.
-__device__ bool export_token(const DispatchArgs& args, const NetworkStaging& staging, Stage& stage,
-                             const Item& item, const Assignments& assignments) {
-  bool any = false;
-  assignments.for_each_node([&](int node, int pipe_row) {
-    if (std::byte* slot = staging.leaving(item.step, node, pipe_row))
-      stage.store_slot(slot, args.packed.bytes, ptx::Reuse::kStream);
-    any = true;
-  });
-  return any;
-}
+  __device__ void write_row(int row) const {
+    if constexpr (kScales) {
+      store_scaled(stage, args.packed.fields[0], args.scaling, row);
+    } else {
+      store_row(stage, args.packed, row);
+    }
+  }
+};
 
 template <bool kNetwork, bool kScales>
-__device__ void send(const DispatchArgs& args, const Channel& channel,
-                     const NetworkStaging& staging, Progress& progress, Stage& stage, Team team) {
-  const Ring ring = args.teams.ring;
-  const Range items = args.spans().items;
-  const int own = channel.local_rank();
-  const auto time_at = [&](int index) {
-    return index < items.begin ? Progress::kDone : time_of(args.items()[index].step, kOrder);
-  };
+struct SendingWarp : CopyingWarp<kScales> {
+  using CopyingWarp<kScales>::args;
 
-  if (kNetwork) progress.begin(time_at(items.end - 1 - team.member));
-  for_each_in_team(reversed(items), team, [&](int negated) {
-    const int index = -negated, turn = args.turn_of(index - args.first_item());
-    const int slot = ring.slot(turn), previous = ring.predecessor(turn);
-    const Assignments next(args, index),
-        last(args, index + ring.num_slots < items.end ? index + ring.num_slots : -1);
-    const Item item = args.item<kNetwork>(index);
-    const int next_time = kNetwork ? time_at(index - team.size) : 0;
-    load_item<kNetwork>(args, staging, stage, item);
-    // The messages do not wait for the node's own part, so the link starts sooner.
-    if (kNetwork) {
-      if (export_token(args, staging, stage, item, next)) stage.await_stores();
-      stage.await_loads();
-      progress.begin(next_time);
-    }
-    channel.await_handshake();
+  const NetworkStaging& staging;
+  Progress& progress;
 
-    // Also when this item stays at home: the slot's next user looks back only one turn.
-    last.for_each_peer(own, [&](int peer) {
-      channel.wait(channel.from(peer).freed[slot], Ring::done(previous), peer, WaitKind::kFreeSlot);
+  __device__ const Range& items() const { return args.spans().items; }
+  __device__ int first_item() const { return args.first_item(); }
+  __device__ Item item(int index) const { return args.template item<kNetwork>(index); }
+  __device__ int step_of(int index) const { return args.items()[index].step; }
+  __device__ Assignments assignments(int index) const { return {args, index}; }
+  __device__ void begin(int time) const { progress.begin(time); }
+
+  __device__ void load_item(const Item& item) const {
+    if (!kNetwork || item.node == args.handle.node)
+      return load_token(this->stage, args.packed, args.tokens().begin + item.token);
+    this->load_slot(staging.arrived(item.step, item.node, item.pipe_row));
+  }
+
+  __device__ bool export_item(const Item& item, const Assignments& assignments) const {
+    bool any = false;
+    assignments.for_each_node([&](int node, int pipe_row) {
+      if (std::byte* slot = staging.leaving(item.step, node, pipe_row))
+        this->store_slot(slot, ptx::Reuse::kStream);
+      any = true;
     });
-    // After a fault the slot is left alone, since a late peer may yet read it.
-    const bool is_shared =
-        next.for_each_peer(own, [](int) {}) && __all_sync(kAllLanes, channel.ok());
-    if (is_shared) {
-      stage.store_slot(channel.ring(own) + ring.offset(turn), args.packed.bytes, ptx::Reuse::kRing);
-      stage.await_stores();
-    }
-    stage.await_loads();
-    // A plain store is only queued, so it can run beside the signal's fence. Scaling takes long.
-    if (!kScales) next.for_each_row(own, [&](int row) { store_row(stage, args.packed, row); });
-    next.for_each_peer(
-        own, [&](int peer) { channel.signal(channel.to(peer).ready[slot], Ring::done(turn)); });
-    if (kScales) next.for_each_row(own, [&](int row) { scale_into(args, stage, row); });
-  });
-}
+    return any;
+  }
 
+  __device__ void write_rows(const Assignments& assignments, int own) const {
+    assignments.for_each_row(own, [&](int row) { this->write_row(row); });
+  }
+};
+
+// It knows an item by the last of its entries in the incoming routes.
 template <bool kScales>
-__device__ void receive(const DispatchArgs& args, const Channel& channel, Stage& stage, Team team) {
-  const Ring ring = args.teams.ring;
-  const auto take_item = [&](const Incoming& last, int index) {
-    const int peer = last.sender, turn = args.turn_of(last.item), slot = ring.slot(turn);
-    channel.await_handshake();
-    if (this_lane() == 0)
-      channel.wait(channel.from(peer).ready[slot], Ring::done(turn), peer, WaitKind::kRow);
-    // After a fault the peer may be gone, and its window with it.
-    if (!__all_sync(kAllLanes, channel.ok())) return;
-    stage.load_slot(channel.ring(peer) + ring.offset(turn), args.packed.bytes);
-    kScales ? stage.await_loads() : scatter_token(stage, args.packed, args.incoming(), last, index);
-    if (this_lane() == 0) channel.credit(channel.to(peer).freed[slot], Ring::done(turn));
-    if (kScales)
-      for_each_row(args.incoming(), last, index, [&](int row) { scale_into(args, stage, row); });
-  };
-  deal(
-      ReversedIncoming{args.incoming()}, reversed(args.spans().incoming), team,
-      [](const Incoming& entry) { return entry.closes != 0; },
-      [&](const Incoming& last, int negated) { take_item(last, -negated); });
-}
+struct ReceivingWarp : CopyingWarp<kScales> {
+  using CopyingWarp<kScales>::args;
+
+  Team team;
+
+  __device__ static int lane() { return this_lane(); }
+
+  template <typename Visit>
+  __device__ void for_each_incoming(Visit visit) const {
+    deal(
+        ReversedIncoming{args.incoming()}, reversed(args.spans().incoming), team,
+        [](const Incoming& entry) { return entry.closes != 0; },
+        [&](const Incoming& last, int negated) { visit(last, -negated); });
+  }
+
+  __device__ void write_rows(const Incoming& last, int index) const {
+    for_each_row(args.incoming(), last, index, [&](int row) { this->write_row(row); });
+  }
+};
 
 // Warps in order: senders, receivers, and those that serve the pipes.
 template <bool kNetwork, bool kScales>
@@ -203,16 +187,19 @@ __device__ void play_role(const DispatchArgs& args, const Channel& channel, Prog
   const DispatchTeams& teams = args.teams;
   const int warp = this_warp();
   if (warp == teams.warps() - 1) channel.handshake_for_block(Channel::kNothing);
-  const NetworkStaging staging(args, channel, progress, pipes, args.packed.bytes, kOrder);
+  const NetworkStaging staging(args, channel, progress, pipes, args.packed.bytes, kDispatchOrder);
   if (kNetwork && staging.is_served_by(warp)) return staging.serve({0, teams.senders}, warp);
 
   Stage stage(stage_memory() + teams.offset_of(warp), loaded[warp], args.handle.bulk_copies);
   if (warp < teams.senders) {
-    send<kNetwork, kScales>(args, channel, staging, progress, stage, {warp, teams.senders});
+    const SendingWarp<kNetwork, kScales> sender{{args, channel, stage}, staging, progress};
+    send_items<kNetwork, kScales>(channel, args.turns, {warp, teams.senders}, sender);
   } else {
-    receive<kScales>(args, channel, stage, {warp - teams.senders, teams.receivers});
+    const ReceivingWarp<kScales> receiver{{args, channel, stage},
+                                          {warp - teams.senders, teams.receivers}};
+    receive_items<kScales>(channel, args.turns, receiver);
   }
-  progress.begin(Progress::kDone);
+  progress.begin(kEndOfTime);
 }
 
 // Without the network's code, everything fits in registers.

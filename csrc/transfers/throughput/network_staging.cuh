@@ -2,8 +2,6 @@
 // shared memory. That keeps the stages' loops short enough for the instruction cache.
 #pragma once
 
-#include <climits>
-
 #include "csrc/transfers/throughput/relay.cuh"
 
 namespace jax_ep::throughput {
@@ -11,8 +9,6 @@ namespace jax_ep::throughput {
 // How far each warp has come through the schedule. In shared memory.
 class Progress {
  public:
-  static constexpr int kDone = INT_MAX;
-
   // The whole block takes part, before a barrier.
   __device__ void reset() {
     for_each_by_threads({0, kMaxWarps}, [&](int i) { steps_[i] = 0; });
@@ -100,7 +96,7 @@ class NetworkStaging {
     pipes_.serve(job, team,
                  {args_.schedule(), args_.own_visits(), args_.relayed_visits(), order_, row_bytes_},
                  serving);
-    progress_.begin(Progress::kDone);
+    progress_.begin(kEndOfTime);
   }
 
  private:
