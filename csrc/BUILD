@@ -51,7 +51,6 @@ expert_library(
     name = "hopper",
     srcs = glob(["gemm/sm90/*.cc", "gemm/sm90/*.cu"]),
     hdrs = EXPERTS,
-    defines = ["JAX_EP_HOPPER"],
     for_hopper = True,
     deps = ["@deps//:cudart"],
 )
@@ -59,7 +58,7 @@ expert_library(
 expert_library(
     name = "experts",
     srcs = glob(["gemm/*.cc", "gemm/sm80/*.cu"]) + ["runtime/device.cc"],
-    hdrs = EXPERTS,
+    hdrs = EXPERTS + ["python/ffi.h"],
     deps = ["@deps//:cudart", "@deps//:nanobind_lib", "@deps//:xla_ffi_headers"] +
            ([":hopper"] if HAS_HOPPER else []),
 )

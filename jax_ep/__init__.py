@@ -3,8 +3,9 @@
 from jax_ep import balance, moe
 from jax_ep._dropless.expert_mlp import expert_mlp
 from jax_ep._dropless.rounds import apply_experts
-from jax_ep._experts.activations import ClampedSwiGLU
+from jax_ep._experts.activations import ClampedSwiGLU, Ungated, squared_relu
 from jax_ep._experts.gemm import grouped_gemm
+from jax_ep._experts.operation import kernel_report
 from jax_ep._experts.weights import transpose_fp8
 from jax_ep._job.joining import initialize
 from jax_ep._ops.api import combine, dispatch, dispatch_fp8, dispatch_weights, plan
@@ -17,6 +18,7 @@ __all__ = [
     "ClampedSwiGLU",
     "Group",
     "Plan",
+    "Ungated",
     "apply_experts",
     "balance",
     "combine",
@@ -27,8 +29,10 @@ __all__ = [
     "get_group",
     "grouped_gemm",
     "initialize",
+    "kernel_report",
     "moe",
     "overlap_report",
     "plan",
+    "squared_relu",
     "transpose_fp8",
 ]

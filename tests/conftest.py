@@ -6,6 +6,7 @@ import pytest
 from harness import JOB_SIZES, Ranks, Setup, on_gpu
 
 import jax_ep
+from jax_ep._runtime import extension
 from jax_ep.balance import _transport
 
 # For each size of group, the sizes of node with which it also runs across a network.
@@ -36,6 +37,16 @@ def transport(request, monkeypatch):
     """Runs a test on each of `balance.move`'s two ways of sending a slot."""
     monkeypatch.setattr(_transport, "_suits_dispatch", lambda *_: request.param == "dispatch")
     return request.param
+
+
+@pytest.fixture
+def only_portable(monkeypatch):
+    """From here on, a test has the kernels of a build without Hopper's."""
+    portable = {kernel for kernel in extension.gemm_kernels() if "portable" in kernel}
+    monkeypatch.setattr(extension, "gemm_kernels", lambda: portable)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 def pytest_ignore_collect(collection_path, config):

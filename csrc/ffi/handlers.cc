@@ -153,6 +153,4 @@ std::map<std::string, void*> ffi_handlers() {
   return handlers;
 }
 
-std::pair<int, int> ffi_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }
-
 }  // namespace jax_ep

@@ -1,16 +1,17 @@
 // jax_ep._gemm. Unlike jax_ep._cuda, it needs no NVSHMEM.
-#include <nanobind/nanobind.h>
-
-#include "csrc/gemm/handlers.h"
-#include "xla/ffi/api/c_api.h"
+#include "csrc/gemm/handler.h"
+#include "csrc/gemm/registry.h"
+#include "csrc/python/ffi.h"
 
 NB_MODULE(_gemm, m) {
-  namespace nb = nanobind;
-  m.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  m.def("ffi_handlers", [] {
-    nb::dict handlers;
-    for (const auto& [name, handler] : jax_ep::gemm::ffi_handlers())
-      handlers[name.c_str()] = nb::capsule(handler);
-    return handlers;
-  });
+  using namespace jax_ep;
+  nanobind::list kernels;
+  std::map<std::string, void*> handlers;  // A name for each kernel, so that programs show which.
+  for (const auto& [_, kernel] : gemm::kernels()) {
+    const auto& [name, oldest, newest] = kernel.architecture;
+    kernels.append(nanobind::make_tuple(oldest, newest, name, kernel.operation, kernel.dtype));
+    handlers[std::string("jax_ep_gemm_") + name + "_" + kernel.operation] = gemm::ffi_handler();
+  }
+  m.attr("kernels") = kernels;
+  bind_ffi(m, handlers);
 }

@@ -10,6 +10,7 @@
 #include "csrc/protocol/latency_routes.h"
 #include "csrc/protocol/limits.h"
 #include "csrc/protocol/throughput_routes.h"
+#include "csrc/python/ffi.h"
 #include "csrc/python/testing.h"
 #include "csrc/runtime/device.h"
 #include "csrc/runtime/endpoint.h"
@@ -140,13 +141,7 @@ NB_MODULE(_cuda, m) {
   using namespace jax_ep;
   nb::set_leak_warnings(false);  // A group may stay open until the process exits.
   m.attr("cuda_version") = std::pair(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
-  m.attr("ffi_version") = ffi_version();
-  m.def("ffi_handlers", [] {
-    nb::dict handlers;
-    for (const auto& [name, handler] : ffi_handlers())
-      handlers[name.c_str()] = nb::capsule(handler);
-    return handlers;
-  });
+  bind_ffi(m, ffi_handlers());
   bind_devices(m);
   bind_symmetric_heap(m);
   bind_shape(m);

@@ -1,4 +1,4 @@
-"""Block-scaled FP8 in plain JAX. csrc/transfers/common/rows.cuh computes the same bits."""
+"""Block-scaled FP8 in plain JAX. csrc/device/fp8.cuh computes the same bits."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def pad_to_blocks(x: jax.Array) -> jax.Array:
     return jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % SCALE_BLOCK)])
 
 
-def quantize(x: jax.Array, power_of_two: bool) -> tuple[jax.Array, jax.Array]:
+def quantize(x: jax.Array, power_of_two: bool = False) -> tuple[jax.Array, jax.Array]:
     blocks = pad_to_blocks(x).astype(jnp.float32).reshape(len(x), -1, SCALE_BLOCK)
     # As bits, NaN is the largest, whatever a device's `max` makes of it.
     amax = (blocks.view(jnp.int32) & 0x7FFFFFFF).max(-1)
@@ -42,10 +42,24 @@ def dequantize(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
     return (values.astype(jnp.float32) * factors).astype(dtype)
 
 
-def round_trip(x: jax.Array) -> jax.Array:
-    """What FP8 keeps of [T, H]. The gradient passes straight through."""
-    fixed = lax.stop_gradient(x)
-    return dequantize(*quantize(fixed, power_of_two=False), x.dtype) + (x - fixed)
+def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Weights have a scale for each square block of their last two axes."""
+    return *shape[:-2], *map(num_blocks, shape[-2:])
+
+
+def quantize_weights(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def block_amax(x: jax.Array) -> jax.Array:
+        return pad_to_blocks(x).reshape(*x.shape[:-1], -1, SCALE_BLOCK).max(-1).mT
+
+    weights = weights.astype(jnp.float32)
+    scales = jnp.maximum(block_amax(block_amax(abs(weights))), SMALLEST_AMAX) / LARGEST
+    factors = dequantize_weights(jnp.ones_like(weights), scales, jnp.float32)
+    return (weights / factors).astype(DTYPE), scales
+
+
+def dequantize_weights(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
+    by_row = jnp.repeat(scales, SCALE_BLOCK, axis=-2)[..., : values.shape[-2], :]
+    return dequantize(values, by_row, dtype)
 
 
 def _divide(x: jax.Array, divisor: jax.Array) -> jax.Array:

@@ -1,32 +1,33 @@
 """The routed half of a mixture-of-experts layer."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jax_ep._core.checks import as_expert_ids, as_summable, flag, one_of, positive_int
 from jax_ep._core.collectives import Axes, all_gather
 from jax_ep._core.config import Config
 from jax_ep._core.jax_compat import checks_varying_axes, typed_axes, vary_together, varying_axes
-from jax_ep._dropless.fused_round import fused_round
+from jax_ep._core.quantized import Quantized
+from jax_ep._dropless.mlp_round import Wire, mlp_round
 from jax_ep._dropless.parts import Split, check_parts, default_parts
-from jax_ep._dropless.pipeline import Job, run_staggered
 from jax_ep._dropless.rounds import in_rounds, nan_for_invalid_ids
-from jax_ep._experts import fused, gemm
-from jax_ep._experts.activations import Activation, Gating
-from jax_ep._experts.mlp import GatedMLP, GroupedGemm, check_mlp
-from jax_ep._experts.weights import BlockScaled, Experts, as_experts
-from jax_ep._ops import api
+from jax_ep._experts import gemm, kernels
+from jax_ep._experts.activations import AnyActivation
+from jax_ep._experts.mlp import MLP
+from jax_ep._experts.steps import GroupedGemm
+from jax_ep._experts.weights import Experts, as_experts
 from jax_ep._ops.group import Group, backend_for_call
 from jax_ep._ops.plan import Plan
+from jax_ep._routing.remat import keep_choice
 
+GivenWeights = ArrayLike | Quantized | tuple[ArrayLike, ArrayLike]
+Batch = Sequence[jax.Array]  # The tokens, their expert ids and their routing weights.
 CAPACITY_FACTOR = 2.0
 _SMALLEST_CAPACITY = 256  # Small batches are very uneven, and this many rows cost next to nothing.
 
@@ -35,24 +36,24 @@ def expert_mlp(
     x: ArrayLike,
     expert_ids: ArrayLike,
     weights: ArrayLike,
-    gate_up: Any,
-    down: Any,
+    gate_up: GivenWeights,
+    down: GivenWeights,
     group: Group,
     *,
     capacity: int | None = None,
     parts: int | None = None,
-    wire: Literal["fp8"] | None = None,
-    activation: Activation = jax.nn.silu,
-    gate_up_bias: Any = None,
-    down_bias: Any = None,
+    wire: Wire = None,
+    activation: AnyActivation = jax.nn.silu,
+    gate_up_bias: jax.Array | None = None,
+    down_bias: jax.Array | None = None,
     weigh_inputs: bool = False,
     replicated: bool | None = None,
     grouped_gemm: GroupedGemm = gemm.grouped_gemm,
 ) -> jax.Array:
     """Returns `y[t] = sum over k of weights[t, k] * (silu(x[t] @ gate) * (x[t] @ up)) @ down`.
 
-    The kernels are those of expert `expert_ids[t, k]`. It runs inside `shard_map`, and drops
-    nothing. `jax.grad` works in `x`, `weights`, the kernels and the biases.
+    The matrices are those of expert `expert_ids[t, k]`. It runs inside `shard_map`, and drops
+    nothing. `jax.grad` works in `x`, `weights`, and the experts' unquantised weights and biases.
 
     Args:
         x: [T, H] of bfloat16, float16 or float32.
@@ -67,7 +68,8 @@ def expert_mlp(
         parts: Into how many the batch is split, so that one's transfers run under another's GEMMs.
             By default it is split only across nodes, where that gains. 1 never splits it.
         wire: As in `dispatch`.
-        activation: A function of the gate, or a `ClampedSwiGLU`.
+        activation: A function of the gate, a `ClampedSwiGLU`, or `Ungated(function)`, with which
+            `gate_up` is [L, H, W].
         gate_up_bias: [L, 2 * W], added to the first product.
         down_bias: [L, H], added to the second.
         weigh_inputs: Whether a weight scales the expert's input instead of its output.
@@ -77,18 +79,17 @@ def expert_mlp(
     """
     config = backend_for_call(group, "expert_mlp").config
     batch = _as_batch(x, expert_ids, weights, config)
-    given = Experts(gate_up, down, gate_up_bias, down_bias)
-    experts = as_experts(given, config.num_local_experts, batch[0])
-    check_mlp(activation, weigh_inputs, grouped_gemm)
+    mlp = MLP.of(activation, weigh_inputs, grouped_gemm)
+    given = Experts._make([gate_up, down, gate_up_bias, down_bias])
+    experts = as_experts(given, config.num_local_experts, mlp.activation.halves, batch[0])
     check_parts(parts)
-    mlp = GatedMLP(Gating(activation, weigh_inputs), grouped_gemm)
+    if not len(batch[0]):  # Every rank has the same shapes, so none has anything to send.
+        return vary_together(batch, varying_axes(experts) - {*config.axis_name})[0]
 
     def run(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
         rows = default_capacity(ids.size, config) if capacity is None else capacity
         split = choose_split(parts, mlp, experts, x, group)
-        y, _ = run_experts(
-            mlp, experts, x, ids, weights, group, capacity=rows, split=split, wire=wire
-        )
+        y, _ = run_experts(mlp, experts, (x, ids, weights), group, rows, split, wire)
         return nan_for_invalid_ids(y, ids, group)
 
     if not (axes := _replicated_axes(batch, replicated, config)):
@@ -104,53 +105,44 @@ def default_capacity(assignments: int, config: Config, factor: float = CAPACITY_
 
 
 def choose_split(
-    parts: int | None, mlp: GatedMLP, experts: Experts, x: jax.Array, group: Group
+    parts: int | None, mlp: MLP, experts: Experts, x: jax.Array, group: Group
 ) -> Split:
     if parts is None:
-        # Only the fused kernels take the experts' gradient over all parts in one product.
-        devices = group._config.mesh.devices.flat
-        is_fused = fused.fits(mlp, experts) and fused.has_kernels(devices, experts, x.dtype)
-        parts = default_parts(group._backend, len(x)) if is_fused else 1
+        # Without that kernel, each part would write a whole gradient of the experts' weights.
+        devices = [*group._config.mesh.devices.flat]
+        kernel = kernels.choose("multiply_outer_parts", x.dtype.name, devices)
+        is_aligned = not any(size % kernels.vector_size(x.dtype) for size in experts.down.shape[1:])
+        gains = mlp.down_gemm is not None or (kernel.architecture and is_aligned)
+        parts = default_parts(group._backend, len(x)) if gains else 1
     return Split.into_at_most(parts, len(x))
 
 
 def run_experts(
-    mlp: GatedMLP,
-    experts: Experts,
-    x: jax.Array,
-    ids: jax.Array,
-    weights: jax.Array,
-    group: Group,
-    *,
-    capacity: int,
-    split: Split,
-    wire: Literal["fp8"] | None,
+    mlp: MLP, experts: Experts, batch: Batch, group: Group, capacity: int, split: Split, wire: Wire
 ) -> tuple[jax.Array, jax.Array]:
     """The result, and the number of rounds."""
+    x, ids, weights = batch
     one_of("wire", wire, (None, "fp8"))
-    wire = "fp8" if isinstance(experts.gate_up, BlockScaled) else wire
     # Cast here, their gradients are summed over a tensor axis by token, and not by row.
     x, weights = vary_together([x, weights.astype(jnp.float32)], varying_axes(experts))
 
-    def part(experts: Experts, plan: Plan, x: jax.Array, weights: jax.Array) -> Job:
-        x, weights = yield x, checkpoint_name(api.dispatch_weights(weights, plan), "jax_ep.weights")
-        rows = api.dispatch(x, plan, wire=wire, zero_tail=not mlp.ignores_tail)
-        rows, weights = yield checkpoint_name(rows, "jax_ep.rows"), weights
-        projected = yield mlp.first_product(experts, rows, plan.group_sizes)
-        y = yield mlp.second_product(experts, projected, plan.group_sizes, weights, x.dtype)
-        return (yield api.combine(y, plan))
-
     def one_round(experts: Experts, plans: Sequence[Plan]) -> jax.Array:
-        if fused.fits(mlp, experts):
-            return fused_round(mlp.gating, wire, split, x, weights, experts, plans)
-        jobs = list(map(functools.partial(part, experts), plans, split.cut(x), split.cut(weights)))
-        return split.join(run_staggered(jobs, split.shares, longer_product=0))
+        return mlp_round(mlp, plans, split, wire, experts, x, weights)
 
     capacities = split.capacities(positive_int("capacity", capacity))
     return in_rounds(one_round, experts, split.cut(ids, -1), capacities, group)
 
 
-def _as_batch(x: Any, expert_ids: Any, weights: Any, config: Config) -> list[jax.Array]:
+def run_shared_expert(mlp: MLP, expert: Experts, x: jax.Array) -> jax.Array:
+    """One expert on all tokens, unweighted. Its weights have no leading axis."""
+    # XLA's dense product spreads a lone expert over more SMs, but would dequantise it first.
+    own = None if isinstance(expert.down, Quantized) else lambda x, weights, _: x @ weights[0]
+    mlp, weights = MLP(mlp.activation, own, own), jnp.ones(len(x), jnp.float32)
+    experts = jax.tree.map(lambda x: x[None], expert)
+    return mlp_round(mlp, [None], Split(len(x), 1), None, experts, x, weights)
+
+
+def _as_batch(x: Any, expert_ids: Any, weights: Any, config: Config) -> Batch:
     x, weights = as_summable("x", x), as_summable("weights", weights)
     ids = as_expert_ids(expert_ids, config.top_k, config.num_experts)
     if x.ndim != 2 or len(x) != len(ids) or weights.shape != ids.shape:
@@ -159,10 +151,10 @@ def _as_batch(x: Any, expert_ids: Any, weights: Any, config: Config) -> list[jax
             f"{ids.shape} they must be [{len(ids)}, hidden] and {ids.shape}. Flatten any batch "
             "axes into the first."
         )
-    return [x, ids, weights]
+    return [x, keep_choice(ids), weights]
 
 
-def _replicated_axes(batch: list[jax.Array], option: Any, config: Config) -> Axes:
+def _replicated_axes(batch: Batch, option: Any, config: Config) -> Axes:
     """The group's axes along which all ranks have the same batch."""
     varying = tuple(axis for axis in config.axis_name if axis in varying_axes(batch))
     is_wanted = checks_varying_axes() if option is None else flag("replicated", option)

@@ -4,56 +4,61 @@ XLA has one whole call under way at a time, and left to itself puts all independ
 last. So the work goes in steps, each with one transfer and its products, and barriers between them.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+import enum
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from jax import lax
 
-from jax_ep._experts.operation import yielding_sms
+from jax_ep._experts.operation import operations_with
 
-# A job yields its input, and then the result of each stage. It goes on with what it is sent back,
-# which is the same value past any barrier. A part's stages are a dispatch, two products and a
-# combine.
-Job = Generator[Any, Any, Any]
+Stage = enum.Enum("Stage", "DISPATCH GATE_UP DOWN COMBINE WEIGHT_GRADIENT END")
+FORWARD = Stage.GATE_UP, Stage.DOWN
+BACKWARD = Stage.DOWN, Stage.GATE_UP
+
+# Before each stage, and before its end, a job yields that stage and the arrays that it needs. It
+# gets the same arrays back, past any barrier, when the stage's turn has come.
+Job = Generator[tuple[Stage, Any], Any, Any]
 
 
 def run_staggered(
-    parts: Sequence[Job], shares: Sequence[int], *, longer_product: int, after: Sequence[Job] = ()
+    parts: list[Job], shares: list[int], products: tuple[Stage, Stage], *weight_gradients: Job
 ) -> list[Any]:
-    """Returns what the jobs return.
+    """Returns what the jobs return. `shares` are the relative sizes of the parts.
 
-    Args:
-        parts: A job for each part.
-        shares: Their relative sizes.
-        longer_product: Which of a part's products takes longer, 0 or 1.
-        after: Jobs of one stage that need all parts' products. Each hides one of the last combines.
+    The `weight_gradients` need all parts' products, and each hides one of the last combines.
     """
-    jobs = [*parts, *after]
-    values = [next(job) for job in jobs]
+    jobs = [*parts, *weight_gradients]
+    due, values = map(list, zip(*map(next, jobs), strict=True))
     is_split = len(parts) > 1
-    with yielding_sms(is_split):
-        for number, step in enumerate(steps(shares, longer_product, len(after))):
+    with operations_with(yields=is_split):
+        for number, step in enumerate(steps(shares, products, len(weight_gradients))):
             if number and is_split:
                 values = lax.optimization_barrier(values)
-            for job in step:
-                values[job] = jobs[job].send(values[job])
+            for job, stage in step:
+                assert stage == due[job], f"Job {job} is at {due[job]}, and not at {stage}."
+                due[job], values[job] = jobs[job].send(values[job])
     return list(map(_finish, jobs, values))
 
 
-def steps(shares: Sequence[int], longer_product: int, after: int) -> Iterator[list[int]]:
-    """For each step, the jobs that advance by a stage. Those `after` follow the parts."""
-    count, lag = len(shares), max(after, 1)
-    yield [0]
+def steps(
+    shares: list[int], products: tuple[Stage, Stage], weight_gradients: int
+) -> Iterator[list[tuple[int, Stage]]]:
+    """For each step, the jobs that advance and their stages, with the transfer first."""
+    count, lag = len(shares), max(weight_gradients, 1)
+    yield [(0, Stage.DISPATCH)]
     for part in range(count):
-        travelling = [other for other in (part + 1, part - lag) if 0 <= other < count]
-        if len(travelling) < 2:
-            yield [*travelling, part, part]
+        candidates = (part + 1, Stage.DISPATCH), (part - lag, Stage.COMBINE)
+        transfers = [(other, stage) for other, stage in candidates if 0 <= other < count]
+        if len(transfers) < 2:
+            yield [*transfers, *((part, stage) for stage in products)]
             continue
-        travelling.sort(key=shares.__getitem__)
-        for other in travelling if longer_product else reversed(travelling):
-            yield [other, part]
+        shorter, longer = sorted(transfers, key=lambda transfer: shares[transfer[0]])
+        for stage in products:  # In both passes, the product with `gate_up` is the longer.
+            yield [longer if stage == Stage.GATE_UP else shorter, (part, stage)]
     for i in range(lag):
-        yield [job for job in (count - lag + i, count + i) if 0 <= job < count + after]
+        last = (count - lag + i, Stage.COMBINE), (count + i, Stage.WEIGHT_GRADIENT)
+        yield [(job, stage) for job, stage in last if 0 <= job < count + weight_gradients]
 
 
 def _finish(job: Job, value: Any) -> Any:

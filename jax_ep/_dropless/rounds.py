@@ -19,6 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jax_ep._core.checks import as_expert_ids, positive_int
+from jax_ep._core.closures import Closure
 from jax_ep._core.collectives import pmax
 from jax_ep._core.config import Sizes, make_sizes
 from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
@@ -145,13 +146,9 @@ def _trace_round(
     params = jax.tree.map(
         lambda p: vary_together([p], axes)[0] if isinstance(p, jax.Array) else p, params
     )
-    traced = jax.make_jaxpr(functools.partial(one_round, params))(plans)
+    traced = Closure.trace(functools.partial(one_round, params), plans)
     jaxpr = traced.jaxpr
-
-    def run(plans: Plans, inputs: list[Any]) -> jax.Array:
-        return jax.core.eval_jaxpr(jaxpr, inputs, *jax.tree.leaves(plans))[0]
-
-    return run, list(traced.consts)
+    return lambda plans, inputs: Closure(inputs, jaxpr)(plans), traced.arrays
 
 
 def _check_rows(rows: Any, capacity: int) -> None:

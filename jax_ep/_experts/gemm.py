@@ -1,23 +1,25 @@
-"""A grouped GEMM that multiplies each row with its own group's kernel only.
+"""A grouped GEMM that multiplies each row with its own group's weights only.
 
 It is one of two bilinear operations, which transpose into each other.
 """
 
+import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jax_ep._core.checks import as_array, as_summable
+from jax_ep._core.checks import as_array, as_summable, check_integers, clip_to_int32
 from jax_ep._core.jax_compat import vary_together
-from jax_ep._experts import cuda, loops
-from jax_ep._experts.operation import Operation, Type
+from jax_ep._experts import loops
+from jax_ep._experts.kernels import Launch, Type, vector_size
+from jax_ep._experts.operation import Operation
 
 
-def grouped_gemm(rows: ArrayLike, kernels: ArrayLike, group_sizes: ArrayLike) -> jax.Array:
+def grouped_gemm(rows: ArrayLike, kernels: ArrayLike, group_sizes: ArrayLike) -> Array:
     """What `lax.ragged_dot` computes, with work that follows the rows and not the groups.
 
     Sums run in float32. Rows after the last group give zeros, and never reach a result or a
@@ -33,15 +35,11 @@ def grouped_gemm(rows: ArrayLike, kernels: ArrayLike, group_sizes: ArrayLike) ->
     """
     rows, kernels = as_summable("rows", rows), as_summable("kernels", kernels)
     sizes = as_array("group_sizes", group_sizes)
+    check_integers("group_sizes", sizes, "Pass `Plan.group_sizes`, or cast them.")
     if rows.dtype != kernels.dtype:
         raise TypeError(
             f"`grouped_gemm` got {rows.dtype} rows and {kernels.dtype} kernels, but both must "
             "have one dtype. Cast one with `astype`."
-        )
-    if not jnp.issubdtype(sizes.dtype, jnp.integer):
-        raise TypeError(
-            f"`group_sizes` has dtype {sizes.dtype}, but must hold integers, as "
-            "`Plan.group_sizes` does."
         )
     if (rows.ndim, sizes.ndim) != (2, 1) or kernels.shape[:-1] != (len(sizes), rows.shape[1]):
         raise ValueError(
@@ -51,45 +49,49 @@ def grouped_gemm(rows: ArrayLike, kernels: ArrayLike, group_sizes: ArrayLike) ->
     if rows.size == 0 or kernels.size == 0:
         zeros = jnp.zeros((len(rows), kernels.shape[2]), rows.dtype)
         return vary_together([zeros, rows, kernels, sizes], ())[0]
-    if not np.can_cast(sizes.dtype, np.int32):
-        sizes = sizes.clip(0, len(rows))
-    return multiply(sizes.astype(jnp.int32), rows, kernels, transposed=False)[0]
+    return multiply(clip_to_int32(group_sizes), rows, kernels, transposed=False, zero_tail=True)
 
 
-def product_type(_: Any, rows: Any, kernels: Any, *__: Any, transposed: bool) -> list[Type]:
-    return [Type((rows.shape[0], kernels.shape[1 if transposed else 2]), rows.dtype)]
+def _padded(launch: Launch, name: str, result: Type, sizes: Array, **matrices: Array) -> Array:
+    """These two products take any shape: rows that are not whole vectors are padded."""
+
+    def padding(x: Array | Type) -> list[tuple[int, int]]:
+        return [(0, 0), *((0, -size % vector_size(x.dtype)) for size in x.shape[1:])]
+
+    whole = Type((np.sum(padding(result), 1) + result.shape).tolist(), result.dtype)
+    operands = {name: jnp.pad(x, padding(x)) for name, x in matrices.items()}
+    return launch(name, {"result": whole}, sizes=sizes, **operands)[0][*map(slice, result.shape)]
 
 
-def outer_products_type(sizes: Any, left: Any, right: Any) -> list[Type]:
-    return [Type((sizes.shape[0], left.shape[1], right.shape[1]), left.dtype)]
+def _multiply(launch: Launch, result: Type, *arrays: Array, **options: bool) -> Array:
+    launch, (sizes, rows, weights) = launch._replace(zero_tail=options["zero_tail"]), arrays
+    name = "multiply" + "_transposed" * options["transposed"]
+    return _padded(launch, name, result, sizes, rows=rows, weights=weights)
 
 
-# (sizes, [M, K], [L, K, N] or, if `transposed`, [L, N, K]) -> [M, N]
-multiply = Operation(loops.multiply, product_type, cuda.multiply)
-# (sizes, [M, K], [M, N]) -> [L, K, N]: `left.T @ right` over the rows of each group.
-sum_outer_products = Operation(
-    loops.sum_outer_products, outer_products_type, cuda.sum_outer_products
-)
+def _multiply_outer(launch: Launch, result: Type, sizes: Array, left: Array, right: Array) -> Array:
+    return _padded(launch, "multiply_outer", result, sizes, left=left, right=right)
 
 
-def _transpose_multiply(
-    cotangent: Any, sizes: Any, rows: Any, kernels: Any, *, transposed: bool, **params: Any
-) -> tuple[Any, ...]:
+multiply = Operation(_multiply, loops.multiply)
+multiply_outer = Operation(_multiply_outer, loops.multiply_outer)
+_bind = functools.partial(multiply.bind, zero_tail=True)
+
+
+def _transpose_multiply(d_y: Array, sizes: Array, rows: Any, weights: Any, **params: Any) -> Any:
+    transposed, _ = params.pop("transposed"), params.pop("zero_tail")
     if ad.is_undefined_primal(rows):
-        return *multiply.bind(sizes, cotangent, kernels, transposed=not transposed, **params), None
-    pair = (cotangent, rows) if transposed else (rows, cotangent)
-    return None, *sum_outer_products.bind(sizes, *pair, **params)
+        return *_bind(sizes, d_y, weights, transposed=not transposed, **params), None
+    return None, *multiply_outer.bind(sizes, *(d_y, rows) if transposed else (rows, d_y), **params)
 
 
-def _transpose_outer_products(
-    cotangent: Any, sizes: Any, left: Any, right: Any, **params: Any
-) -> tuple[Any, ...]:
+def _transpose_outer(d_y: Array, sizes: Array, left: Any, right: Any, **params: Any) -> Any:
     if ad.is_undefined_primal(left):
-        return *multiply.bind(sizes, right, cotangent, transposed=True, **params), None
-    return None, *multiply.bind(sizes, left, cotangent, transposed=False, **params)
+        return *_bind(sizes, right, d_y, transposed=True, **params), None
+    return None, *_bind(sizes, left, d_y, transposed=False, **params)
 
 
-def _make_bilinear(operation: Operation, transpose: Any) -> None:
+def _make_bilinear(operation: Operation[..., Array], transpose: Any) -> None:
     def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
         (sizes, left, right), (_, left_dot, right_dot) = primals, tangents
         terms = [
@@ -109,4 +111,4 @@ def _make_bilinear(operation: Operation, transpose: Any) -> None:
 
 
 _make_bilinear(multiply, _transpose_multiply)
-_make_bilinear(sum_outer_products, _transpose_outer_products)
+_make_bilinear(multiply_outer, _transpose_outer)

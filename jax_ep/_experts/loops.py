@@ -26,19 +26,23 @@ class _Tile(NamedTuple):
 
 
 def multiply(
-    sizes: jax.Array, rows: jax.Array, kernels: jax.Array, *, transposed: bool
-) -> list[jax.Array]:
+    sizes: jax.Array, rows: jax.Array, weights: jax.Array, *, transposed: bool, zero_tail: bool
+) -> jax.Array:
+    """[M, K] times [L, K, N], or if `transposed` [L, N, K], gives [M, N]."""
+
     def step(result: jax.Array, tile: _Tile) -> Any:
-        kernel = lax.dynamic_index_in_dim(kernels, tile.group, keepdims=False)
-        product = _dot(tile.read(rows), kernel.T if transposed else kernel).astype(rows.dtype)
+        own = lax.dynamic_index_in_dim(weights, tile.group, keepdims=False)
+        product = _dot(tile.read(rows), own.T if transposed else own).astype(rows.dtype)
         merged = jnp.where(tile.is_own, product, tile.read(result))
         return lax.dynamic_update_slice_in_dim(result, merged, tile.start, 0), None
 
-    shape = len(rows), kernels.shape[1 if transposed else 2]
-    return [_loop(step, _zeros(shape, rows.dtype, rows), _tiles(sizes, len(rows)))]
+    shape = len(rows), weights.shape[1 if transposed else 2]
+    return _loop(step, _zeros(shape, rows.dtype, rows), _tiles(sizes, len(rows)))
 
 
-def sum_outer_products(sizes: jax.Array, left: jax.Array, right: jax.Array) -> list[jax.Array]:
+def multiply_outer(sizes: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left.T @ right` over the rows of each group: [M, K] and [M, N] give [L, K, N]."""
+
     def step(state: Any, tile: _Tile) -> Any:
         result, total, group = state
         ours, theirs = (jnp.where(tile.is_own, tile.read(x), 0) for x in (left, right))
@@ -48,7 +52,7 @@ def sum_outer_products(sizes: jax.Array, left: jax.Array, right: jax.Array) -> l
 
     shape, tiles = (left.shape[1], right.shape[1]), _tiles(sizes, len(left))
     result, total = _zeros((len(sizes), *shape), left.dtype, left), _zeros(shape, jnp.float32, left)
-    return [_loop(step, (result, total, tiles.group[0]), tiles)[0]]
+    return _loop(step, (result, total, tiles.group[0]), tiles)[0]
 
 
 def _loop(step: Any, state: Any, tiles: _Tile) -> Any:

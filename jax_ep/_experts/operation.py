@@ -1,123 +1,120 @@
-"""An operation on grouped rows, as a primitive whose path is chosen when it is lowered."""
+"""An operation on grouped rows: a definition in JAX, which a kernel replaces where one can run."""
 
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_ep._core.jax_compat import (
-    aval_like,
-    lowering_devices,
-    matmul_precision,
-    run_eagerly,
-    vary_together,
-)
+from jax_ep._core import jax_compat
+from jax_ep._core.closures import Closure
 from jax_ep._core.vmap import batch_by_looping, map_own_stages
-from jax_ep._experts import cuda
+from jax_ep._experts.kernels import Choice, Launch, Refused, Type
 
-Type = jax.ShapeDtypeStruct
-_yields = contextvars.ContextVar("jax_ep.yields", default=False)
-
-
-@contextlib.contextmanager
-def yielding_sms(yields: bool) -> Iterator[None]:
-    """Whether the products traced in the block give SMs to a transfer that starts just after them.
-
-    Hopper's kernels otherwise hold all until they end. Yielding costs each some microseconds.
-    """
-    token = _yields.set(yields)
-    try:
-        yield
-    finally:
-        _yields.reset(token)
+Operands = ParamSpec("Operands")
+Results = TypeVar("Results")
 
 
 class _Context(NamedTuple):
-    """By the time of lowering, the caller's `with` blocks are over."""
+    # Whether the products give SMs to a transfer that starts just after them. Hopper's kernels
+    # otherwise hold all SMs until they end. Yielding costs each product some microseconds.
+    yields: bool = False
+    part_of: str = ""  # An operation that a function of the user's own kept from its kernel.
+    record: Callable[[Choice], None] = lambda _: None
 
-    precision: str | None
-    yields: bool
+
+_context = contextvars.ContextVar("jax_ep.operations", default=_Context())  # noqa: B039
 
 
-class Operation:
-    """It takes pytrees of arrays and hashable options, and returns a list of arrays.
+@contextlib.contextmanager
+def operations_with(**changes: Any) -> Iterator[None]:
+    token = _context.set(_context.get()._replace(**changes))
+    try:
+        yield
+    finally:
+        _context.reset(token)
 
-    Args:
-        definition: What it computes, in JAX. That runs where no kernel can.
-        results: The types of its results, from those of its operands.
-        kernel: Its function in cuda.py.
+
+def kernel_report(function: Callable[..., Any], /, *args: Any) -> str:
+    """Says which kernel each grouped product of `function` runs on, and why not a faster one.
+
+    It lowers the function as `jax.jit` would, but compiles and runs nothing. So the arguments may
+    be `jax.ShapeDtypeStruct`s.
+    """
+    choices: list[Choice] = []
+    with operations_with(record=choices.append):
+        jax.jit(lambda *args: function(*args)).lower(*args)  # No lowering of a new one is cached.
+    return "\n".join(map(str, dict.fromkeys(choices))) or "It has none of jax_ep's products."
+
+
+class Operation(Generic[Operands, Results]):
+    """It takes pytrees of arrays and hashable options, and returns a pytree of arrays.
+
+    `kernel` takes a `Launch`, the types of the results, and then what `definition` takes. It is
+    tried when the program is lowered, since only then are the devices known.
     """
 
-    def __init__(
-        self,
-        definition: Callable[..., Sequence[jax.Array]],
-        results: Callable[..., Sequence[Type]],
-        kernel: Callable[..., Sequence[jax.Array] | None],
-    ) -> None:
-        self._definition, self._results, self._kernel = definition, results, kernel
-        self.primitive = primitive = Primitive(f"jax_ep_{kernel.__name__}")
+    def __init__(self, kernel: Callable[..., Any], definition: Callable[Operands, Results]) -> None:
+        self._definition, self._kernel = definition, kernel
+        self.primitive = primitive = Primitive(f"jax_ep_{definition.__name__}")
         primitive.multiple_results = True
-        primitive.def_impl(functools.partial(run_eagerly, primitive))
+        primitive.def_impl(functools.partial(jax_compat.run_eagerly, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batch
         mlir.register_lowering(primitive, functools.partial(self._lower, False))
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
 
-    def __call__(self, *operands: Any, **options: Any) -> list[jax.Array]:
-        leaves, structure = jax.tree.flatten(operands)
-        traced_in = _Context(matmul_precision(), _yields.get())
-        return self.bind(*leaves, structure=structure, traced_in=traced_in, stage_dims=0, **options)
+    def __call__(self, *operands: Operands.args, **options: Operands.kwargs) -> Results:
+        leaves, tree = jax.tree.flatten(operands, lambda x: isinstance(x, Closure))
+        if any(isinstance(leaf, Closure) for leaf in leaves):
+            with operations_with(part_of=self._definition.__name__):
+                return self._definition(*operands, **options)
+        traced_in = jax_compat.matmul_precision(), *_context.get()[:2]
+        arrays = self.bind(*leaves, tree=tree, traced_in=traced_in, stage_dims=0, **options)
+        return jax.tree.unflatten(
+            jax.tree.structure(self._types(leaves, tree, 0, **options)), arrays
+        )
 
     def bind(self, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
         """`stage_dims` counts leading axes of every leaf, from `vmap` on explicit mesh axes."""
-        return self.primitive.bind(*vary_together(leaves, ()), **params)
+        return self.primitive.bind(*jax_compat.vary_together(leaves, ()), **params)
 
-    def _abstract_eval(
-        self, *avals: Any, structure: Any, traced_in: Any, stage_dims: int, **options: Any
-    ) -> list[Any]:
-        operands = structure.unflatten(Type(x.shape[stage_dims:], x.dtype) for x in avals)
-        results = self._results(*operands, **options)
-        return [aval_like(avals[0], each.shape, each.dtype, stage_dims) for each in results]
+    def _types(self, leaves: Any, tree: Any, stage_dims: int, **options: Any) -> Any:
+        types = tree.unflatten(Type(x.shape[stage_dims:], x.dtype) for x in leaves)
+        with jax_compat.outside_tracing():
+            return jax.jit(self._definition, static_argnames=[*options]).eval_shape(
+                *types, **options
+            )
+
+    def _abstract_eval(self, *avals: Any, traced_in: Any, **params: Any) -> list[Any]:
+        types, dims = jax.tree.leaves(self._types(avals, **params)), params["stage_dims"]
+        return [jax_compat.aval_like(avals[0], x.shape, x.dtype, dims) for x in types]
 
     def _batch(self, leaves: Any, axes: Any, *, stage_dims: int, **params: Any) -> Any:
-        one, stacked = (
-            functools.partial(self.bind, stage_dims=dims, **params)
-            for dims in (stage_dims, stage_dims + 1)
-        )
+        bind = functools.partial(self.bind, **params)
+        one, stacked = (functools.partial(bind, stage_dims=stage_dims + more) for more in (0, 1))
         results = batch_by_looping(one, stacked, leaves, axes)
         return results, [0] * len(results)
 
-    def _lower(self, for_cuda: bool, context: Any, *values: Any, **params: Any) -> Any:
-        paths = cuda.paths_for(lowering_devices(context)) if for_cuda else []
-        return mlir.lower_fun(functools.partial(self._run, paths))(context, *values, **params)
+    def _lower(self, for_cuda: bool, lowering: Any, *values: Any, **params: Any) -> Any:
+        devices = jax_compat.lowering_devices(lowering) if for_cuda else []
+        return mlir.lower_fun(functools.partial(self._run, devices, params))(lowering, *values)
 
-    def _run(
-        self,
-        paths: list[str],
-        *leaves: Any,
-        structure: Any,
-        traced_in: _Context,
-        stage_dims: int,
-        **options: Any,
-    ) -> Any:
-        if stage_dims:
-            one = functools.partial(
-                self.bind,
-                structure=structure,
-                traced_in=traced_in,
-                stage_dims=stage_dims - 1,
-                **options,
-            )
+    def _run(self, devices: list[jax.Device], params: dict[str, Any], *leaves: jax.Array) -> Any:
+        if stage_dims := (options := dict(params)).pop("stage_dims"):
+            one = functools.partial(self.bind, stage_dims=stage_dims - 1, **options)
             return map_own_stages(one, leaves, [True] * len(leaves))
-        operands = structure.unflatten(leaves)
-        results = self._results(*operands, **options)
-        for path in paths:
-            if found := self._kernel(cuda.Call(path, leaves, results, *traced_in), **options):
-                return found
-        with jax.default_matmul_precision(traced_in.precision):
-            return self._definition(*operands, **options)
+        (precision, yields, part_of), tree = options.pop("traced_in"), options.pop("tree")
+        launch = Launch(devices, _context.get().record, precision, yields)
+        if part_of:
+            launch.record(Choice(part_of, None, ("The activation is a function of your own.",)))
+        operands, types = tree.unflatten(leaves), self._types(leaves, tree, 0, **options)
+        with jax.default_matmul_precision(precision), operations_with(yields=yields):
+            try:
+                return jax.tree.leaves(self._kernel(launch, types, *operands, **options))
+            except Refused:
+                return jax.tree.leaves(self._definition(*operands, **options))

@@ -41,13 +41,16 @@ def load() -> Any:
 
 
 @functools.cache
-def gemm_targets() -> frozenset[str]:
-    """Loads the experts' kernels, and names those that were built."""
+def gemm_kernels() -> frozenset[tuple[int, int, str, str, str]]:
+    """Loads the experts' kernels, and lists those that were built.
+
+    Each has the oldest and newest compute capability, the architecture, the operation and a dtype.
+    """
     if importlib.util.find_spec(_GEMM_MODULE) is None:
         return frozenset()
     module = importlib.import_module(_GEMM_MODULE)
     _register_handlers(module)
-    return frozenset(module.ffi_handlers())
+    return frozenset(module.kernels)
 
 
 def _register_handlers(module: Any) -> None:

@@ -10,11 +10,15 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax_ep._backends import scheduling
 from jax_ep._core.collectives import pmax, psum
 from jax_ep._core.jax_compat import checks_varying_axes
-from jax_ep._dropless.expert_mlp import choose_split, default_capacity, run_experts
+from jax_ep._core.quantized import FP8_WEIGHTS, Quantized
+from jax_ep._dropless.expert_mlp import (
+    choose_split,
+    default_capacity,
+    run_experts,
+    run_shared_expert,
+)
 from jax_ep._dropless.rounds import nan_for_invalid_ids
-from jax_ep._experts.activations import Gating
-from jax_ep._experts.mlp import GatedMLP
-from jax_ep._experts.weights import Experts, TransposedFp8
+from jax_ep._experts.weights import Experts, frozen
 from jax_ep._ops.group import Group
 from jax_ep._routing.choice import choose, weigh
 from jax_ep._routing.logits import router_logits
@@ -76,26 +80,16 @@ def forward(
     ids, weights, probabilities = _choose(layer, logits, arrays["router_bias"], tokens)
     ids = jnp.where(mask, ids, -1)
 
-    mlp = GatedMLP(Gating(layer.activation, layer.weigh_inputs), layer.grouped_gemm)
+    mlp = layer._mlp
     slots = ids if placement is None else route(ids, placement, group)
     capacity = default_capacity(ids.size, config, layer.capacity_factor)
     experts = _expert_weights(arrays, "")
     split = choose_split(layer.parts, mlp, experts, x, group)
-    y, rounds = run_experts(
-        mlp,
-        experts,
-        x,
-        slots,
-        weights,
-        group,
-        capacity=capacity,
-        split=split,
-        wire=layer.wire,
-    )
+    y, rounds = run_experts(mlp, experts, (x, slots, weights), group, capacity, split, layer.wire)
     if layer._is_placed or tokens.expert_ids is not None or type(layer.router) not in OWN_ROUTERS:
         y = nan_for_invalid_ids(y, slots, group)
     if layer.shared_width:
-        y += mlp.shared(_expert_weights(arrays, "shared_"), x)
+        y += run_shared_expert(mlp, _expert_weights(arrays, "shared_"), x)
     # XLA would give these small collectives the GEMMs that hide a part's transfers.
     with set_xla_metadata(**scheduling.SHORT if split.num_parts > 1 else {}):
         rounds = pmax(rounds, tuple(dict.fromkeys(token_axes + config.axis_name)))
@@ -122,8 +116,9 @@ def _for_use(layer: Options, group: Group, shards: Arrays, placement: jax.Array 
 
 def _expert_weights(arrays: Arrays, prefix: str) -> Experts:
     def get(name: str) -> Any:
-        scales = arrays.get(name + SCALES)
-        return arrays.get(name) if scales is None else TransposedFp8(arrays[name], scales)
+        if name + SCALES not in arrays:
+            return arrays.get(name)
+        return frozen(Quantized(arrays[name], arrays[name + SCALES], FP8_WEIGHTS, transposed=True))
 
     return Experts(*(get(prefix + name) for name in Experts._fields))
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_ep._core.checks import round_up
 from jax_ep._core.jax_compat import mesh_context
-from jax_ep._experts.weights import BlockScaled
+from jax_ep._core.quantized import FP8_WEIGHTS
 from jax_ep.moe._layout import PLACEMENT, SCALES, Arrays, Entry, layout
 from jax_ep.moe._mesh import pinned, with_auto_axes
 from jax_ep.moe._options import Initializer, Options
@@ -67,7 +67,7 @@ def _program(init: Initializer | None, mesh: Mesh, count: int, entry: Entry, *sc
         return jax.vmap(one)(jax.random.split(key, count)) if leading else one(key)
 
     def stored(key: jax.Array) -> list[jax.Array]:
-        parts = BlockScaled.quantize(values(key).mT) if scales else [values(key)]
+        parts = FP8_WEIGHTS.encode(values(key).mT) if scales else [values(key)]
         return [
             lax.with_sharding_constraint(x.reshape(*leading, *e.shape).astype(e.dtype), e.spec)
             for x, e in zip(parts, entries, strict=True)

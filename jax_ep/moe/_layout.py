@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 from jax_ep._core import fp8
 from jax_ep._core.checks import check_wide_float, dtype_of
 from jax_ep._core.collectives import all_gather
-from jax_ep._experts.weights import scales_shape
 from jax_ep.balance._slots import check_placement_dtype
 from jax_ep.moe._options import Axes, Options
 
@@ -71,9 +70,14 @@ def layout(layer: Options) -> dict[str, Entry]:
     """In the order in which the arrays are drawn."""
     config, dtype = layer._config, jnp.dtype(layer.param_dtype)
     hidden, experts, fsdp, tensor = config.hidden, layer._num_experts, layer._fsdp, layer._tensor
+    halves = layer._mlp.activation.halves
+
+    def first_product(inputs: tuple[int, ...], width: int, slots: Axes) -> Entry:
+        axes, gated = (*[fsdp] * len(inputs), tensor), len(inputs) if halves == 2 else None
+        return Entry((*inputs, halves * width), axes, dtype, gated_axis=gated, slot_axes=slots)
 
     def expert_weights(prefix: str, width: int, slots: Axes) -> dict[str, Entry]:
-        gate_up = Entry((hidden, 2 * width), (fsdp, tensor), dtype, gated_axis=1, slot_axes=slots)
+        gate_up = first_product((hidden,), width, slots)
         down = Entry((width, hidden), (tensor, fsdp), dtype, slot_axes=slots)
         plain = {prefix + "gate_up": gate_up, prefix + "down": down}
         return _quantized(plain, fsdp) if layer.quantized else plain
@@ -89,9 +93,7 @@ def layout(layer: Options) -> dict[str, Entry]:
         slots = config.axis_name
         entries |= {
             "logit_bias": Entry((experts,), ((),), router_dtype),
-            "gate_up_bias": Entry(
-                (2 * layer.width,), (tensor,), dtype, gated_axis=0, slot_axes=slots
-            ),
+            "gate_up_bias": first_product((), layer.width, slots),
             "down_bias": Entry((hidden,), ((),), dtype, slot_axes=slots),
         }
     if layer._is_placed:
@@ -130,7 +132,7 @@ def _quantized(plain: dict[str, Entry], fsdp: Axes) -> dict[str, Entry]:
             gated_axis=None if entry.gated_axis is None else 0,
         )
         entries[name + SCALES] = values._replace(
-            plain_shape=scales_shape(values.plain_shape),
+            plain_shape=fp8.scales_shape(values.plain_shape),
             axes=tuple(() if axes == fsdp else axes for axes in values.axes),
             dtype=jnp.dtype(jnp.float32),
         )

@@ -16,8 +16,9 @@ from jax_ep._core.constants import SCALE_BLOCK
 from jax_ep._dropless.expert_mlp import CAPACITY_FACTOR
 from jax_ep._dropless.parts import check_parts
 from jax_ep._experts import gemm
-from jax_ep._experts.activations import Activation
-from jax_ep._experts.mlp import GroupedGemm, check_mlp
+from jax_ep._experts.activations import AnyActivation
+from jax_ep._experts.mlp import MLP
+from jax_ep._experts.steps import GroupedGemm
 from jax_ep._ops.group import Group, config_of
 from jax_ep._routing.routers import Router, SoftmaxRouter
 
@@ -33,7 +34,7 @@ class Options:
     _: dataclasses.KW_ONLY
     router: Router = dataclasses.field(default=SoftmaxRouter())
     shared_width: int = 0
-    activation: Activation = jax.nn.silu
+    activation: AnyActivation = jax.nn.silu
     use_bias: bool = False
     weigh_inputs: bool = False
     fsdp_axis: Hashable | Axes | None = None
@@ -59,7 +60,7 @@ class Options:
         flag("quantized", self.quantized)
         one_of("wire", self.wire, (None, "fp8"))
         check_parts(self.parts)
-        check_mlp(self.activation, self.weigh_inputs, self.grouped_gemm)
+        _ = self._mlp  # Making it checks its options.
         for name in ("fsdp_axis", "tensor_axis"):
             if isinstance(axes := getattr(self, name), list):  # A layer must be hashable.
                 object.__setattr__(self, name, tuple(axes))
@@ -89,6 +90,10 @@ class Options:
     @property
     def _config(self) -> Config:
         return self.group._config
+
+    @property
+    def _mlp(self) -> MLP:
+        return MLP.of(self.activation, self.weigh_inputs, self.grouped_gemm)
 
     @property
     def _is_placed(self) -> bool:

@@ -1,5 +1,6 @@
 """`expert_mlp` on CPU devices. conformance/test_rounds.py holds it to both back ends."""
 
+import itertools
 import re
 
 import jax
@@ -93,7 +94,7 @@ def with_gradients(layer, x, ids, weights, experts):
         "clamped, with biases, in rounds",
         "weighing inputs",
         "in parts",
-        "unfused, in parts",
+        "own GEMM, in parts",
     ],
 )
 def test_results_and_gradients_are_the_dense_ones(options, biases, meaning):
@@ -141,7 +142,7 @@ def test_an_fp8_wire_quantises_the_rows_in_every_round():
 
 
 @pytest.mark.parametrize("names", [("gate_up", "down"), ("gate_up",), ("down",)], ids=str)
-def test_fp8_kernels_multiply_fp8_rows(names):
+def test_fp8_weights_multiply_fp8_rows(names):
     x, ids, weights, experts = inputs(hidden=130, width=136)
     pairs = {}
     for name in names:
@@ -159,13 +160,81 @@ def test_fp8_kernels_multiply_fp8_rows(names):
     assert_close(y, dense(rows, ids, weights, experts, quantize=quantize), tolerance=1e-3)
 
 
-def test_gradients_through_fp8_kernels_are_near_the_plain_ones():
+@pytest.mark.parametrize("moving", [0, 1], ids=["values", "scales"])
+@pytest.mark.parametrize("options", [{}, {"capacity": 5, "grouped_gemm": lax.ragged_dot}])
+def test_fp8_weights_have_no_gradient(moving, options):
+    x, ids, weights, experts = inputs()
+    pair = [experts["down"], np.ones((EXPERTS, 1, 1), np.float32)]
+
+    def loss(array):
+        values, scales = (array if i == moving else each for i, each in enumerate(pair))
+        down = values.astype(FP8), scales
+        return on_ranks(**options)(x, ids, weights, experts | {"down": down}).sum()
+
+    with pytest.raises(TypeError, match="quantised values and scales have none"):
+        jax.eval_shape(jax.grad(loss), pair[moving])
+
+
+def test_no_tokens_give_no_results_and_gradients_of_zero():
+    x, ids, weights, experts = inputs(tokens=0)
+    y, gradients = with_gradients(on_ranks(), x, ids, weights, experts)
+    assert y.shape == (0, 8)
+    jax.tree.map(
+        np.testing.assert_array_equal, gradients, jax.tree.map(np.zeros_like, (x, weights, experts))
+    )
+
+
+def test_ungated_experts_have_no_second_half():
+    x, ids, weights, experts = inputs(biases=True)
+    experts |= {name: experts[name][..., :3] for name in ("gate_up", "gate_up_bias")}
+    layer = on_ranks(activation=jax_ep.Ungated(jax_ep.squared_relu), parts=2)
+
+    def as_gated(x, ids, weights, experts):
+        twice = {name: jnp.tile(experts[name], 2) for name in ("gate_up", "gate_up_bias")}
+        return dense(x, ids, weights, experts | twice, lambda gate, _: jnp.maximum(gate, 0) ** 2)
+
+    assert_close(*(with_gradients(f, x, ids, weights, experts) for f in (layer, as_gated)))
+
+
+def test_own_functions_have_gradients_in_what_they_close_over():
+    """In parts and in rounds. The GEMM leaves NaN after the last group, as a kernel may."""
+    (mesh, group), (x, ids, weights, experts) = make_group(), inputs()
+    own = {"slope": np.float32([0.5, 1, 2]), "gain": np.float32(1.5)}
+
+    @jax.shard_map(
+        mesh=mesh, in_specs=(P("ep"), P("ep"), P("ep"), (P("ep"), P())), out_specs=P("ep")
+    )
+    def layer(x, ids, weights, arrays):
+        (experts, own), power = arrays, 3 + 0 * ids[0, 0]
+
+        def gemm(rows, weights, sizes):
+            y = own["gain"] * lax.ragged_dot(rows, weights, sizes)
+            return y + jnp.where(jnp.arange(len(y))[:, None] < sizes.sum(), 0, jnp.nan)
+
+        def activation(gate):
+            return jnp.tanh(own["slope"] * gate) * power
+
+        options = {"grouped_gemm": gemm, "activation": activation, "capacity": 8, "parts": 2}
+        return jax_ep.expert_mlp(x, ids, weights, group=group, **experts | options)
+
+    def wanted(x, ids, weights, arrays):
+        experts, own = arrays
+        scaled = {name: own["gain"] * value for name, value in experts.items()}
+        return dense(
+            x, ids, weights, scaled, lambda gate, up: 3 * jnp.tanh(own["slope"] * gate) * up
+        )
+
+    assert_close(*(with_gradients(f, x, ids, weights, (experts, own)) for f in (layer, wanted)))
+
+
+def test_gradients_through_fp8_weights_are_near_the_plain_ones():
     x, ids, weights, experts = inputs(hidden=16, width=16)
     experts = {name: value.astype(FP8) for name, value in experts.items()}
     scales = np.full((EXPERTS, 1, 1), 0.25, np.float32)
     pairs = {name: jax_ep.transpose_fp8(value, scales) for name, value in experts.items()}
     plain = {name: value.astype(np.float32) / 4 for name, value in experts.items()}
-    found = with_gradients(on_ranks(hidden=16), x, ids, weights, pairs)[1]
+    layer = on_ranks(hidden=16)
+    found = with_gradients(lambda *xs: layer(*xs[:3], pairs), x, ids, weights, None)[1]
     assert_close(found[:2], with_gradients(dense, x, ids, weights, plain)[1][:2], tolerance=0.1)
 
 
@@ -192,13 +261,31 @@ def test_what_the_backward_pass_keeps(names, rows, products):
         return y, pull_back(x)
 
     def count(jaxpr):
-        names = "activate", "project", "pull_back", "sum_outer_products"
+        names = "activate", "project", "down_backward", "multiply", "multiply_outer"
         own = sum(e.primitive.name.removeprefix("jax_ep_") in names for e in jaxpr.eqns)
         calls = [e.params["jaxpr"] for e in jaxpr.eqns if "jaxpr" in e.params]
         return own + sum(count(getattr(each, "jaxpr", each)) for each in calls)
 
     assert count(jax.make_jaxpr(step)(x, ids, weights, experts).jaxpr) == products
     assert counted == [rows]
+
+
+def test_saved_rows_are_not_taken_for_those_of_ids_that_were_computed_again():
+    x, ids, weights, experts = inputs()
+    layer, calls = on_ranks(), itertools.count()
+
+    def with_unsteady_ids(x, _, weights, experts):
+        def chosen(_):
+            return np.roll(ids, next(calls), 0).astype(np.int32)
+
+        found = jax.pure_callback(chosen, jax.ShapeDtypeStruct(ids.shape, np.int32), ids)
+        return layer(x, found, weights, experts)
+
+    policy = jax.checkpoint_policies.save_only_these_names("jax_ep.gate_up")
+    found = with_gradients(
+        jax.checkpoint(with_unsteady_ids, policy=policy), x, ids, weights, experts
+    )
+    assert_close(found, with_gradients(dense, x, ids, weights, experts))
 
 
 @pytest.mark.parametrize(
@@ -234,6 +321,8 @@ def test_wrong_arrays_are_refused(change, error, words):
         ({"parts": True}, TypeError, "`parts` is True"),
         ({"activation": "silu"}, TypeError, "`activation` is 'silu'"),
         ({"activation": jax_ep.ClampedSwiGLU}, TypeError, "or `ClampedSwiGLU()`"),
+        ({"activation": jax_ep.Ungated(jax_ep.ClampedSwiGLU())}, TypeError, "is Ungated("),
+        ({"activation": jax_ep.Ungated(jax.nn.relu)}, ValueError, "must be [2, 8, W] and"),
         ({"replicated": True}, ValueError, "differs along the group's axes ('ep',)"),
     ],
 )

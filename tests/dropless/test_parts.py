@@ -7,7 +7,7 @@ import pytest
 
 from jax_ep._core.constants import MAX_LAYER_PARTS
 from jax_ep._dropless.parts import Split
-from jax_ep._dropless.pipeline import steps
+from jax_ep._dropless.pipeline import BACKWARD, FORWARD, Stage, steps
 
 
 @pytest.mark.parametrize(("tokens", "parts"), [(1, 8), (2, 8), (5, 8), (16, 5), (23, 8)])
@@ -27,16 +27,19 @@ def test_each_part_has_tokens_from_all_over_the_batch():
 
 
 @pytest.mark.parametrize("parts", range(3, MAX_LAYER_PARTS + 1))
-@pytest.mark.parametrize(("longer_product", "after"), [(0, 0), (1, 2)], ids=["forward", "backward"])
-def test_each_step_has_one_transfer_and_only_the_ends_have_no_product(parts, longer_product, after):
-    done, exposed = collections.Counter(), []
-    for travelling, *multiplied in steps(Split(64, parts).shares, longer_product, after):
-        assert done[travelling] in (0, 3)
-        assert travelling not in multiplied
+@pytest.mark.parametrize(
+    ("products", "after"), [(FORWARD, 0), (BACKWARD, 2)], ids=["forward", "backward"]
+)
+def test_each_step_has_one_transfer_and_only_the_ends_have_no_product(parts, products, after):
+    done, exposed = collections.defaultdict(list), []
+    for (travelling, transfer), *multiplied in steps(Split(64, parts).shares, products, after):
+        assert transfer in (Stage.DISPATCH, Stage.COMBINE)
         exposed += [] if multiplied else [travelling]
-        done[travelling] += 1
-        for job in multiplied:
-            assert done[job] in (1, 2) if job < parts else min(map(done.get, range(parts))) >= 3
-            done[job] += 1
-    assert [done[job] for job in range(parts + after)] == [4] * parts + [1] * after
+        done[travelling].append(transfer)
+        for job, product in multiplied:
+            assert job != travelling
+            assert product in products or all(products[1] in done[each] for each in range(parts))
+            done[job].append(product)
+    whole, last = [Stage.DISPATCH, *products, Stage.COMBINE], [Stage.WEIGHT_GRADIENT]
+    assert [done[job] for job in range(parts + after)] == [whole] * parts + [last] * after
     assert exposed == ([0] if after else [0, parts - 1])

@@ -11,7 +11,6 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 from jax_ep import grouped_gemm
-from jax_ep._experts import cuda
 
 WIDTH = 136
 SIZES = [[130, 0, 1, 140], [0, 0, 0, 300], [0, 0, 0, 0], [128, 128, 0, 0], [3, 0, 2, 290]]
@@ -63,15 +62,13 @@ def test_products_are_exact_whatever_the_tail_holds(dtype, depth, scale, suits_h
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_other_gpus_get_the_same_products(dtype, monkeypatch, request):
+def test_other_gpus_get_the_same_products(dtype, request):
     random = np.random.default_rng(0)
     shapes = (900, 264), (4, 264, 392), (900, 392)
     rows, kernels, cotangent = (random.integers(-2, 3, shape).astype(dtype) for shape in shapes)
     operands = rows, kernels, np.int32([513, 0, 1, 300]), cotangent
     wanted = products(*operands)
-    monkeypatch.setattr(cuda, "paths_for", lambda _: ["portable"])
-    jax.clear_caches()
-    request.addfinalizer(jax.clear_caches)
+    request.getfixturevalue("only_portable")
     assert_path(products.lower(*operands), suits_hopper=False)
     for ours, theirs in zip(products(*operands), wanted, strict=True):
         np.testing.assert_array_equal(np.float32(ours), np.float32(theirs))
@@ -79,8 +76,13 @@ def test_other_gpus_get_the_same_products(dtype, monkeypatch, request):
 
 @pytest.mark.parametrize(
     "sizes",
-    [np.int32([2, -7, 2**31 - 1, 2**31 - 1]), np.uint32([2, 0, 2**31, 1])],
-    ids=["int32", "uint32"],
+    [
+        np.int32([2, -7, 2**31 - 1, 2**31 - 1]),
+        np.uint32([2, 0, 2**31, 1]),
+        np.int64([2, 1 - 2**32, 2**32, 1]),
+        np.uint64([2, 0, 2**63 + 1, 1]),
+    ],
+    ids=lambda sizes: sizes.dtype.name,
 )
 def test_a_negative_size_counts_as_none_and_groups_end_with_the_rows(sizes):
     kernels = np.arange(1, 5, dtype=np.float16)[:, None, None] * np.eye(8, dtype=np.float16)

@@ -28,7 +28,7 @@ def run_tests(selection, *prefix):
 
 @pytest.mark.quick
 def test_the_experts():
-    run_tests("not (beyond_4_gib or handlers)")
+    run_tests("not (beyond_4_gib or test_choice)")
 
 
 def test_large_offsets():

@@ -22,6 +22,7 @@ from moe_models import (
     normal,
 )
 
+from jax_ep import Ungated, squared_relu
 from jax_ep.moe import Layer, SoftmaxRouter
 
 KEY = jax.random.key(0)
@@ -68,6 +69,21 @@ def test_training_on_fsdp_expert_and_tensor_axes_matches_one_device(axis_type):
     assert_close((losses, weights), on_one_device()[:2])
     assert whole_experts(on_one_device()[2])
     assert not whole_experts(compiled)
+
+
+def test_ungated_experts_are_gated_ones_with_two_equal_halves():
+    """`relu(a) * a` is the squared ReLU. The shared expert is ungated too."""
+    mesh, x = make_mesh(fsdp=2, ep=2, tensor=2), normal(8, HIDDEN)
+    ungated = make_layer(mesh, activation=Ungated(squared_relu), **FULL, **SHARDED)
+    gated = make_layer(make_mesh(ep=1), activation=jax.nn.relu, **FULL)
+    arrays = ungated.init(KEY)
+    assert arrays[0]["gate_up"].shape[1:] == (HIDDEN, WIDTH)
+    twice = {n: np.tile(w, 2) if "gate_up" in n else w for n, w in ungated.export(*arrays).items()}
+
+    def both_passes(layer, arrays):
+        return jax.jit(jax.value_and_grad(lambda x: jnp.sin(layer(*arrays, x)[0]).sum()))(x)
+
+    assert_close(both_passes(ungated, arrays), both_passes(gated, gated.load(twice)))
 
 
 def test_each_device_stores_its_share_over_several_axes():

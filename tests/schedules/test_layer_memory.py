@@ -17,10 +17,8 @@ from jax_ep import moe
 
 pytestmark = pytest.mark.schedules
 EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS, CAPACITY = 256, 8, 7168, 2048, 4096, 40960
-TRAINING = [
-    f"hopper_{name}"
-    for name in ("activate", *["multiply"] * 2, "pull_back", *["sum_outer_products"] * 2)
-]
+PRODUCTS = "activate down_backward multiply multiply_outer multiply_outer multiply_transposed"
+TRAINING = [f"hopper_{name}" for name in PRODUCTS.split()]
 
 
 def h100s(hidden=HIDDEN, **sizes):
@@ -106,7 +104,8 @@ def test_each_family_takes_the_fused_kernels(hidden, width, options):
 
     program = jax.jit(layer.__call__ if layer.quantized else step)
     text = program.lower(*arrays_of(layer), x).as_text(debug_info=True)
-    wanted = ["hopper_activate_fp8", "hopper_multiply_fp8"] if layer.quantized else TRAINING
+    in_fp8 = "hopper_activate_fp8_transposed", "hopper_multiply_fp8_transposed"
+    wanted = in_fp8 if layer.quantized else TRAINING
     assert set(expert_kernels(text)) == set(wanted)
     assert "jax_ep_gemm_loops" not in text
 

@@ -60,7 +60,8 @@ def products(compiled):
 
 FORWARD = "d0 d2 d1 c1 c1 d1 c1 d1 c2 c0"
 BACKWARD = "d0 d2 d2 c1 d1 d1 c1 c2 c1 c1"
-PRODUCTS = {"activate": 5, "multiply": 10, "pull_back": 5, "sum_over_parts": 2}
+PRODUCTS = dict.fromkeys(("activate", "multiply", "down_backward", "multiply_transposed"), 5)
+PRODUCTS["multiply_outer_parts"] = 2
 
 
 def test_all_but_the_first_and_last_transfers_have_gemms_under_them():
@@ -109,10 +110,10 @@ def test_the_whole_layer_splits_too_and_its_shared_expert_hides_the_last_combine
     assert last in ("c1", "c2")
 
 
-def count_parts(size=SIZE, dtype=jnp.bfloat16, activation=jax.nn.silu, **options):
+def count_parts(size=SIZE, dtype=jnp.bfloat16, mlp=(), **options):
     def forward(group, given):
         x, *kernels = (each.astype(dtype) for each in (given.x, given.gate_up, given.down))
-        return in_one_round(group, given._replace(x=x), *kernels, activation=activation)
+        return in_one_round(group, given._replace(x=x), *kernels, **dict(mlp))
 
     text = lower(forward, size, **options).as_text()
     return len(re.findall(r"custom_call @jax_ep_combine(_both|_send)?\(", text))
@@ -128,7 +129,8 @@ def count_parts(size=SIZE, dtype=jnp.bfloat16, activation=jax.nn.silu, **options
         ({"mode": "latency"}, 1),
         ({"ranks_per_node": 8}, 1),
         ({"dtype": jnp.float32}, 1),
-        ({"activation": jax.nn.gelu}, 1),
+        ({"mlp": {"activation": jnp.tanh}}, 5),
+        ({"mlp": {"grouped_gemm": jax.lax.ragged_dot}}, 5),
     ],
     ids=lambda case: "-".join(case) if isinstance(case, dict) else None,
 )

@@ -92,7 +92,9 @@ def printed(show):
     [("9.0", "portable", True), ("9.0", "hopper", False), ("8.0", "portable", False)],
 )
 def test_a_build_without_hopper_s_gemm_is_named_on_hopper(capability, built, warns, monkeypatch):
-    monkeypatch.setattr(extension, "gemm_targets", lambda: {f"jax_ep_gemm_{built}_multiply"})
+    monkeypatch.setattr(
+        extension, "gemm_kernels", lambda: {(80, 90, built, "multiply", "bfloat16")}
+    )
     findings = software.check_experts([types.SimpleNamespace(compute_capability=capability)])
     assert [each.level for each in findings] == [Level.WARNING] * warns
 

@@ -2,19 +2,16 @@
 // assembly so that this path builds without CUTLASS, and since `wmma` loads bfloat16 word by word.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <type_traits>
 
 #include "csrc/device/ptx.cuh"
-#include "csrc/wire/shape.h"
+#include "csrc/device/vector.cuh"
 
 namespace jax_ep::gemm {
 
 inline constexpr int kFragmentSide = 16;
 template <typename T>
-inline constexpr int kVector = kVectorBytes / sizeof(T);
+inline constexpr int kVector = Vector<T>::kSize;
 template <typename T>
 inline constexpr int kFragmentDepth = 2 * kVector<T>;
 
@@ -34,7 +31,7 @@ struct Fragment {
   }
 
   __device__ static Fragment along_depth(const T* corner, int stride) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = this_lane();
     const T* line = corner + (side_of(lane / 8) + lane % 8) * stride + depth_of(lane / 8);
     Fragment loaded;
     auto& [a, b, c, d] = loaded.words;
@@ -46,7 +43,7 @@ struct Fragment {
   }
 
   __device__ static Fragment across_depth(const T* corner, int stride) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = this_lane();
     Fragment loaded;
     if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
@@ -102,7 +99,7 @@ struct Sums {
   // Calls `visit(row, column, sum, the next column's sum)` for this lane's sums.
   template <typename Visit>
   __device__ void for_each_pair(Visit visit) const {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = this_lane();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float* pair = &halves[i / 2][i % 2 * 2];

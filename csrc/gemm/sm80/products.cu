@@ -1,17 +1,22 @@
-// The two plain products for any GPU from Ampere on. A block has one tile, and each
-// of its four warps a quarter of that.
+// The products for any GPU from Ampere on. A block has one tile, and each of its four warps a
+// quarter of that.
 #include <cuda_pipeline_primitives.h>
 
-#include "csrc/gemm/products.h"
-#include "csrc/gemm/scheduler/tiles.h"
+#include "csrc/gemm/epilogue/activation.cuh"
+#include "csrc/gemm/epilogue/store.cuh"
+#include "csrc/gemm/registry.h"
+#include "csrc/gemm/scheduler/tiling.h"
 #include "csrc/gemm/sm80/fragments.cuh"
 #include "csrc/runtime/device.h"
 
 namespace jax_ep::gemm {
 namespace {
 
+constexpr Architecture kPortable{"portable", 80, INT32_MAX};
+
 constexpr int kSide = kTileRows;
-constexpr int kThreads = 4 * kWarpSize;
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kStages = 4;
 constexpr int kFragments = kSide / 2 / kFragmentSide;  // Along each side of a warp's quarter.
 
@@ -29,7 +34,7 @@ __device__ void copy_or_zero(void* shared, const void* global, bool copies) {
 // The rows [begin, end) of an array.
 template <typename T>
 struct Window {
-  T* data;
+  const T* data;
   int columns;
   int begin;
   int end;
@@ -37,11 +42,13 @@ struct Window {
   __device__ bool has(int row, int column) const {
     return (unsigned(row - begin) < unsigned(end - begin)) & (unsigned(column) < unsigned(columns));
   }
-  __device__ T* at(int row, int column) const { return data + int64_t{row} * columns + column; }
+  __device__ const T* at(int row, int column) const {
+    return data + int64_t{row} * columns + column;
+  }
 };
 
-// One step of an operand. Its lines run along the depth or across it, padded against bank
-// conflicts.
+// One step of an operand, with the depth as its minor axis or as its major one. Its lines are
+// padded against bank conflicts.
 template <typename T, Factor kFactor, bool kAlongDepth>
 struct Slab {
   static constexpr int kLines = kAlongDepth ? kSide : kStepDepth<T>;
@@ -49,11 +56,15 @@ struct Slab {
   static constexpr int kStride = kLength + (kAlongDepth ? kVector<T> : 8);
   alignas(kVectorBytes) T values[kLines][kStride];
 
+  static constexpr int kLineVectors = kLength / kVector<T>;
+
+  // Where in each line this thread's vectors begin.
+  __device__ static int own_offset() { return threadIdx.x % kLineVectors * kVector<T>; }
+
   // What lies outside the window is zeros.
-  __device__ void load(const Window<const T>& from, int side, int depth) {
-    constexpr int kLineVectors = kLength / kVector<T>;
+  __device__ void load(const Window<T>& from, int side, int depth) {
     constexpr int kPassLines = kThreads / kLineVectors;
-    const int line = threadIdx.x / kLineVectors, offset = threadIdx.x % kLineVectors * kVector<T>;
+    const int line = threadIdx.x / kLineVectors, offset = own_offset();
     const int row = (kAlongDepth ? side : depth) + line;
     const int column = (kAlongDepth ? depth : side) + offset;
     const T* source = from.at(row, column);
@@ -64,19 +75,19 @@ struct Slab {
     }
   }
 
-  using Part = Fragment<T, kFactor>;
-  __device__ Part fragment(int side, int depth) const {
-    return kAlongDepth ? Part::along_depth(&values[side][depth], kStride)
-                       : Part::across_depth(&values[depth][side], kStride);
+  using Own = Fragment<T, kFactor>;
+  __device__ Own fragment(int side, int depth) const {
+    return kAlongDepth ? Own::along_depth(&values[side][depth], kStride)
+                       : Own::across_depth(&values[depth][side], kStride);
   }
 };
 
-enum class Layout { kKernels, kTransposedKernels, kOuter };
+enum class Layout { kWeights, kTransposedWeights, kOuter };
 
 template <typename T, Layout kLayout>
 struct Stage {
   Slab<T, Factor::kLeft, kLayout != Layout::kOuter> left;
-  Slab<T, Factor::kRight, kLayout == Layout::kTransposedKernels> right;
+  Slab<T, Factor::kRight, kLayout == Layout::kTransposedWeights> right;
 };
 
 template <typename T, Layout kLayout>
@@ -97,43 +108,37 @@ __device__ void add_step(Sums (&sums)[kFragments][kFragments], const Stage<T, kL
   }
 }
 
-template <typename T>
-__device__ void store_pair(const Window<T>& to, int row, int column, float first, float second) {
-  if (!to.has(row, column)) return;
-  struct alignas(2 * sizeof(T)) Pair {
-    T first, second;
-  };
-  *reinterpret_cast<Pair*>(to.at(row, column)) = {T(first), T(second)};
-}
-
-template <typename T, Layout kLayout>
+// `columns` counts those of the right operand.
+template <Layout kLayout, typename Epilogue, typename T = typename Epilogue::Value>
 __global__ __launch_bounds__(kThreads,
-                             2) void portable_kernel(const T* left, const T* right, T* result,
-                                                     int width,
+                             2) void portable_kernel(const T* left, const T* right, int columns,
+                                                     const __grid_constant__ Epilogue epilogue,
                                                      const __grid_constant__ Tiling tiling) {
+  using Staged = Staging<Epilogue, kSide, kSide>;
   const Tile tile = TileFinder(tiling).find(blockIdx.x / kPair, blockIdx.x % kPair);
   if (!tile.exists() || tile.column_tile == tiling.column_tiles) return;
 
-  const int inner = tiling.left_columns, column = tile.column_tile * kSide;
-  const int64_t own = int64_t{tile.group} * inner * width;
-  Window<const T> rows{left, inner, tile.row + tile.skip, tile.row + kSide};
-  Window<const T> columns{right + own, width, 0, inner};
-  Window<T> to{result, width, rows.begin, rows.end};
-  if (kLayout == Layout::kTransposedKernels) columns = {right + own, inner, 0, width};
+  const int inner = tiling.left_columns;
+  const T* weights = right + int64_t{tile.group} * inner * columns;
+  Window<T> lefts{left, inner, tile.row + tile.skip, tile.row + kSide};
+  Window<T> rights{weights, columns, 0, inner};
+  if (kLayout == Layout::kTransposedWeights) rights = {weights, inner, 0, columns};
   if (kLayout == Layout::kOuter) {
-    rows = {left, inner, tile.first, tile.end};
-    columns = {right, width, tile.first, tile.end};
-    to.data += own;
+    lefts = {left, inner, tile.first, tile.end};
+    rights = {right, columns, tile.first, tile.end};
   }
 
   extern __shared__ __align__(128) std::byte memory[];
   auto* stages = reinterpret_cast<Stage<T, kLayout>*>(memory);
+  static_assert(Epilogue::kHalves == 1 || kLayout == Layout::kWeights);
+  const int offset = stages->right.own_offset();
+  const int column = Staged::operand_column(epilogue, tile.column_tile * kSide + offset) - offset;
   const int steps = ceil_div(tile.end - tile.first, kStepDepth<T>);
   const auto load = [&](int step) {
     if (step < steps) {
       const int depth = tile.first + step * kStepDepth<T>;
-      stages[step % kStages].left.load(rows, tile.row, depth);
-      stages[step % kStages].right.load(columns, column, depth);
+      stages[step % kStages].left.load(lefts, tile.row, depth);
+      stages[step % kStages].right.load(rights, column, depth);
     }
     __pipeline_commit();
   };
@@ -149,51 +154,69 @@ __global__ __launch_bounds__(kThreads,
     load(step + kStages - 1);
     add_step(sums, stages[step % kStages], top, side);
   }
+
+  static_assert(sizeof(Staged) <= kStages * sizeof(*stages));
+  auto& staged = *reinterpret_cast<Staged*>(memory);
+  __syncthreads();  // All warps are done with the stages, and every copy to them has arrived.
 #pragma unroll
   for (int i = 0; i < kFragments * kFragments; ++i) {
     const int down = i / kFragments, across = i % kFragments;
     sums[down][across].for_each_pair([&](int row, int offset, float first, float second) {
-      store_pair(to, tile.row + top + down * kFragmentSide + row,
-                 column + side + across * kFragmentSide + offset, first, second);
+      staged.put_pair(top + down * kFragmentSide + row, side + across * kFragmentSide + offset,
+                      first, second);
     });
   }
+  __syncthreads();
+  const Corner corner{tile.group, tile.row, tile.skip, tile.column_tile * Staged::kResultColumns};
+  staged.template finish<kWarps>(epilogue, corner, warp);
 }
 
-template <Layout kLayout, typename T>
-void launch(const Groups& groups, const T* left, const T* right, T* result, int left_columns,
-            int width, bool zero_tail) {
-  const Tiling tiling{groups.sizes,    groups.count,
-                      groups.num_rows, ceil_div(width, kSide),
-                      left_columns,    kLayout == Layout::kOuter,
-                      zero_tail};
+template <Layout kLayout, typename Epilogue>
+void multiply(const Call& call) {
+  using T = typename Epilogue::Value;
+  constexpr bool kIsOuter = kLayout == Layout::kOuter;
+  const auto epilogue = Epilogue::of(call);
+  const T *left = call[kIsOuter ? "left" : "rows"], *right = call[kIsOuter ? "right" : "weights"];
+  const int columns = epilogue.width * Epilogue::kHalves, tiles = ceil_div(columns, kSide);
+  const Tiling tiling = kIsOuter ? tile_outer_products(call, call["left"].size(0), tiles)
+                                 : tile_rows(call, call["rows"], tiles);
   constexpr int kBytes = kStages * sizeof(Stage<T, kLayout>);
-  const auto kernel = portable_kernel<T, kLayout>;
+  const auto kernel = portable_kernel<kLayout, Epilogue>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
         "reserve shared memory");
-  kernel<<<tiling.most_tickets() * kPair, kThreads, kBytes, groups.stream>>>(left, right, result,
-                                                                             width, tiling);
+  kernel<<<tiling.most_tickets() * kPair, kThreads, kBytes, call.stream>>>(left, right, columns,
+                                                                           epilogue, tiling);
   check(cudaGetLastError(), "launch a grouped product");
 }
 
+using enum Layout;
+
+// In float32, the tensor cores round the operands to TF32.
+template <typename T>
+bool register_products() {
+  return register_kernels<T>(kPortable,
+                             {
+                                 {"multiply", multiply<kWeights, Store<T>>},
+                                 {"multiply_transposed", multiply<kTransposedWeights, Store<T>>},
+                                 {"multiply_outer", multiply<kOuter, Store<T>>},
+                             });
+}
+
+template <typename T>
+bool register_activations() {
+  return register_kernels<T>(
+      kPortable,
+      {
+          {"activate", multiply<kWeights, Activate<T, 2>>},
+          {"activate_ungated", multiply<kWeights, Activate<T, 1>>},
+          {"down_backward", multiply<kTransposedWeights, ActivationBackward<T, 2>>},
+          {"down_backward_ungated", multiply<kTransposedWeights, ActivationBackward<T, 1>>},
+      });
+}
+
+const bool kRegistered = register_products<nv_bfloat16>() && register_products<half>() &&
+                         register_products<float>() && register_activations<nv_bfloat16>() &&
+                         register_activations<half>();
+
 }  // namespace
-
-template <typename T>
-void enqueue_portable(const Groups& groups, const Multiply<T>& op) {
-  const auto run =
-      op.transposed ? launch<Layout::kTransposedKernels, T> : launch<Layout::kKernels, T>;
-  run(groups, op.rows, op.kernels, op.result, op.depth, op.width, op.zero_tail);
-}
-
-template <typename T>
-void enqueue_portable(const Groups& groups, const SumOuterProducts<T>& op) {
-  launch<Layout::kOuter>(groups, op.left, op.right, op.result, op.height, op.width, false);
-}
-
-template void enqueue_portable(const Groups&, const Multiply<nv_bfloat16>&);
-template void enqueue_portable(const Groups&, const Multiply<half>&);
-template void enqueue_portable(const Groups&, const Multiply<float>&);
-template void enqueue_portable(const Groups&, const SumOuterProducts<nv_bfloat16>&);
-template void enqueue_portable(const Groups&, const SumOuterProducts<half>&);
-template void enqueue_portable(const Groups&, const SumOuterProducts<float>&);
-
 }  // namespace jax_ep::gemm

@@ -40,14 +40,16 @@ CUtensorMap encode(const void* data, int element_bytes, std::array<int64_t, 3> s
 
 }  // namespace
 
-Stack::Stack(const void* data, int element_bytes, int groups, int rows, int columns) {
+Stack::Stack(const Array& array, int element_bytes) {
+  const int groups = array.size(0), rows = array.size(1), columns = array.size(2);
   const int64_t stride = int64_t{columns} * element_bytes;
-  map_ = encode(data, element_bytes, {columns, rows, groups}, {stride, stride * rows});
+  map_ = encode(array.data, element_bytes, {columns, rows, groups}, {stride, stride * rows});
 }
 
-Rows::Rows(const void* data, int element_bytes, int rows, int columns) {
+Rows::Rows(const Array& array, int element_bytes) {
+  const int rows = array.size(0), columns = array.size(1);
   const int64_t stride = int64_t{columns} * element_bytes;
-  map_ = encode(data, element_bytes, {columns, kBoxLines, rows}, {stride, stride});
+  map_ = encode(array.data, element_bytes, {columns, kBoxLines, rows}, {stride, stride});
 }
 
 }  // namespace jax_ep::gemm

@@ -1,4 +1,4 @@
-// Operands as the copy engine sees them: in boxes of 64 lines of 128 bytes, swizzled. What lies
+// Operands as TMA copies them: in swizzled boxes of 64 rows of 128 bytes. What lies
 // outside an operand is not read, and arrives as zeros.
 #pragma once
 
@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "csrc/gemm/call.h"
 #include "csrc/wire/shape.h"
 
 namespace jax_ep::gemm {
@@ -20,7 +21,7 @@ struct Box {
 // [groups, rows, columns]
 class Stack {
  public:
-  Stack(const void* data, int element_bytes, int groups, int rows, int columns);
+  Stack(const Array& array, int element_bytes);
 
   constexpr Box box(int group, int row, int column) const { return {&map_, column, row, group}; }
 
@@ -34,7 +35,7 @@ class Stack {
 class Rows {
  public:
   Rows() = default;
-  Rows(const void* data, int element_bytes, int rows, int columns);
+  Rows(const Array& array, int element_bytes);
 
   // Rows before `begin` arrive as zeros.
   constexpr Box box(int row, int begin, int column) const {

@@ -1,64 +1,87 @@
-// How the block-scaled operands of an FP8 product reach a stage. A step is one block deep. The
-// tensor cores' sums are short of bits, so each step's are scaled and added up apart from them.
+// How the block-scaled operands of an FP8 product reach a stage. A step is one scale block deep.
+// The tensor cores sum FP8 products with too few bits, so each step's sums are scaled and added up
+// in ordinary registers.
 #pragma once
 
+#include "csrc/gemm/epilogue/activation.cuh"
+#include "csrc/gemm/epilogue/store.cuh"
 #include "csrc/gemm/sm90/pipeline.cuh"
 #include "csrc/gemm/sm90/tensor_cores.cuh"
 
 namespace jax_ep::gemm {
 
+// A tile has two blocks of columns, which for a gated epilogue are the gate's and the up
+// projection's. If kScaleBlock does not divide the width, the second block then begins within one
+// of the weights' scale blocks and ends in the next, so a step has three scales of the weights.
 inline constexpr int kBlocks = kTileColumns / kScaleBlock;
+inline constexpr int kWeightScales = kBlocks + 1;
 
-// Scales lie in fours, of the rows r, r + 1, r + 8 and r + 9. A consumer lane needs no others
-// of 16.
+// The rows' scales lie in fours: those of rows r, r + 1, r + 8 and r + 9. Of every 16 rows, a
+// consumer lane needs only one such four.
+using RowScales = float4[kTileRows / 4];
+
 __device__ inline int row_of(int quad, int index) {
   return quad / 4 * 16 + quad % 4 * 2 + index / 2 * 8 + index % 2;
 }
 
-// Each row's scale times the kernel's, by `row_of`.
-using StageScales = float4[kBlocks][kTileRows / 4];
+// What one lane of a producer warp loads for a step, while it waits for the stage.
+struct StepScales {
+  float rows[4];
+  float weights[kWeightScales];
+};
 
-// The kernels are [L, width, depth] if kMajor is K, and else [L, depth, width].
-template <typename T, Major kMajor>
+// The weights are [L, columns, depth] if kMajor is K, and else [L, depth, columns]. They have a
+// scale for each square of kScaleBlock, and the rows one for each run of that many values.
+template <typename Epilogue, Major kMajor>
 struct Fp8Operands {
   static constexpr int kStepDepth = kScaleBlock;
   static constexpr int kProducerRegisters = 40;
-  using Scratch = StageScales[kStages];
-
-  // The producer's lanes load these while it waits for a stage.
-  struct Scales {
-    float rows[4];
-    float kernels[kBlocks];
-
-    __device__ void store(Scratch& scratch, int slot) const {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        const float by = kernels[block];
-        scratch[slot][block][this_lane()] = {rows[0] * by, rows[1] * by, rows[2] * by,
-                                             rows[3] * by};
-      }
-      __syncwarp();  // One lane arrives for all.
-    }
-  };
 
   Rows rows;
-  Stack kernels;
-  MultiplyFp8<T> op;
+  Stack weights;
+  const float* row_scales;
+  const float* weight_scales;
+  int num_steps;
+  int column_blocks;
+  int straddle;  // The columns of the second block from here on take the third scale.
+  Epilogue epilogue;
 
-  __device__ Scales load_scales(const Tile& tile, int first) const {
-    const int down = ceil_div(op.depth, kScaleBlock), across = ceil_div(op.width, kScaleBlock);
+  static Fp8Operands of(const Call& call) {
+    const auto epilogue = Epilogue::of(call);
+    return {{call["rows.values"], 1},
+            {call["weights.values"], 1},
+            call["rows.scales"],
+            call["weights.scales"],
+            call["rows.scales"].size(1),
+            ceil_div(epilogue.width * Epilogue::kHalves, kScaleBlock),
+            kScaleBlock - epilogue.width % kScaleBlock,
+            epilogue};
+  }
+
+  __device__ int operand_column(const Tile& tile, int offset) const {
+    return Staging<Epilogue, 1, kTileColumns>::operand_column(
+        epilogue, tile.column_tile * kTileColumns + offset);
+  }
+
+  __device__ bool takes_third_scale(int block, int column) const {
+    return Epilogue::kHalves == 2 && block == 1 && column >= straddle;
+  }
+
+  __device__ StepScales load_scales(const Tile& tile, int first) const {
     const int step = first / kScaleBlock;
-    Scales scales;
+    StepScales scales{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int64_t row = tile.row + max(row_of(this_lane(), i), tile.skip);
-      scales.rows[i] = __ldg(op.rows.scales + row * down + step);
+      scales.rows[i] = __ldg(row_scales + row * num_steps + step);
     }
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      const int block = min(tile.column_tile * kBlocks + i, across - 1);
-      const int index = kMajor == Major::K ? block * down + step : step * across + block;
-      scales.kernels[i] = __ldg(op.kernels.scales + tile.group * down * across + index);
+    for (int i = 0; i < kBlocks + Epilogue::kHalves - 1; ++i) {
+      const unsigned column = operand_column(tile, i > 0 ? kScaleBlock : 0);
+      const int block = min(int(column / kScaleBlock) + (i == kBlocks), column_blocks - 1);
+      const int index =
+          kMajor == Major::K ? block * num_steps + step : step * column_blocks + block;
+      scales.weights[i] = __ldg(weight_scales + tile.group * num_steps * column_blocks + index);
     }
     return scales;
   }
@@ -68,25 +91,16 @@ struct Fp8Operands {
     return rows.box(tile.row + box * kBoxLines, tile.row + tile.skip, first);
   }
   __device__ Box right_box(const Tile& tile, int first, int box) const {
-    const int column = tile.column_tile * kTileColumns;
-    if (kMajor == Major::K) return kernels.box(tile.group, column + box * kBoxLines, first);
-    return kernels.box(tile.group, first + box % 2 * kBoxLines, column + box / 2 * kScaleBlock);
+    const int column = operand_column(tile, box / 2 * kScaleBlock), offset = box % 2 * kBoxLines;
+    return kMajor == Major::K ? weights.box(tile.group, column + offset, first)
+                              : weights.box(tile.group, first + offset, column);
   }
 };
 
-template <typename Product, typename T>
-void launch(const Groups& groups, const MultiplyFp8<T>& op) {
-  const auto [lines, length] =
-      op.transposed ? std::pair(op.width, op.depth) : std::pair(op.depth, op.width);
-  const Product product{{{op.rows.values, 1, groups.num_rows, op.depth},
-                         {op.kernels.values, 1, groups.count, lines, length},
-                         op}};
-  launch(groups, product,
-         {groups.sizes, groups.count, groups.num_rows, ceil_div(op.width, kTileColumns), op.depth});
+template <typename Product>
+void multiply_fp8(const Call& call) {
+  const Product product{Product::of(call)};
+  launch(call, product, tile_rows(call, call["rows.values"], count_column_tiles(product.epilogue)));
 }
-
-// In fp8_plain.cu, for kernels that are not transposed.
-template <typename T>
-void enqueue_plain(const Groups& groups, const MultiplyFp8<T>& op);
 
 }  // namespace jax_ep::gemm

@@ -1,29 +1,29 @@
-// The FP8 product with kernels of [depth, width]. It is as fast as fp8_transposed.cu where memory
-// sets the pace, and a fifth slower elsewhere.
+// The FP8 product with weights of [L, depth, columns]. It is as fast as fp8_transposed.cu where
+// memory sets the pace, and a fifth slower elsewhere.
 //
-// Tensor cores want both FP8 operands with the depth along their lines, which holds only for the
-// rows. So this computes the transposed product, and takes the kernels through registers, where it
-// can transpose them. Each warp group has one block of 128 columns, and all of the tile's rows.
+// FP8 WGMMA needs K-major operands, and here only the rows are. So this computes the transposed
+// product, and takes the weights through registers, where it can transpose them. Each warp group
+// has one block of 128 columns, and all of the tile's rows.
 #include <cute/arch/copy_sm75.hpp>
 
 #include "csrc/gemm/sm90/fp8_operands.cuh"
-#include "csrc/gemm/sm90/vectors.cuh"
 
 namespace jax_ep::gemm {
 namespace {
 
-constexpr int kParts = 2;  // A warp's 32 columns take two instructions for each slice.
+constexpr int kFragments = 2;  // A warp has 32 columns, and an instruction takes 16 of them.
+constexpr int kStagedRows = 32;
 using Instruction = gmma::MMA_64x64x32_F32E4M3E4M3_RS_TN<>;
 constexpr int kSums = std::extent_v<Instruction::CRegisters>;
 
-// 16 columns of a kernel, as the left operand of a step. A lane has two adjacent columns, in the
+// 16 columns of the weights, as the left operand of a step. A lane has two adjacent columns, in the
 // places of the instruction's rows r and r + 8.
-struct Fragments {
+struct Fragment {
   uint32_t slices[kSlices][4];
 
   // `ldmatrix` transposes pairs of bytes, from any eight lines. Two such matrices give a lane four
   // consecutive lines. Half of the lanes take them in the other order, to spread over the banks.
-  __device__ Fragments(const std::byte* lines, int vector) {
+  __device__ Fragment(const std::byte* lines, int vector) {
     const int matrix = this_lane() / 8, row = this_lane() % 8;
     const int line = matrix / 2 * 16 + row / 2 * 4 + (matrix % 2 ^ row / 4) * 2 + row % 2;
     const auto* from = reinterpret_cast<const cute::uint128_t*>(lines + line * kLineBytes);
@@ -41,10 +41,24 @@ struct Fragments {
   }
 };
 
-template <typename T>
-struct PlainFp8Product : Fp8Operands<T, Major::MN> {
-  using Scratch = StageScales[kStages];
-  using Fp8Operands<T, Major::MN>::op;
+template <typename Epilogue>
+struct PlainFp8Product : Fp8Operands<Epilogue, Major::MN> {
+  using Staged = Staging<Epilogue, kStagedRows, kTileColumns>;
+  struct Scratch {
+    Staged staged;
+    RowScales scales[kStages][kWeightScales];  // Each row's scale times one of the weights'.
+  };
+  using Sums = float[kFragments][kLeftBoxes][kSums];
+
+  __device__ static void publish(const StepScales& scales, Scratch& scratch, int slot) {
+    const auto& [a, b, c, d] = scales.rows;
+#pragma unroll
+    for (int i = 0; i < kBlocks + Epilogue::kHalves - 1; ++i) {
+      const float by = scales.weights[i];
+      scratch.scales[slot][i][this_lane()] = {a * by, b * by, c * by, d * by};
+    }
+    __syncwarp();  // One lane arrives for all.
+  }
 
   __device__ void consume(Shared<Scratch>& shared) const {
     Steps steps(shared);
@@ -59,14 +73,17 @@ struct PlainFp8Product : Fp8Operands<T, Major::MN> {
 
   template <int kFirstBox>
   __device__ void multiply(Shared<Scratch>& shared, Steps<Scratch>& steps, const Tile& tile) const {
-    const int block = this_warp() / kGroupWarps, vector = this_warp() % kGroupWarps * kParts;
-    float sums[kParts][kLeftBoxes][kSums] = {}, products[kLeftBoxes][kSums];
+    const int block = this_warp() / kGroupWarps, vector = this_warp() % kGroupWarps * kFragments;
+    Sums sums = {};
+    float products[kLeftBoxes][kSums];
     int slot = steps.acquire();
-    Fragments columns(shared.stages[slot].right[2 * block], vector);
+    Fragment columns(shared.stages[slot].right[2 * block], vector);
     for (int left = uniform(tile.steps(kScaleBlock)) - 1; left >= 0; --left) {
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        const float4* scales = shared.scratch[slot][block];
+      for (int i = 0; i < kFragments; ++i) {
+        const float4* scales =
+            shared.scratch
+                .scales[slot][block + this->takes_third_scale(block, (vector + i) * kVectorBytes)];
 #pragma unroll
         for (auto& slice : columns.slices) pin(slice);
 #pragma unroll
@@ -74,26 +91,20 @@ struct PlainFp8Product : Fp8Operands<T, Major::MN> {
           start_step(products[box], columns, shared.stages[slot].left[box]);
         if (kFirstBox == 0) {
           cute::warpgroup_wait<1>();
-          add_scaled(sums[part][0], products[0], scales);
+          add_scaled(sums[i][0], products[0], scales);
         }
-        const bool ends_step = part == kParts - 1;
+        const bool ends_step = i == kFragments - 1;
         if (ends_step && left > 0) slot = steps.acquire();
         cute::warpgroup_wait<0>();
-        columns = Fragments(shared.stages[slot].right[2 * block], vector + (part + 1) % kParts);
-        add_scaled(sums[part][1], products[1], scales + kBoxLines / 4);
+        columns = Fragment(shared.stages[slot].right[2 * block], vector + (i + 1) % kFragments);
+        add_scaled(sums[i][1], products[1], scales + kBoxLines / 4);
       }
       steps.release(left > 0);
     }
-    const int column = tile.column_tile * kTileColumns + block * kScaleBlock + this_lane() / 4 * 2;
-#pragma unroll
-    for (int box = kFirstBox; box < kLeftBoxes; ++box) {
-#pragma unroll
-      for (int part = 0; part < kParts; ++part)
-        store(sums[part][box], tile, box, column + (vector + part) * kVectorBytes);
-    }
+    finish<kFirstBox>(sums, shared.scratch.staged, tile);
   }
 
-  __device__ static void start_step(float (&product)[kSums], Fragments& columns, const void* box) {
+  __device__ static void start_step(float (&product)[kSums], Fragment& columns, const void* box) {
     const Operand<Major::K> rows(box);
     pin(product);
     cute::warpgroup_arrive();
@@ -119,28 +130,52 @@ struct PlainFp8Product : Fp8Operands<T, Major::MN> {
     pin(sums);
   }
 
-  __device__ void store(const float (&sums)[kSums], const Tile& tile, int box, int column) const {
-    if (column >= op.width) return;
-    const int first = box * kBoxLines + this_lane() % 4 * 2;
-    T* const to = op.result + int64_t{tile.row + first} * op.width + column;
+  // A row's columns are spread over all warps, so they stage their sums together.
+  template <int kFirstBox>
+  __device__ void finish(const Sums& sums, Staged& staged, const Tile& tile) const {
+    const auto meet = [] { cutlass::arch::NamedBarrier::sync(kConsumerWarps * kWarpSize, 0); };
+#pragma unroll 1
+    for (int top = uniform(tile.skip) / kStagedRows * kStagedRows; top < kTileRows;
+         top += kStagedRows) {
+      meet();
+#pragma unroll  // Registers can be indexed only by constants.
+      for (int each = kFirstBox * kBoxLines; each < kTileRows; each += kStagedRows) {
+        if (each == top) stage(sums, each, staged);
+      }
+      meet();
+      staged.template finish<kConsumerWarps>(this->epilogue, corner_of<Epilogue>(tile, top),
+                                             this_warp());
+    }
+  }
+
+  __device__ static void stage(const Sums& sums, int top, Staged& staged) {
 #pragma unroll
-    for (int i = 0; i < kSums / 2; ++i) {
-      const int below = i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
-      if (first + below < tile.skip) continue;
-      *reinterpret_cast<uint32_t*>(to + int64_t{below} * op.width) =
-          round_pair<T>(sums[sum], sums[sum + 2]);
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const float* own = sums[fragment][top / kBoxLines] + top % kBoxLines / 2;
+      const int column =
+          (threadIdx.x / kWarpSize * kFragments + fragment) * 16 + this_lane() / 4 * 2;
+#pragma unroll
+      for (int i = 0; i < kStagedRows / 4; ++i) {
+        const int row = i / 2 * 8 + this_lane() % 4 * 2 + i % 2, sum = i / 2 * 4 + i % 2;
+        staged.put_pair(row, column, own[sum], own[sum + 2]);
+      }
     }
   }
 };
 
-}  // namespace
+template <typename Epilogue>
+constexpr Launch kLaunch = multiply_fp8<PlainFp8Product<Epilogue>>;
 
 template <typename T>
-void enqueue_plain(const Groups& groups, const MultiplyFp8<T>& op) {
-  launch<PlainFp8Product<T>>(groups, op);
+bool register_products() {
+  return register_kernels<T>(kHopper, {
+                                          {"multiply_fp8", kLaunch<Store<T>>},
+                                          {"activate_fp8", kLaunch<ActivateToFp8<T, 2>>},
+                                          {"activate_ungated_fp8", kLaunch<ActivateToFp8<T, 1>>},
+                                      });
 }
 
-template void enqueue_plain(const Groups&, const MultiplyFp8<nv_bfloat16>&);
-template void enqueue_plain(const Groups&, const MultiplyFp8<half>&);
+const bool kRegistered = register_products<nv_bfloat16>() && register_products<half>();
 
+}  // namespace
 }  // namespace jax_ep::gemm

@@ -1,7 +1,6 @@
-// The FP8 product with kernels of [width, depth], as the tensor cores want them. Each warp group
-// has 64 rows of the tile, and takes its two blocks of columns in turn.
+// The FP8 product with K-major weights, [L, columns, depth], which is what FP8 WGMMA needs. Each
+// warp group has 64 rows of the tile, and takes its two blocks of columns in turn.
 #include "csrc/gemm/sm90/fp8_operands.cuh"
-#include "csrc/gemm/sm90/vectors.cuh"
 
 namespace jax_ep::gemm {
 namespace {
@@ -9,10 +8,23 @@ namespace {
 using Instruction = gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>;
 constexpr int kSums = std::extent_v<Instruction::CRegisters>;
 
-template <typename T>
-struct TransposedFp8Product : Fp8Operands<T, Major::K> {
-  using Scratch = StageScales[kStages];
-  using Fp8Operands<T, Major::K>::op;
+constexpr int kStagedRows = kWarpRows / 2;
+
+template <typename Epilogue>
+struct TransposedFp8Product : Fp8Operands<Epilogue, Major::K> {
+  using Staged = Staging<Epilogue, kStagedRows, kTileColumns>;
+  struct Scratch {
+    Staged staged[kConsumerWarps];
+    RowScales row_scales[kStages];
+    float4 weight_scales[kStages];
+  };
+
+  __device__ static void publish(const StepScales& scales, Scratch& scratch, int slot) {
+    const float *rows = scales.rows, *weights = scales.weights;
+    scratch.row_scales[slot][this_lane()] = {rows[0], rows[1], rows[2], rows[3]};
+    if (this_lane() == 0) scratch.weight_scales[slot] = {weights[0], weights[1], weights[2]};
+    __syncwarp();  // One lane arrives for all.
+  }
 
   __device__ void consume(Shared<Scratch>& shared) const {
     const int box = this_warp() / kGroupWarps;
@@ -25,21 +37,23 @@ struct TransposedFp8Product : Fp8Operands<T, Major::K> {
       }
       float sums[kBlocks][kSums] = {};
       for (int step = 0; step < count; ++step) add_step(sums, shared, steps, box);
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
-        store(sums[block], tile, tile.column_tile * kTileColumns + block * kScaleBlock);
+      finish(sums, shared.scratch.staged[this_warp()], tile);
     }
   }
 
   // Of each four sums, the first two are one row's and the others are eight rows below.
-  __device__ static void add_step(float (&sums)[kBlocks][kSums], const Shared<Scratch>& shared,
-                                  Steps<Scratch>& steps, int box) {
+  __device__ void add_step(float (&sums)[kBlocks][kSums], const Shared<Scratch>& shared,
+                           Steps<Scratch>& steps, int box) const {
     const int slot = steps.acquire();
     const Operand<Major::K> rows(shared.stages[slot].left[box]);
+    const float* four = &shared.scratch.row_scales[slot][threadIdx.x / 8].x;
+    const float upper = four[threadIdx.x / 4 % 2], lower = four[threadIdx.x / 4 % 2 + 2];
+    const float4 weights = shared.scratch.weight_scales[slot];
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const float* four = &shared.scratch[slot][block][threadIdx.x / 8].x;
-      const float scales[] = {four[threadIdx.x / 4 % 2], four[threadIdx.x / 4 % 2 + 2]};
+      const float weight = block == 0 ? weights.x : weights.y;
+      const float scales[] = {upper * weight, lower * weight};
+      const float third_scales[] = {upper * weights.z, lower * weights.z};
       const Operand<Major::K> columns(shared.stages[slot].right[2 * block]);
       float product[kSums];
       pin(product);
@@ -52,39 +66,57 @@ struct TransposedFp8Product : Fp8Operands<T, Major::K> {
       pin(product);
       if (block == kBlocks - 1) steps.release(0);
 #pragma unroll
-      for (int i = 0; i < kSums; ++i)
-        sums[block][i] = fmaf(scales[i / 2 % 2], product[i], sums[block][i]);
+      for (int i = 0; i < kSums; ++i) {
+        const float scale = this->takes_third_scale(block, i / 8 * 16) ? third_scales[i / 2 % 2]
+                                                                       : scales[i / 2 % 2];
+        sums[block][i] = fmaf(scale, product[i], sums[block][i]);
+      }
     }
   }
 
-  // Neighbouring lanes swap pairs of columns, so that each store fills whole sectors.
-  __device__ void store(const float (&sums)[kSums], const Tile& tile, int first_column) const {
-    const bool is_odd = this_lane() % 2;
-    const int column = first_column + is_odd * 8 + this_lane() / 2 % 2 * 4;
+  // No registers are left in which sums could wait for a Drain. A warp finishes its upper eight
+  // rows at once, and then its lower eight.
+  __device__ void finish(const float (&sums)[kBlocks][kSums], Staged& staged,
+                         const Tile& tile) const {
+#pragma unroll 1
+    for (int top = 0; top < kWarpRows; top += kStagedRows) {
+      const Corner corner = corner_of<Epilogue>(tile, this_warp() * kWarpRows + top);
+      if (corner.skip >= kStagedRows) continue;
+      __syncwarp();
+      top == 0 ? stage<0>(sums, staged) : stage<2>(sums, staged);
+      __syncwarp();
+      staged.template finish<1>(this->epilogue, corner, 0);
+    }
+  }
+
+  template <int kFirstSum>
+  __device__ static void stage(const float (&sums)[kBlocks][kSums], Staged& staged) {
+    const auto pair = [&](int vector) {
+      const float* own = &sums[vector * 4 / kSums][vector * 4 % kSums + kFirstSum];
+      return round_pair<typename Epilogue::Value>(own[0], own[1]);
+    };
 #pragma unroll
-    for (int below = 0; below < 2; ++below) {
-      const int row = this_warp() * 16 + below * 8 + this_lane() / 4;
-      T* const to = op.result + int64_t{tile.row + row} * op.width + column;
-#pragma unroll
-      for (int i = 0; i < kSums; i += 8) {
-        const float* own = sums + i + 2 * below;
-        const uint32_t near = round_pair<T>(own[0], own[1]), far = round_pair<T>(own[4], own[5]);
-        const uint32_t theirs = __shfl_xor_sync(~0u, is_odd ? near : far, 1);
-        if (row >= tile.skip && column + 2 * i < op.width)
-          *reinterpret_cast<uint2*>(to + 2 * i) = is_odd ? uint2{theirs, far} : uint2{near, theirs};
-      }
+    for (int i = 0; i < kBlocks * kSums / 4; i += 4) {
+      store_matrices(staged.at(this_lane() % kStagedRows, i + this_lane() / kStagedRows), pair(i),
+                     pair(i + 1), pair(i + 2), pair(i + 3));
     }
   }
 };
 
-}  // namespace
+template <typename Epilogue>
+constexpr Launch kLaunch = multiply_fp8<TransposedFp8Product<Epilogue>>;
 
 template <typename T>
-void enqueue(const Groups& groups, const MultiplyFp8<T>& op) {
-  op.transposed ? launch<TransposedFp8Product<T>>(groups, op) : enqueue_plain(groups, op);
+bool register_products() {
+  return register_kernels<T>(kHopper,
+                             {
+                                 {"multiply_fp8_transposed", kLaunch<Store<T>>},
+                                 {"activate_fp8_transposed", kLaunch<ActivateToFp8<T, 2>>},
+                                 {"activate_ungated_fp8_transposed", kLaunch<ActivateToFp8<T, 1>>},
+                             });
 }
 
-template void enqueue(const Groups&, const MultiplyFp8<nv_bfloat16>&);
-template void enqueue(const Groups&, const MultiplyFp8<half>&);
+const bool kRegistered = register_products<nv_bfloat16>() && register_products<half>();
 
+}  // namespace
 }  // namespace jax_ep::gemm

@@ -1,6 +1,9 @@
-// What all products share: persistent pairs of blocks that draw tickets, in which one warp group
-// fills a ring of stages and two empty it. No wait reaches outside a pair, whose blocks run
-// together. A Product locates each step in its operands, supplies its boxes, and has `consume`.
+// The loop that all of Hopper's products share. Persistent blocks, in clusters of two, draw tickets
+// for tiles. In each block, one warp group fills a ring of stages and two consume it. No wait
+// reaches outside a cluster, whose blocks run together.
+//
+// A Product says which boxes each step needs (`locate`, `left_box`, `right_box`), hands any scales
+// to the consumers (`load_scales`, `publish`), and multiplies (`consume`).
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -10,12 +13,15 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "csrc/device/warp.cuh"
-#include "csrc/gemm/products.h"
-#include "csrc/gemm/scheduler/tiles.h"
+#include "csrc/gemm/epilogue/staging.cuh"
+#include "csrc/gemm/registry.h"
+#include "csrc/gemm/scheduler/tiling.h"
 #include "csrc/gemm/sm90/boxes.h"
-#include "csrc/gemm/sm90/device.h"
+#include "csrc/runtime/device.h"
 
 namespace jax_ep::gemm {
+
+inline constexpr Architecture kHopper{"hopper", 90, 90};
 
 inline constexpr int kTileColumns = 256;
 inline constexpr int kStages = 4;
@@ -23,11 +29,24 @@ inline constexpr int kLeftBoxes = 2;
 inline constexpr int kRightBoxes = 4;
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kConsumerWarps = 2 * kGroupWarps;
+inline constexpr int kWarpRows = kTileRows / kConsumerWarps;
 inline constexpr int kThreads = (kConsumerWarps + kGroupWarps) * kWarpSize;
-// Even with tiles of one step, the warp that draws gets under three rings ahead of any reader.
+// The warp that draws tickets is never three turns of the ring ahead of one that reads them.
 inline constexpr int kTicketSlots = 4 * kStages;
 // One pair in so many may yield its SMs: twice the share that a transfer takes by default.
 inline constexpr int kYieldingShare = 4;
+
+template <typename Epilogue>
+int count_column_tiles(const Epilogue& epilogue) {
+  return ceil_div(epilogue.width * Epilogue::kHalves, kTileColumns);
+}
+
+// That of a tile's rows from `top` on.
+template <typename Epilogue>
+__device__ Corner corner_of(const Tile& tile, int top) {
+  const int column = tile.column_tile * (kTileColumns / Epilogue::kHalves);
+  return {tile.group, tile.row + top, tile.skip - top, column};
+}
 
 struct alignas(1024) Stage {
   std::byte left[kLeftBoxes][kBoxBytes];
@@ -92,7 +111,7 @@ class Steps {
   Cursor<kStages> next_;
 };
 
-// Each stage has a warp of its own, which so has a whole turn of the ring to wait for scales.
+// Each stage has its own producer warp, so a load of scales may take a whole turn of the ring.
 template <typename Product>
 class Producer {
   static_assert(kStages == kGroupWarps);
@@ -147,7 +166,7 @@ class Producer {
     const auto scales = product_.load_scales(tile, first);
     const auto at = product_.locate(tile, first);
     await_empty();
-    scales.store(shared_.scratch, slot_);
+    Product::publish(scales, shared_.scratch, slot_);
     if (!cute::elect_one_sync()) return;
     if (step == 0) shared_.tiles[slot_] = tile;
     const int unread = tile.skip / kBoxLines;
@@ -208,19 +227,27 @@ __global__ __cluster_dims__(kPair)
   }
 }
 
+inline int count_sms() {
+  int device, count;
+  check(cudaGetDevice(&device), "find the current GPU");
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "count the SMs");
+  return count;
+}
+
 template <typename Product>
-void launch(const Groups& groups, const Product& product, const Tiling& tiling) {
+void launch(const Call& call, const Product& product, const Tiling& tiling) {
   constexpr int kBytes = sizeof(Shared<typename Product::Scratch>);
   const int pairs = std::min(count_sms() / kPair, tiling.most_tickets());
   // A transfer that is launched a moment too late would wait for the whole product. So some pairs
   // end after one tile, and as many more wait for their SMs, behind any kernel of higher priority.
-  const int yielding = groups.yields ? pairs / kYieldingShare : 0;
+  const int yielding = call.yields ? pairs / kYieldingShare : 0;
   const auto kernel = product_kernel<Product>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
         "reserve shared memory");
-  check(cudaMemsetAsync(groups.next_ticket, 0, sizeof(int32_t), groups.stream), "clear a counter");
-  kernel<<<(pairs + yielding) * kPair, kThreads, kBytes, groups.stream>>>(
-      product, tiling, groups.next_ticket, yielding);
+  int32_t* next_ticket = call["scratch"];
+  check(cudaMemsetAsync(next_ticket, 0, sizeof(int32_t), call.stream), "clear a counter");
+  kernel<<<(pairs + yielding) * kPair, kThreads, kBytes, call.stream>>>(product, tiling,
+                                                                        next_ticket, yielding);
   check(cudaGetLastError(), "launch a grouped product");
 }
 

@@ -1,24 +1,27 @@
 // The products of 16-bit operands. Each warp group has 64 rows of the tile, and all of its columns.
-#include "csrc/gemm/sm90/epilogues.cuh"
-#include "csrc/gemm/sm90/tensor_cores.cuh"
+#include "csrc/gemm/epilogue/activation.cuh"
+#include "csrc/gemm/epilogue/store.cuh"
+#include "csrc/gemm/sm90/drain.cuh"
 
 namespace jax_ep::gemm {
 namespace {
 
-// The right operand's layout is kMajor. [L, depth, width] is MN, and its transpose K.
+constexpr int kValueBytes = 2;
+
+// The weights are [L, depth, columns] if kMajor is MN, and else [L, columns, depth].
 template <Major kMajor>
-struct RowsByKernels {
+struct RowsByWeights {
   static constexpr Major kLeft = Major::K, kRight = kMajor;
   Rows rows;
-  Stack kernels;
+  Stack weights;
 
   __device__ int locate(const Tile&, int first) const { return first; }
   __device__ Box left_box(const Tile& tile, int first, int box) const {
     return rows.box(tile.row + box * kBoxLines, tile.row + tile.skip, first);
   }
   __device__ Box right_box(const Tile& tile, int first, int column) const {
-    return kMajor == Major::K ? kernels.box(tile.group, column, first)
-                              : kernels.box(tile.group, first, column);
+    return kMajor == Major::K ? weights.box(tile.group, column, first)
+                              : weights.box(tile.group, first, column);
   }
 };
 
@@ -60,25 +63,26 @@ template <typename Operands, typename Epilogue>
 struct Product {
   static constexpr int kStepDepth = kBoxLines;
   static constexpr int kProducerRegisters = 56;
-  using Scratch = HalfTile[kConsumerWarps];
+  using Staged = typename Drain<Epilogue>::Staged;
+  using Scratch = Staged[kConsumerWarps];
   using Instruction =
       std::conditional_t<std::is_same_v<typename Epilogue::Value, half>,
                          gmma::MMA_64x256x16_F32F16F16_SS<Operands::kLeft, Operands::kRight>,
                          gmma::MMA_64x256x16_F32BF16BF16_SS<Operands::kLeft, Operands::kRight>>;
-  struct NoScales {
-    __device__ void store(Scratch&, int) const {}
-  };
+  struct NoScales {};
 
   Operands operands;
   Epilogue epilogue;
 
   __device__ NoScales load_scales(const Tile&, int) const { return {}; }
+  __device__ static void publish(NoScales, Scratch&, int) {}
   __device__ auto locate(const Tile& tile, int first) const { return operands.locate(tile, first); }
   __device__ Box left_box(const Tile& tile, auto at, int box) const {
     return operands.left_box(tile, at, box);
   }
   __device__ Box right_box(const Tile& tile, auto at, int box) const {
-    return operands.right_box(tile, at, epilogue.box_column(tile.column_tile, box));
+    const int column = tile.column_tile * kTileColumns + box * kBoxLines;
+    return operands.right_box(tile, at, Staged::operand_column(epilogue, column));
   }
 
   __device__ void consume(Shared<Scratch>& shared) const {
@@ -92,7 +96,7 @@ struct Product {
         steps.skip(count);
         continue;
       }
-      // Evenly and by turns, so that loads have time and one warp group is always multiplying.
+      // The warp groups drain at even intervals and by turns, so that one is always multiplying.
       const int period = max(count / drain.kAdvances, 1);
       for (int step = 0, due = box * period / 2 + (period - 1) / 2; step < count; ++step) {
         start_step(sums, shared.stages[steps.acquire()], box, step > 0);
@@ -123,75 +127,54 @@ struct Product {
   }
 };
 
-// `width` counts the kernels' columns, of which the epilogue makes kVectors into one.
-template <Major kMajor, typename T, typename Epilogue>
-void multiply(const Groups& groups, const T* rows, const T* kernels, int depth, int width,
-              const Epilogue& epilogue, bool zero_tail = false) {
-  const RowsByKernels<kMajor> operands{{rows, sizeof(T), groups.num_rows, depth},
-                                       kMajor == Major::K
-                                           ? Stack(kernels, sizeof(T), groups.count, width, depth)
-                                           : Stack(kernels, sizeof(T), groups.count, depth, width)};
-  launch(groups, Product<RowsByKernels<kMajor>, Epilogue>{operands, epilogue},
-         {groups.sizes, groups.count, groups.num_rows, ceil_div(width, kTileColumns), depth, false,
-          zero_tail});
+template <Major kMajor, typename Epilogue>
+void multiply(const Call& call) {
+  const auto epilogue = Epilogue::of(call);
+  const RowsByWeights<kMajor> operands{{call["rows"], kValueBytes}, {call["weights"], kValueBytes}};
+  launch(call, Product<RowsByWeights<kMajor>, Epilogue>{operands, epilogue},
+         tile_rows(call, call["rows"], count_column_tiles(epilogue)));
 }
+
+template <typename T>
+void multiply_outer(const Call& call) {
+  const Product<RowsByRows, Store<T>> product{
+      {{call["left"], kValueBytes}, {call["right"], kValueBytes}}, Store<T>::of(call)};
+  launch(call, product,
+         tile_outer_products(call, call["left"].size(0), count_column_tiles(product.epilogue)));
+}
+
+// "bounds" is [L + 1, parts], and says where the groups begin in each part. A group's size is the
+// sum of its rows in each part, rounded up to kBoxLines.
+template <typename T>
+void multiply_outer_parts(const Call& call) {
+  const int count = call["bounds"].size(1);
+  if (count > kMaxLayerParts) throw std::invalid_argument("a sum has too many parts");
+  Product<PartsByParts, Store<T>> product{{.parts{call["bounds"], count}}, Store<T>::of(call)};
+  for (int i = 0; i < count; ++i) {
+    product.operands.left[i] = {call["left." + std::to_string(i)], kValueBytes};
+    product.operands.right[i] = {call["right." + std::to_string(i)], kValueBytes};
+  }
+  launch(call, product,
+         tile_outer_products(call, INT32_MAX - kBoxLines, count_column_tiles(product.epilogue)));
+}
+
+template <typename T>
+bool register_products() {
+  using enum Major;
+  return register_kernels<T>(kHopper,
+                             {
+                                 {"multiply", multiply<MN, Store<T>>},
+                                 {"multiply_transposed", multiply<K, Store<T>>},
+                                 {"multiply_outer", multiply_outer<T>},
+                                 {"multiply_outer_parts", multiply_outer_parts<T>},
+                                 {"activate", multiply<MN, Activate<T, 2>>},
+                                 {"activate_ungated", multiply<MN, Activate<T, 1>>},
+                                 {"down_backward", multiply<K, ActivationBackward<T, 2>>},
+                                 {"down_backward_ungated", multiply<K, ActivationBackward<T, 1>>},
+                             });
+}
+
+const bool kRegistered = register_products<nv_bfloat16>() && register_products<half>();
 
 }  // namespace
-
-template <typename T>
-void enqueue(const Groups& groups, const Multiply<T>& op) {
-  const auto run = op.transposed ? multiply<Major::K, T, StoreEpilogue<T>>
-                                 : multiply<Major::MN, T, StoreEpilogue<T>>;
-  run(groups, op.rows, op.kernels, op.depth, op.width,
-      {op.result, op.width, 0, op.bias, op.factors}, op.zero_tail);
-}
-
-template <typename T>
-void enqueue(const Groups& groups, const SumOuterProducts<T>& op) {
-  const Product<RowsByRows, StoreEpilogue<T>> product{
-      {{op.left, sizeof(T), groups.num_rows, op.height},
-       {op.right, sizeof(T), groups.num_rows, op.width}},
-      {op.result, op.width, op.height}};
-  launch(groups, product,
-         {groups.sizes, groups.count, groups.num_rows, ceil_div(op.width, kTileColumns), op.height,
-          true, false});
-}
-
-template <typename T>
-void enqueue(const Groups& groups, const SumOverParts<T>& op) {
-  Product<PartsByParts, StoreEpilogue<T>> product{{.parts{op.bounds, op.count}},
-                                                  {op.result, op.width, op.height}};
-  for (int i = 0; i < op.count; ++i) {
-    const auto& [left, right, num_rows] = op.parts[i];
-    product.operands.left[i] = {left, sizeof(T), num_rows, op.height};
-    product.operands.right[i] = {right, sizeof(T), num_rows, op.width};
-  }
-  launch(groups, product,
-         {groups.sizes, groups.count, INT32_MAX - kBoxLines, ceil_div(op.width, kTileColumns),
-          op.height, true, false});
-}
-
-template <typename T>
-void enqueue(const Groups& groups, const Activate<T>& op) {
-  multiply<Major::MN>(groups, op.rows, op.gate_up, op.hidden, 2 * op.activation.width,
-                      ActivateEpilogue<T>{op});
-}
-
-template <typename T>
-void enqueue(const Groups& groups, const PullBack<T>& op) {
-  multiply<Major::K>(groups, op.cotangent, op.down, op.hidden, op.activation.width,
-                     PullBackEpilogue<T>{op, groups.num_rows});
-}
-
-template void enqueue(const Groups&, const Multiply<nv_bfloat16>&);
-template void enqueue(const Groups&, const SumOuterProducts<nv_bfloat16>&);
-template void enqueue(const Groups&, const SumOverParts<nv_bfloat16>&);
-template void enqueue(const Groups&, const Activate<nv_bfloat16>&);
-template void enqueue(const Groups&, const PullBack<nv_bfloat16>&);
-template void enqueue(const Groups&, const Multiply<half>&);
-template void enqueue(const Groups&, const SumOuterProducts<half>&);
-template void enqueue(const Groups&, const SumOverParts<half>&);
-template void enqueue(const Groups&, const Activate<half>&);
-template void enqueue(const Groups&, const PullBack<half>&);
-
 }  // namespace jax_ep::gemm

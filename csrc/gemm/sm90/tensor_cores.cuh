@@ -1,6 +1,7 @@
 // CuTe's warp-group products, on boxes and on plain arrays of registers.
 #pragma once
 
+#include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cute/arch/util.hpp>
@@ -12,7 +13,7 @@ namespace jax_ep::gemm {
 
 namespace gmma = cute::SM90::GMMA;
 
-// K if the sum runs along an operand's lines, and MN if it runs across them.
+// An operand is K-major if the axis that is summed over is contiguous, and else MN-major.
 using gmma::Major;
 
 inline constexpr int kSlices = 4;  // The instructions that one step takes.
@@ -47,6 +48,12 @@ __device__ void start_product(float (&sums)[kSize], bool adds, const Operands&..
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     Instruction::fma(operands..., sums[kIndex]..., static_cast<gmma::ScaleOut>(adds));
   }(std::make_integer_sequence<int, kSize>{});
+}
+
+// Stores four fragments of 8 by 8 16-bit values. Lane i gives the place of row i % 8 of the
+// fragment i / 8.
+__device__ inline void store_matrices(uint4& row, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  cute::SM90_U32x4_STSM_N::copy(a, b, c, d, reinterpret_cast<cute::uint128_t&>(row));
 }
 
 // Keeps the compiler from moving uses of these registers across this point.

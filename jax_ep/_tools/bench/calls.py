@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ep._core.fp8 import quantize
+from jax_ep._core.fp8 import quantize, quantize_weights
 from jax_ep._experts.gemm import grouped_gemm
-from jax_ep._experts.weights import BlockScaled, transpose_fp8
+from jax_ep._experts.weights import transpose_fp8
 from jax_ep._ops import api
 from jax_ep._tools.bench import baseline
 from jax_ep._tools.bench.ways import Way
@@ -146,9 +146,7 @@ def mlp(work: Workload, way: Way) -> Timed:
 def mlp_fp8(work: Workload, way: Way) -> Timed:
     """With block-scaled kernels. Its floor still has bfloat16's dense rate, so it may be beaten."""
     _, floor_bytes, run, (kernels, *chains), flops = mlp(work, way)
-    quantized = list(
-        map(work.on_ranks(lambda x: transpose_fp8(*BlockScaled.quantize(x))), kernels[0])
-    )
+    quantized = list(map(work.on_ranks(lambda x: transpose_fp8(*quantize_weights(x))), kernels[0]))
     return Timed("FP8 mlp", floor_bytes // 2, run, [[quantized] * work.chain, *chains], flops)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jaxlib
 
-from jax_ep._experts import cuda
+from jax_ep._experts import kernels
 from jax_ep._runtime import extension
 from jax_ep._runtime.windows import nvshmem
 from jax_ep._tools.doctor.findings import Finding, Level, some
@@ -75,7 +75,7 @@ def check_kernels(*, spans_hosts: bool) -> Iterator[Finding]:
 
 def check_experts(devices: Sequence[Any]) -> Iterator[Finding]:
     is_hopper = all(getattr(each, "compute_capability", None) == "9.0" for each in devices)
-    if is_hopper and "hopper" not in cuda.paths_for(devices):
+    if is_hopper and kernels.choose("multiply", "bfloat16", devices).architecture != "hopper":
         yield Finding(
             Level.WARNING,
             "experts",

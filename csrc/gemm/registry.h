@@ -1,0 +1,55 @@
+// The kernels of this build. Each architecture's files register their own as the module loads, and
+// jax_ep/_experts/kernels.py chooses among them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <initializer_list>
+#include <map>
+#include <string>
+#include <type_traits>
+
+#include "csrc/gemm/call.h"
+
+namespace jax_ep::gemm {
+
+// The compute capabilities that can run a family of kernels, with 90 for 9.0. Where two families
+// have a kernel, the one that needs the later GPU is chosen.
+struct Architecture {
+  const char* name;
+  int oldest;
+  int newest;
+};
+
+// It only enqueues work on the call's stream, and throws if it cannot.
+using Launch = void (*)(const Call&);
+
+struct Kernel {
+  Architecture architecture;
+  const char* operation;
+  const char* dtype;  // Of the result.
+  Launch launch;
+};
+
+// By "architecture_operation_dtype".
+inline std::map<std::string, Kernel, std::less<>>& kernels() {
+  static std::map<std::string, Kernel, std::less<>> registered;
+  return registered;
+}
+
+// Registers the kernels whose results have the type T. Its value can initialise a constant.
+template <typename T>
+bool register_kernels(const Architecture& architecture,
+                      std::initializer_list<std::pair<const char*, Launch>> operations) {
+  const char* dtype = std::is_same_v<T, float>  ? "float32"
+                      : std::is_same_v<T, half> ? "float16"
+                                                : "bfloat16";
+  for (const auto& [operation, launch] : operations) {
+    kernels().emplace(std::string(architecture.name) + "_" + operation + "_" + dtype,
+                      Kernel{architecture, operation, dtype, launch});
+  }
+  return true;
+}
+
+}  // namespace jax_ep::gemm

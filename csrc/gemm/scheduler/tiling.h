@@ -1,0 +1,21 @@
+// The tiling of a call's product.
+#pragma once
+
+#include "csrc/gemm/call.h"
+#include "csrc/gemm/scheduler/tiles.h"
+
+namespace jax_ep::gemm {
+
+// For `rows @ weights`, with `column_tiles` tiles across the result.
+inline Tiling tile_rows(const Call& call, const Array& rows, int column_tiles) {
+  return {call["sizes"], call.num_groups(), rows.size(0), column_tiles, rows.size(1),
+          false,         call.zero_tail};
+}
+
+// For `left.T @ right` over each group's rows, of which there are at most `num_rows` in all.
+inline Tiling tile_outer_products(const Call& call, int num_rows, int column_tiles) {
+  return {call["sizes"], call.num_groups(), num_rows, column_tiles, call["result"].size(1), true,
+          false};
+}
+
+}  // namespace jax_ep::gemm

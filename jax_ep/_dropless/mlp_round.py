@@ -1,0 +1,141 @@
+"""One round of the MLP with one gradient rule, so that only its steps pass over the rows.
+
+Each part of the batch has a plan. A shared expert has None, and its rows stay where they are.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
+from jax_ep._core.quantized import Matrix, Quantized, row_format
+from jax_ep._dropless.parts import Split
+from jax_ep._dropless.pipeline import BACKWARD, FORWARD, Job, Stage, run_staggered
+from jax_ep._experts import steps
+from jax_ep._experts.mlp import MLP
+from jax_ep._experts.steps import Bias, Gate, Product
+from jax_ep._experts.weights import Experts
+from jax_ep._ops import api
+from jax_ep._ops.plan import Plan
+
+Wire = Literal["fp8"] | None
+_Options = tuple[Split, Wire, StageAxes]
+
+
+class _Part(NamedTuple):
+    plan: Plan | None
+    sizes: Array
+    mlp: MLP
+
+    def move(self, transfer: Callable[..., Any], x: Array, **options: Any) -> Any:
+        return transfer(x, self.plan, **options) if self.plan else x
+
+    def dispatch(self, x: Array, weights: Matrix | None = None, wire: Wire = None) -> Any:
+        zero_tail = self.mlp.down_gemm is not None  # A GEMM of the user's own may read the tail.
+        if weights is None or not (format := row_format(weights)):
+            return self.move(api.dispatch, x, wire=wire, zero_tail=zero_tail)
+        pair = (
+            api.dispatch_fp8(x, self.plan, zero_tail=zero_tail) if self.plan else format.encode(x)
+        )
+        return Quantized(*pair, format, x.dtype)
+
+
+def mlp_round(
+    mlp: MLP, plans: Sequence[Plan | None], split: Split, wire: Wire, *operands: Experts | Array
+) -> Array:
+    """The operands are the experts, the tokens and their routing weights."""
+    leaves, tree = jax.tree.flatten(operands)
+    experts, x, weights = jax.tree.unflatten(tree, vary_together(leaves, varying_axes(plans)))
+
+    def part(plan: Plan | None) -> _Part:
+        rows = plan._sizes.capacity if plan else len(x)
+        sizes = plan.group_sizes if plan else jnp.full(1, rows, jnp.int32)
+        return _Part(plan, sizes, mlp.traced(experts, sizes, rows, x))
+
+    return _round((split, wire, stage_axes()), list(map(part, plans)), experts, x, weights)
+
+
+def _forward(options: _Options, parts: list[_Part], experts: Experts, *tokens: Array) -> Any:
+    split, wire, stages = options
+
+    def job(part: _Part, x: Array, weights: Array) -> Job:
+        _, sizes, mlp = part
+        saved = checkpoint_name(part.move(api.dispatch_weights, weights), "jax_ep.weights")
+        x, weights = yield Stage.DISPATCH, (x, saved)
+        rows = part.dispatch(x, experts.gate_up, wire)
+        arrived, weights = yield Stage.GATE_UP, (rows, weights)
+        gate = Gate(mlp.activation, weights, experts.gate_up_bias, row_format(experts.down))
+        results = steps.activate(Product(sizes, arrived, experts.gate_up, mlp.gate_up_gemm), gate)
+        # Through the barriers, the first product keeps its step when remat computes it again.
+        preactivation, inner = yield Stage.DOWN, results
+        bias = None if experts.down_bias is None else Bias(experts.down_bias, gate.weight_on(False))
+        y = steps.project(Product(sizes, inner, experts.down, mlp.down_gemm), bias)
+        y, preactivation = yield Stage.COMBINE, (y, preactivation)
+        y = yield Stage.END, part.move(api.combine, y)
+        rows = jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.rows"), rows)
+        return y, (saved, rows, checkpoint_name(preactivation, "jax_ep.gate_up"))
+
+    with stages.restored():
+        jobs = list(map(job, parts, *map(split.cut, tokens)))
+        results, saved = zip(*run_staggered(jobs, split.shares, FORWARD), strict=True)
+        return split.join(results), (parts, experts, saved)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _round(options: _Options, *operands: Any) -> Array:
+    """It writes the preactivation too, so XLA can merge it with a differentiated call."""
+    return _forward(options, *operands)[0]
+
+
+def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
+    """With quantised weights it works in the tokens' dtype, and takes the activation unrounded."""
+    (split, _, stages), (parts, experts, saved) = options, kept
+    ups: list[tuple[Product, Array]] = []
+    downs: list[tuple[Product, Array]] = []
+
+    def job(part: _Part, saved: tuple[Array, Matrix, Array], cotangent: Array) -> Job:
+        (_, sizes, mlp), (weights, rows, preactivation) = part, saved
+        cotangent = yield Stage.DISPATCH, cotangent
+        d_y = yield Stage.DOWN, part.dispatch(cotangent)
+        back = Product(sizes, d_y, experts.down, mlp.down_gemm)
+        gate = Gate(mlp.activation, weights, experts.gate_up_bias)
+        inner, d_preactivation, d_gate, d_bias = steps.down_gradients(
+            back, preactivation, gate, experts.down_bias
+        )
+        d_preactivation = yield Stage.GATE_UP, d_preactivation
+        downs.append((back._replace(rows=inner), d_y))
+        ups.append((Product(sizes, rows, experts.gate_up, mlp.gate_up_gemm), d_preactivation))
+        # The routing weights' call waits behind all barriers, or it would come between products.
+        d_rows, d_weights = yield (
+            Stage.COMBINE,
+            (steps.rows_gradient(*ups[-1]), d_gate.routing_weights),
+        )
+        d_x, d_weights = yield Stage.END, (part.move(api.combine, d_rows), d_weights)
+        return (
+            d_x,
+            part.move(api.collect_weights, d_weights),
+            d_gate.activation,
+            (d_gate.bias, d_bias),
+        )
+
+    def weight_gradient(weights: Matrix, products: list[tuple[Product, Array]]) -> Job:
+        yield Stage.WEIGHT_GRADIENT, None
+        d_weights, d_gemms = steps.weight_gradient(products)
+        return (yield Stage.END, None if isinstance(weights, Quantized) else d_weights), d_gemms
+
+    with stages.restored():
+        jobs = list(map(job, parts, saved, split.cut(cotangent)))
+        last = map(weight_gradient, experts[:2], (ups, downs))
+        *results, d_gate_up, d_down = run_staggered(jobs, split.shares, BACKWARD, *last)
+        d_x, d_weights, d_activations, d_biases = zip(*results, strict=True)
+        d_parts = [(None, None, mlp) for mlp in map(MLP, d_activations, d_gate_up[1], d_down[1])]
+        d_experts = Experts(d_gate_up[0], d_down[0], *jax.tree.map(steps.add_in_float32, *d_biases))
+        return list(map(_Part._make, d_parts)), d_experts, split.join(d_x), split.join(d_weights)
+
+
+_round.defvjp(_forward, _backward)

@@ -1,0 +1,113 @@
+"""Chooses among the kernels that csrc/gemm registered, and calls them."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Device
+from jax.typing import DTypeLike
+
+from jax_ep._core.constants import VECTOR_BYTES
+from jax_ep._core.quantized import Quantized
+from jax_ep._experts.activations import Activation, ClampedSwiGLU
+from jax_ep._runtime import extension
+
+Type = jax.ShapeDtypeStruct
+_MET_BY_TF32 = None, "default", "bfloat16", "high", "tensorfloat32"
+
+
+class Choice(NamedTuple):
+    """The kernel that one product runs on, and why each faster way was refused."""
+
+    operation: str
+    architecture: str | None  # "hopper" or "portable", or None for the definition in JAX.
+    refusals: tuple[str, ...]
+
+    def __str__(self) -> str:
+        way = f"the {self.architecture} kernel" if self.architecture else "its definition in JAX"
+        return "\n  ".join([f"`{self.operation}` runs on {way}.", *self.refusals])
+
+
+class Refused(Exception):
+    """No kernel can run the product."""
+
+
+def choose(operation: str, dtype: str, devices: Sequence[Device], obstacle: str = "") -> Choice:
+    """The fastest kernel that all of the devices can run. An `obstacle` rules out every one."""
+    found = {round(10 * float(getattr(each, "compute_capability", 0))) for each in devices}
+    if not any(found) or not (kernels := extension.gemm_kernels()):
+        cause = "jax_ep was built without CUDA." if any(found) else "The devices are not GPUs."
+        return Choice(operation, None, (cause,))
+    refusals = []
+    for oldest, newest, name in sorted({kernel[:3] for kernel in kernels}, reverse=True):
+        if unfit := [each for each in found if not oldest <= each <= newest]:
+            refusals.append(f"The {name} kernels do not run on compute capability {unfit[0] / 10}.")
+        elif (oldest, newest, name, operation, dtype) not in kernels:
+            refusals.append(f"There is no {name} kernel for it in {dtype}.")
+        elif not obstacle:
+            return Choice(operation, name, tuple(refusals))
+    return Choice(operation, None, tuple(filter(None, [*refusals, obstacle])))
+
+
+def vector_size(dtype: DTypeLike) -> int:
+    """The kernels take only matrices whose rows hold a multiple of it."""
+    return VECTOR_BYTES // np.dtype(dtype).itemsize
+
+
+class Launch(NamedTuple):
+    """Calls a kernel in the program that is being lowered, or raises `Refused`."""
+
+    devices: Sequence[Device]
+    record: Callable[[Choice], None]
+    precision: str | None
+    yields: bool
+    zero_tail: bool = False
+    obstacle: str = ""
+
+    def __call__(self, operation: str, results: dict[str, Any], **operands: Any) -> list[Any]:
+        """Returns a value for each of `results`, whose first has the dtype of the product."""
+        activation = operands.get("activation") or Activation.of(jax.nn.silu)
+        operation += "_ungated" * (activation.halves == 1)
+        if isinstance(weights := operands.get("weights"), Quantized):
+            operation += f"_{weights.format.name}" + "_transposed" * weights.transposed
+        inputs, outputs = _by_path(operands), _by_path(results)
+        dtype = next(iter(outputs.values())).dtype
+        obstacle = self.obstacle or self._find_obstacle(inputs | outputs, dtype)
+        self.record(choice := choose(operation, dtype.name, self.devices, obstacle))
+        if choice.architecture is None:
+            raise Refused
+        constants = jax.tree.map(
+            np.float32, dataclasses.asdict(activation.clamp or ClampedSwiGLU())
+        )
+        with jax.named_scope(scope := f"jax_ep_gemm_{choice.architecture}"):
+            _, *arrays = jax.ffi.ffi_call(
+                f"{scope}_{operation}", [Type((1,), "i4"), *outputs.values()]
+            )(
+                *inputs.values(),
+                kernel=f"{choice.architecture}_{operation}_{dtype.name}",
+                names=" ".join([*inputs, "scratch", *outputs]),
+                yields=self.yields,
+                zero_tail=self.zero_tail,
+                function=activation.name,
+                constants=constants,
+                weighs_inputs=activation.weighs_inputs,
+            )
+        return jax.tree.unflatten(jax.tree.structure([*results.values()]), arrays)
+
+    def _find_obstacle(self, arrays: dict[str, Type], dtype: DTypeLike) -> str:
+        if dtype == np.float32 and self.precision not in _MET_BY_TF32:
+            return f"The kernels round float32 to TF32, but the precision is {self.precision!r}."
+        for name, x in arrays.items():
+            is_matrix = x.ndim > 1 and (x.dtype == dtype or x.dtype.itemsize == 1)
+            if is_matrix and x.shape[-1] % (size := vector_size(x.dtype)):
+                return f"`{name}` has shape {x.shape}, whose last axis is no multiple of {size}."
+        return ""
+
+
+def _by_path(trees: dict[str, Any]) -> dict[str, Any]:
+    """A kernel finds each array by a name such as "rows.scales"."""
+    leaves, _ = jax.tree.flatten_with_path(collections.OrderedDict(trees))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}

@@ -1,0 +1,182 @@
+"""The steps of the MLP, each with its definition and its kernel.
+
+They have no derivatives of their own. Rows after the last group never reach a result, and a result
+may hold anything in those rows.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ep._core.checks import round_up
+from jax_ep._core.constants import BOX_LINES, COLUMNS_PER_TERM
+from jax_ep._core.quantized import Format, Matrix, Quantized, row_format
+from jax_ep._experts.activations import Activation
+from jax_ep._experts.gemm import grouped_gemm, multiply, multiply_outer
+from jax_ep._experts.kernels import Launch, Type
+from jax_ep._experts.operation import Operation
+
+GroupedGemm = Callable[[Array, Array, Array], Array]
+
+
+class Product(NamedTuple):
+    sizes: Array
+    rows: Matrix
+    weights: Matrix
+    gemm: GroupedGemm | None  # The user's own, if any.
+
+    def dense(self) -> tuple[Array, Array]:
+        dtype = self.rows.dtype
+        rows, weights = (x.dequantize(dtype) if isinstance(x, Quantized) else x for x in self[1:3])
+        return rows, weights
+
+
+class Bias(NamedTuple):
+    values: Array  # [L, N]
+    factors: Array  # [M]: how much of its group's bias each row gets.
+
+    def by_row(self, sizes: Array) -> Array:
+        """As a product, its gradient is a sum in a fixed order. A gather's would use atomics."""
+        factors = self.factors.astype(self.values.dtype)
+        return grouped_gemm(factors[:, None], self.values[:, None], sizes)
+
+
+class Gate(NamedTuple):
+    """All that acts on the rows between the two products."""
+
+    activation: Activation
+    routing_weights: Array  # [M]
+    bias: Array | None  # [L, halves * W]
+    format: Format | None = None  # Of its result, whose scales then hold the routing weights.
+
+    def weight_on(self, inputs: bool) -> Array:
+        return jnp.where(inputs == self.activation.weighs_inputs, self.routing_weights, 1)
+
+    def __call__(self, sizes: Array, preactivation: Array) -> Matrix:
+        is_row, dtype = jnp.arange(len(preactivation))[:, None] < sizes.sum(), preactivation.dtype
+        inputs = self.weight_on(inputs=True)[:, None] * jnp.where(is_row, preactivation, 0)
+        if self.bias is not None:
+            inputs += Bias(self.bias, jnp.ones_like(self.routing_weights)).by_row(sizes)
+        inner, weights = (
+            jnp.where(is_row, self.activation(inputs), 0),
+            self.weight_on(False)[:, None],
+        )
+        if self.format is None:
+            return (weights * inner).astype(dtype)
+        values, scales = self.format.encode(inner)
+        return Quantized(values, weights * scales, self.format, dtype)
+
+
+def _project(launch: Launch, result: Type, product: Product, bias: Bias | None) -> Array:
+    return launch("multiply", {"result": result}, **product._asdict(), bias=bias)[0]
+
+
+@functools.partial(Operation, _project)
+def project(product: Product, bias: Bias | None) -> Array:
+    y = (product.gemm or grouped_gemm)(*product.dense(), product.sizes)
+    return y if bias is None else y + bias.by_row(product.sizes)
+
+
+def _activate(
+    launch: Launch, types: tuple[Type, Type], product: Product, gate: Gate
+) -> list[Matrix]:
+    if gate.format != row_format(product.weights):
+        launch = launch._replace(obstacle="`gate_up` and `down` have different formats.")
+    results = {"preactivation": types[0], "inner": types[1]}
+    return launch("activate", results, **product._asdict(), **gate._asdict())
+
+
+@functools.partial(Operation, _activate)
+def activate(product: Product, gate: Gate) -> tuple[Array, Matrix]:
+    """The first product, and its weighted activation."""
+    return (preactivation := project(product, None)), gate(product.sizes, preactivation)
+
+
+def _down_backward(
+    launch: Launch, types: tuple[Type, Type, Gate], back: Product, preactivation: Array, gate: Gate
+) -> tuple[Array, Array, Gate]:
+    # That bias's gradient would need the preactivation's before the routing weight scales it.
+    if gate.activation.weighs_inputs and gate.bias is not None:
+        launch = launch._replace(obstacle="The kernels lack `weigh_inputs` with `gate_up_bias`.")
+    length, width = types[0].shape
+    terms = Type((-(-width // COLUMNS_PER_TERM), length), jnp.float32)
+    results = {"inner": types[0], "d_preactivation": types[1], "terms": terms}
+    operands = back._asdict() | gate._asdict() | {"preactivation": preactivation}
+    inner, d_preactivation, d_terms = launch("down_backward", results, **operands)
+    ones = jnp.ones((length, 1), inner.dtype)
+    d_bias = None if gate.bias is None else multiply_outer(back.sizes, ones, d_preactivation)[:, 0]
+    # The terms add up in a fixed order. That of a reduction would depend on the shape.
+    return inner, d_preactivation, Gate(gate.activation, sum(d_terms[1:], d_terms[0]), d_bias)
+
+
+@functools.partial(Operation, _down_backward)
+def down_backward(back: Product, preactivation: Array, gate: Gate) -> tuple[Array, Array, Gate]:
+    """The weighted activation again, and the gradients of the preactivation and of the gate.
+
+    `back` is the second product, with its cotangent in place of its rows.
+    """
+    inner, backward = jax.vjp(lambda x, gate: gate(back.sizes, x), preactivation, gate)
+    return inner, *backward(rows_gradient(back._replace(rows=inner), back.dense()[0]))
+
+
+def down_gradients(
+    back: Product, preactivation: Array, gate: Gate, bias: Array | None
+) -> tuple[Array, Array, Gate, Array | None]:
+    """The same for weights of any format, and with the gradient of the second product's bias."""
+    cotangent, weights = back.dense()
+    inner, d_preactivation, d_gate = down_backward(
+        back._replace(weights=weights), preactivation, gate
+    )
+    if bias is None:
+        return inner, d_preactivation, d_gate, None
+    _, backward = jax.vjp(lambda bias: bias.by_row(back.sizes), Bias(bias, gate.weight_on(False)))
+    d_bias, d_factors = backward(cotangent)[0]
+    d_weights = d_gate.routing_weights + (0 if gate.activation.weighs_inputs else d_factors)
+    return inner, d_preactivation, d_gate._replace(routing_weights=d_weights), d_bias
+
+
+def _multiply_outer_parts(launch: Launch, result: Type, *parts: tuple[Array, ...]) -> Array:
+    sizes, left, right = zip(*parts, strict=True)
+    lengths = jnp.array(list(map(len, left)), jnp.int32)
+    ends = jnp.stack(sizes, axis=1).clip(0, lengths).cumsum(0, dtype=jnp.int32)
+    bounds = jnp.pad(jnp.minimum(ends, lengths), [(1, 0), (0, 0)])
+    depths = round_up(jnp.diff(bounds, axis=0), BOX_LINES).sum(1, dtype=jnp.int32)
+    operands = {"sizes": depths, "bounds": bounds, "left": left, "right": right}
+    return launch("multiply_outer_parts", {"result": result}, **operands)[0]
+
+
+@functools.partial(Operation, _multiply_outer_parts)
+def multiply_outer_parts(*parts: tuple[Array, ...]) -> Array:
+    return add_in_float32(*(multiply_outer(*part) for part in parts))
+
+
+def rows_gradient(product: Product, cotangent: Array) -> Array:
+    if product.gemm:
+        return _own_gradients(product, cotangent)[0]
+    return multiply(product.sizes, cotangent, product.dense()[1], transposed=True, zero_tail=False)
+
+
+def weight_gradient(parts: Sequence[tuple[Product, Array]]) -> tuple[Array, Sequence[object]]:
+    """That of the weights, from each part's product and cotangent, and those of their `gemm`s."""
+    if parts[0][0].gemm:
+        _, terms, d_gemms = zip(*(_own_gradients(*part) for part in parts), strict=True)
+        return add_in_float32(*terms), d_gemms
+    first, *others = [(each.sizes, each.dense()[0], cotangent) for each, cotangent in parts]
+    total = multiply_outer_parts(first, *others) if others else multiply_outer(*first)
+    return total, [None] * len(parts)
+
+
+def _own_gradients(product: Product, cotangent: Array) -> tuple[Array, Array, object]:
+    """Those of the rows, the weights and the `gemm`. XLA drops what a caller leaves unused."""
+    operands = *product.dense(), product.gemm
+    return jax.vjp(lambda x, weights, gemm: gemm(x, weights, product.sizes), *operands)[1](
+        cotangent
+    )
+
+
+def add_in_float32(first: Array, *others: Array) -> Array:
+    return sum(others, first.astype(jnp.float32)).astype(first.dtype)

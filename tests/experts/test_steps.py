@@ -1,0 +1,271 @@
+"""The MLP's steps against NumPy, in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from activations import ACTIVATIONS, count_halves, value_and_slopes
+from harness import assert_path, on_gpu
+
+from jax_ep import kernel_report
+from jax_ep._core.quantized import FP8_ROWS, FP8_WEIGHTS, Quantized, row_format
+from jax_ep._experts import steps
+from jax_ep._experts.activations import Activation
+from jax_ep._experts.operation import operations_with
+from jax_ep._experts.steps import Bias, Gate, Product
+from jax_ep._experts.weights import Experts, transpose_fp8
+
+CLAMPED, BIASES = "GPT-OSS's clamp", ("gate_up", "down")
+SIZES = np.int32([130, 0, 1, 64, 0, 65])
+# More tiles than a GPU has SMs, in several bands, with columns left over in every product.
+LARGE = {"sizes": np.int32([4500, 0, 1, 300, 64, 2049]), "hidden": 1296, "width": 656}
+
+
+def inputs(dtype, name="silu", biases=(), sizes=SIZES, hidden=144, width=48):
+    """The tail is NaN."""
+    random, length = np.random.default_rng(0), sizes.sum() + 70
+
+    def normal(*shape, scale=1.0):
+        return (scale * random.standard_normal(shape, np.float32)).astype(dtype)
+
+    experts = Experts(
+        normal(len(sizes), hidden, count_halves(name) * width, scale=hidden**-0.5),
+        normal(len(sizes), width, hidden, scale=width**-0.5),
+        normal(len(sizes), count_halves(name) * width) if "gate_up" in biases else None,
+        normal(len(sizes), hidden) if "down" in biases else None,
+    )
+    rows, cotangent = normal(length, hidden), normal(length, hidden)
+    weights = random.uniform(0.2, 1, length).astype(np.float32)
+    rows[sizes.sum() :] = cotangent[sizes.sum() :] = weights[sizes.sum() :] = np.nan
+    return experts, sizes, rows, weights, cotangent
+
+
+def forward(activation, experts, sizes, rows, weights):
+    gate = Gate(activation, weights, experts.gate_up_bias, row_format(experts.down))
+    preactivation, inner = steps.activate(Product(sizes, rows, experts.gate_up, None), gate)
+    bias = None if experts.down_bias is None else Bias(experts.down_bias, gate.weight_on(False))
+    return steps.project(Product(sizes, inner, experts.down, None), bias), preactivation
+
+
+@jax.jit
+def both_passes(activation, experts, sizes, rows, weights, cotangent):
+    y, preactivation = forward(activation, experts, sizes, rows, weights)
+    up, back = (
+        Product(sizes, rows, experts.gate_up, None),
+        Product(sizes, cotangent, experts.down, None),
+    )
+    inner, d_preactivation, d_gate, d_bias = steps.down_gradients(
+        back, preactivation, Gate(activation, weights, experts.gate_up_bias), experts.down_bias
+    )
+    products = (up, d_preactivation), (back._replace(rows=inner), cotangent)
+    d_experts = Experts(
+        *(steps.weight_gradient([each])[0] for each in products), d_gate.bias, d_bias
+    )
+    return y, preactivation, steps.rows_gradient(*products[0]), d_gate.routing_weights, d_experts
+
+
+in_fp8 = jax.jit(forward)
+
+
+@jax.jit
+def over_parts(parts):
+    with operations_with(yields=True):
+        return steps.multiply_outer_parts(*parts)
+
+
+def activation_of(name="silu", weighs_inputs=False):
+    return Activation.of(ACTIVATIONS[name][0], weighs_inputs)
+
+
+def assert_fused(function, *operands):
+    assert not on_gpu() or "definition" not in kernel_report(function, *operands)
+
+
+def one_expert(
+    name, weighs_inputs, expert, rows, weights, cotangent, preactivation, quantize=lambda x: x
+):
+    """Some derivatives jump, so it goes on from the first product as that was rounded."""
+    gate_up, down, gate_up_bias, down_bias = (0 if each is None else each for each in expert)
+    before, after = (weights[:, None], 1) if weighs_inputs else (1, weights[:, None])
+    value, slopes = value_and_slopes(name, before * preactivation + gate_up_bias)
+    output = quantize(value) @ down + down_bias
+    by_output = after * cotangent
+    by_input = np.hstack([by_output @ down.T * slope for slope in slopes])
+    by_weights = (by_input * preactivation if weighs_inputs else cotangent * output).sum(1)
+    by_row = after * output, rows @ gate_up, before * by_input @ gate_up.T, by_weights
+    by_experts = rows.T @ (before * by_input), value.T @ by_output
+    return by_row, (*by_experts, by_input.sum(0), by_output.sum(0))
+
+
+def in_numpy(name, weighs_inputs, experts, sizes, *by_row, **options):
+    experts, by_row = jax.tree.map(lambda x: np.asarray(x, np.float64), (experts, by_row))
+    groups = zip(*(np.split(x, np.cumsum(sizes))[:-1] for x in by_row), strict=True)
+    results = [
+        one_expert(name, weighs_inputs, jax.tree.map(lambda x, i=i: x[i], experts), *own, **options)
+        for i, own in enumerate(groups)
+    ]
+    by_rows, by_experts = (zip(*each, strict=True) for each in zip(*results, strict=True))
+    return list(map(np.concatenate, by_rows)), list(map(np.stack, by_experts))
+
+
+def assert_close(found, wanted, tolerance):
+    """Row by row, so that no wrong tile hides in a large array."""
+    error = np.asarray(found, np.float64)[: len(wanted)] - wanted
+    scale = np.linalg.norm(wanted, axis=-1) + (np.abs(wanted).mean() if wanted.any() else 0)
+    np.testing.assert_array_less(np.linalg.norm(error, axis=-1) / scale, tolerance)
+
+
+def on_kernels(*values):
+    return pytest.param(*values, marks=pytest.mark.kernels)
+
+
+def check_both_passes(dtype, name, weighs_inputs, biases, shape, suits_hopper=True):
+    activation, operands = activation_of(name, weighs_inputs), inputs(dtype, name, biases, **shape)
+    assert_path(both_passes.lower(activation, *operands), suits_hopper)
+    if not (weighs_inputs and "gate_up" in biases):
+        assert_fused(both_passes, activation, *operands)
+    *by_row, gradients = both_passes(activation, *operands)
+    by_rows, by_experts = in_numpy(name, weighs_inputs, *operands, by_row[1])
+    for found, wanted in zip([*by_row, *gradients], by_rows + by_experts, strict=True):
+        if found is not None:
+            assert_close(found, wanted, 3 * jnp.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "weighs_inputs", "biases", "shape"),
+    [
+        *((jnp.bfloat16, name, False, (), {}) for name in ACTIVATIONS if name != CLAMPED),
+        (jnp.float16, CLAMPED, False, BIASES, {}),
+        (jnp.float16, "gelu", True, BIASES, {}),
+        on_kernels(jnp.bfloat16, "silu", False, (), LARGE),
+        on_kernels(jnp.bfloat16, CLAMPED, False, BIASES, LARGE),
+        on_kernels(jnp.float16, "silu", True, ("down",), LARGE),
+        on_kernels(jnp.float16, "ungated squared_relu", False, BIASES, LARGE),
+    ],
+)
+def test_results_and_gradients(dtype, name, weighs_inputs, biases, shape):
+    check_both_passes(dtype, name, weighs_inputs, biases, shape)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("dtype", "name"), [(jnp.bfloat16, CLAMPED), (jnp.float16, "ungated gelu")]
+)
+@pytest.mark.usefixtures("only_portable")
+def test_other_gpus_fuse_too(dtype, name):
+    check_both_passes(dtype, name, False, BIASES, {"width": 200}, suits_hopper=False)
+
+
+@pytest.mark.parametrize("name", ["gelu", "relu", "ungated squared_relu", CLAMPED])
+def test_nan_passes_through_an_activation(name):
+    experts, sizes, rows, weights, _ = inputs(jnp.bfloat16, name)
+    experts.gate_up[0, 0, 0] = np.nan
+    y, _ = in_fp8(activation_of(name), experts, sizes, rows, weights)
+    is_nan = np.isnan(np.float32(y)[: sizes.sum()])
+    np.testing.assert_array_equal(is_nan, np.indices(is_nan.shape)[0] < sizes[0])
+
+
+def parts_of_integers(sizes, height, width, dtype=jnp.bfloat16):
+    """Their sums are exact in float32. Each part's tail is NaN."""
+    random = np.random.default_rng(2)
+
+    def rows(own, columns):
+        values = random.integers(-3, 4, (sum(own), columns)).astype(np.float32)
+        return np.pad(values, [(0, 9), (0, 0)], constant_values=np.nan).astype(dtype)
+
+    return [(np.int32(own), rows(own, height), rows(own, width)) for own in sizes]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "height", "width", "dtype"),
+    [
+        ([[0, 0, 3, 1], [2, 0, 0, 5], [1, 0, 4, 0]], 8, 16, jnp.float16),
+        on_kernels([[0, 0, 64, 700, 1]] * 7 + [[65, 0, 0, 129, 0]], 1296, 2064, jnp.bfloat16),
+    ],
+)
+def test_the_weights_gradient_sums_over_all_parts(sizes, height, width, dtype):
+    """The large sums are exact only if they are rounded once."""
+    parts = parts_of_integers(sizes, height, width, dtype)
+    assert_path(over_parts.lower(parts))
+    wanted = np.zeros((len(sizes[0]), height, width), np.float32)
+    for own, *factors in parts:
+        lefts, rights = (np.split(np.float32(x), np.cumsum(own))[:-1] for x in factors)
+        wanted += [left.T @ right for left, right in zip(lefts, rights, strict=True)]
+    assert (np.asarray(over_parts(parts)) == wanted.astype(dtype)).all()
+
+
+def quantized(experts, rows, transposed="down"):
+    """With scales that differ much from block to block, and what they stand for."""
+    random, ours, plain = np.random.default_rng(1), {}, {}
+    for name in ("gate_up", "down"):
+        values = (20 * getattr(experts, name)).astype(jnp.float8_e4m3fn)
+        blocks = len(values), *(-(-size // 128) for size in values.shape[1:])
+        scales = random.uniform(0.01, 0.1, blocks).astype(np.float32)
+        stored = Quantized(values, scales, FP8_WEIGHTS)
+        ours[name] = transpose_fp8(values, scales) if name == transposed else stored
+        factors = np.kron(scales, np.ones((128, 128)))[tuple(map(slice, values.shape))]
+        plain[name] = values.astype(np.float64) * factors
+    pair = oracle.quantize(rows)
+    return (
+        (experts._replace(**ours), Quantized(*pair, FP8_ROWS, rows.dtype)),
+        (experts._replace(**plain), oracle.dequantize(*pair, np.float32)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "weighs_inputs", "biases", "shape", "transposed"),
+    [
+        (jnp.float16, CLAMPED, False, BIASES, {}, "gate_up"),
+        (jnp.bfloat16, "ungated squared_relu", False, (), {}, "down"),
+        *(
+            on_kernels(jnp.bfloat16, name, False, (), {"width": 256}, "gate_up")
+            for name in ACTIVATIONS
+        ),
+        on_kernels(jnp.bfloat16, "gelu", False, BIASES, {"width": 256}, "down"),
+        on_kernels(jnp.bfloat16, "silu", False, (), LARGE, "gate_up"),
+        on_kernels(jnp.float16, "silu", True, (), LARGE, "down"),
+    ],
+)
+def test_fp8_results(dtype, name, weighs_inputs, biases, shape, transposed):
+    """Where 128 does not divide the width, the up projection begins within a block of scales."""
+    experts, sizes, rows, weights, cotangent = inputs(dtype, name, biases, **shape)
+    (experts, rows), (plain, plain_rows) = quantized(experts, rows, transposed)
+    operands = activation_of(name, weighs_inputs), experts, sizes, rows, weights
+    assert_path(in_fp8.lower(*operands))
+    assert_fused(in_fp8, *operands)
+    y, preactivation = in_fp8(*operands)
+
+    def round_trip(x):
+        return oracle.dequantize(*oracle.quantize(np.float32(x)), np.float32) if len(x) else x
+
+    by_row = plain_rows, weights, cotangent, preactivation
+    wanted, _ = in_numpy(name, weighs_inputs, plain, sizes, *by_row, quantize=round_trip)
+    assert_close(preactivation, wanted[1], 0.005 if on_gpu() else 0.01)
+    assert_close(y, wanted[0], 0.02)  # A value on a tie may round the other way.
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("rows_before", "groups_before"), [(77, 300), pytest.param(2**20 + 77, 520, id="beyond_4_gib")]
+)
+def test_a_group_gives_the_same_bits_wherever_it_lies(rows_before, groups_before):
+    side = 2048 if rows_before > 2**20 else 256
+    experts, sizes, *by_row = inputs(jnp.bfloat16, hidden=side, width=side // 2)
+    (fp8_experts, fp8_rows), _ = quantized(experts, by_row[0])
+
+    def behind(count, arrays):
+        return jax.tree.map(lambda x: jnp.pad(x, [(count, 0)] + [(0, 0)] * (x.ndim - 1)), arrays)
+
+    def results(rows, groups):
+        all_sizes = behind(groups, sizes).at[0].add(rows)
+        own = slice(rows, rows + sizes.sum())
+        operands = behind(groups, fp8_experts), all_sizes, *behind(rows, (fp8_rows, by_row[1]))
+        fp8 = [np.asarray(x[own]) for x in in_fp8(activation_of(), *operands)]
+        operands = behind(groups, experts), all_sizes, *behind(rows, by_row)
+        *arrays, gradients = both_passes(activation_of(), *operands)
+        return fp8 + [x[own] for x in arrays] + [x[groups:] for x in gradients[:2]]
+
+    for found, wanted in zip(results(rows_before, groups_before), results(0, 0), strict=True):
+        assert np.isfinite(np.float32(wanted)).all()
+        assert (np.asarray(found) == np.asarray(wanted)).all()
