@@ -107,7 +107,8 @@ struct Dispatch {
             scales ? scaling(arrays, results) : Scaling{}};
   }
 
-  // The one array is followed by the weights, and maybe by the rows, whose dots are a result.
+  // In a scaled dispatch the operands are one array, the weights, and optionally the rows. With the
+  // rows, their dot products are a second result.
   static Scaling scaling(ffi::RemainingArgs operands, ffi::RemainingRets results) {
     Scaling scaling{checked(operands.get<Floats>(1)).typed_data(),
                     element_of(checked(operands.get<Rows>(0)))};

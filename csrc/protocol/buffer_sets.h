@@ -1,5 +1,6 @@
-// Latency mode. A buffer set is a mailbox to every rank, large enough for a whole call. Where calls
-// have halves, the send half takes a set and the receive half gives it back.
+// The buffers of the latency protocol. A buffer set is a mailbox to every rank, large enough for a
+// whole call. Where calls have halves, the send half takes a set and the receive half gives it
+// back.
 //
 // XLA may run any number of send halves before the first receive half, so a send cannot wait for a
 // set. It never takes the last free one: it sends nothing then, and its receive half both sends and
@@ -18,7 +19,7 @@ enum class Phase { kBoth, kSend, kReceive };
 
 inline constexpr int kNoSet = -1;
 
-// From a send half to its receive half, through one of XLA's buffers.
+// Tells a receive half which set its send half took. It travels in one of XLA's buffers.
 struct alignas(16) Receipt {
   uint64_t number;
   int64_t set;
@@ -34,15 +35,15 @@ struct Lease {
   bool sends;
 };
 
-// Calls with no halves take turns on two sets, and need no releases: a rank ends a call only once
-// it has heard from every other, which shows their call before that to be over.
+// Calls with no halves alternate between two sets, and need no releases. A rank ends a call only
+// once it has heard from every other rank, which proves that their previous call is over.
 inline constexpr int kSetsInTurn = 2;
 
 constexpr Lease lease_in_turn(uint64_t earlier_calls) {
   return {{0, int64_t(earlier_calls % kSetsInTurn)}, earlier_calls / kSetsInTurn, true};
 }
 
-// For calls with halves. All zeros at first.
+// Lends out the sets, where calls have halves. It starts as all zeros.
 template <int kSets>
 class BufferSetPool {
  public:
@@ -57,7 +58,7 @@ class BufferSetPool {
     return update(longest_free(), true, true);
   }
 
-  // The set is free again for later launches.
+  // This also frees the set for later launches.
   constexpr Lease lease_to_receive(const Receipt& receipt) {
     const bool sends = !is_open(receipt);
     taken_ -= !sends;
@@ -73,13 +74,13 @@ class BufferSetPool {
     return {{sets_[set].number, set}, use, sends};
   }
 
-  // False also for a receipt that is used twice, so a repeated receive half simply sends again.
+  // A receipt that is used twice is no longer open, so a repeated receive half simply sends again.
   constexpr bool is_open(const Receipt& receipt) const {
     return uint64_t(receipt.set) < kSets && sets_[receipt.set].taken &&
            sets_[receipt.set].number == receipt.number;
   }
 
-  // Its credits have had the most time to arrive.
+  // Picks the set that has been free the longest, whose credits have had the most time to arrive.
   constexpr int longest_free() const {
     int best = kNoSet;
     uint64_t oldest = UINT64_MAX;
@@ -91,7 +92,7 @@ class BufferSetPool {
 
   struct alignas(16) {
     uint64_t uses;
-    uint64_t number : 63;  // Of the last send.
+    uint64_t number : 63;  // The number of the last send that used the set.
     uint64_t taken : 1;
   } sets_[kSets];
   uint64_t sends_;

@@ -44,13 +44,15 @@ struct CombineRings {
 
 // Folds the team member's share of the `incoming` rows. A folding `Warp` also provides:
 //
-//   look_up(first), load(entries, rows_left)   read a batch's routes, and start to load its rows
-//   has_unsent(batch)        says whether any of the batch's sums has yet to be stored
-//   await_room(batch)        waits until the first of those has room, and finds the others that do
-//   store_sums(batch, room)  starts to store the sums that have room
-//   has_stored(), announce_stored()   concern the sums that are stored but not yet announced
-//   ok()                     is false for the whole warp after a fault
-//   stop(is_next)            ends its work, and says whether the next batch would have been its own
+//   look_up(first)             reads the routes of the batch that begins there
+//   load(entries, rows_left)   starts to load its rows, and returns the batch
+//   has_unsent(batch)          says whether any of the batch's sums has yet to be stored
+//   await_room(batch)          waits until the first of those has room, and finds others that do
+//   store_sums(batch, room)    starts to store the sums that have room
+//   has_stored()               says whether any sum is stored but not yet announced
+//   announce_stored()          announces those
+//   ok()                       is false for the whole warp after a fault
+//   stop(is_next)              ends its work, given whether the next batch would have been its own
 template <typename Channel, typename Warp>
 JAX_EP_DEVICE void fold_rows(const Channel& channel, Range incoming, int batch_size, Team team,
                              Warp& warp) {
@@ -87,15 +89,16 @@ JAX_EP_DEVICE void fold_rows(const Channel& channel, Range incoming, int batch_s
   warp.stop(first - incoming.end < batch_size);
 }
 
-// Sums the terms of this rank's items. A summing `Warp` also provides:
+// Sums the terms of this rank's items. Here a batch is some `terms` of one step, and the `lanes`
+// that hold them. A summing `Warp` also provides:
 //
-//   for_each_batch(team, visit)   visits its share of the batches, each of which lies in one step
-//   step_of(terms), last_ticket(terms, lanes)   describe a batch, with -1 for no ticket
-//   load_own_rows(terms, lanes)     starts to load the terms that need no wait, and returns their
-//   weights load_partial_sums(terms, lanes, step)   waits for the other terms, and starts to load
-//   them report_consumed(count)   raises the count that give_credit() passes on store_sums(terms,
-//   lanes, step)  starts to store finished sums, in the result or in messages begin(time) tells the
-//   pipes' warps that all earlier steps are done
+//   for_each_batch(team, visit)   visits the team member's share of the batches
+//   step_of(), last_ticket()      describe a batch, with -1 for no ticket
+//   load_own_rows()               starts to load the rows that need no wait, and returns weights
+//   load_partial_sums()           waits for the other terms, and starts to load them
+//   report_consumed(count)        raises the count that give_credit() passes on
+//   store_sums()                  starts to store finished sums, in the result or in messages
+//   begin(time)                   tells the pipes' warps that all earlier steps are done
 template <typename Channel, typename Warp>
 JAX_EP_DEVICE void sum_items(const Channel& channel, Team team, Warp& warp) {
   int step = 0;

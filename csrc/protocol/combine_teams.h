@@ -10,7 +10,7 @@ namespace jax_ep {
 inline constexpr int kMaxPipelineStages = 24;
 inline constexpr int kMaxBatch = 8;
 inline constexpr int kMaxAdders = 8;
-inline constexpr int kMaxStrips = 4;  // Of each row, for one adder.
+inline constexpr int kMaxStrips = 4;  // The most strips of a row that one adder takes.
 static_assert(kMaxAdders * kMaxStrips * kStripBytes == kMaxSlotBytes);
 
 // An adder's share of a row is 1, 2 or 4 strips, as few as the adders allow.
@@ -22,16 +22,19 @@ constexpr int adders_for(int row_bytes) {
   return ceil_div(row_bytes, strips_for(row_bytes) * kStripBytes);
 }
 
-// The summing adders stash a row (sum_order.h). Their registers have no room for the widest, so it
-// takes a slot after the stages' buffers. In local memory it would be written through to L2.
+// The summing adders set an inner sum aside (sum_order.h). Their registers have no room for the
+// widest rows, so those use a slot after the stages' buffers. In local memory, the sum would be
+// written through to L2.
 constexpr bool stashes_in_slot(int strips) { return strips == kMaxStrips; }
 
 // The stages of a block's pipelines. A step costs much the same whatever it moves, so a stage takes
 // narrow rows in batches.
 struct Stages {
   int count;
-  int batch;       // Rows in each one's buffer.
-  int slot_bytes;  // For a row. Every adder's share is whole, so that none checks for the end.
+  int batch;  // The rows that each stage's buffer holds.
+  // The room for one row. It is padded to whole strips for every adder, so that none checks for the
+  // row's end.
+  int slot_bytes;
   int strips;
 
   constexpr int buffer_bytes() const { return batch * slot_bytes; }
@@ -50,7 +53,7 @@ constexpr Stages stages_for(const Shape& shape, int row_bytes, int warps, int ma
   return {std::min(warps, rows / batch), batch, slot_bytes, strips};
 }
 
-// The network's code needs more registers.
+// With a network there are fewer warps, since its code needs more registers.
 constexpr int max_combine_warps(bool has_network) { return has_network ? 28 : kMaxWarps; }
 
 // Combine has two pipelines, each of stages and adders.
@@ -62,13 +65,13 @@ struct CombineWarp {
 };
 
 struct CombineTeams {
-  Ring ring;  // No shorter than a batch, whose sums wait for all of its partials.
+  Ring ring;  // It holds at least one batch, since a batch waits for all of its partial sums.
   Stages stages;
-  int fold_stages;  // The others sum.
-  int adders;       // In each of the two pipelines.
-  int helpers;      // One that gives the node credit, then those that serve the pipes.
+  int fold_stages;  // The stages that fold. The rest of them sum.
+  int adders;       // The adders of one pipeline.
+  int helpers;      // One warp gives credit to the node, and the others serve the pipes.
 
-  // The stages are the first warps, so these number both.
+  // The stages are the block's first warps, so these are ranges of both stages and warps.
   constexpr Range folding() const { return {0, fold_stages}; }
   constexpr Range summing() const { return {fold_stages, stages.count}; }
 
@@ -95,8 +98,9 @@ inline CombineTeams combine_teams(const Shape& shape, const PackedRow& packed) {
       stages_for(shape, slot_bytes, max_combine_warps(shape.has_network()) - 2 * adders - helpers,
                  std::min(kMaxBatch, slots));
 
-  // In rows summed. Folding reads memory and waits for a fence, and the rank that sets the pace
-  // folds more than the mean. Across nodes, summing waits for the pipes.
+  // The cost of folding a row, where summing one costs 1. Folding reads memory and waits for a
+  // fence, and the slowest rank folds more than the mean. Across nodes the ratio is lower, since
+  // summing also waits for the pipes.
   const double fold_cost = shape.has_network() ? 1.3 : 2.45;
   const double own_rows = double(shape.top_k) / shape.ranks_per_node;
   const double terms = own_rows + expected_receives(shape) + expected_relays(shape);

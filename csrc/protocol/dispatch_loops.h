@@ -35,14 +35,14 @@ struct RingTurns {
   constexpr int of(int item) const { return last - item; }
 };
 
-// Offers the team member's share of the channel's items to the node. A sending `Warp` also
-// provides:
+// Offers the team member's share of the items to the node. A sending `Warp` also provides:
 //
-//   items(), first_item(), item(index), step_of(index)   describe those items
-//   assignments(index)            has for_each_peer(own, visit), and is empty for an index of -1
-//   load_item(item)               starts to load a token, or a row that another node sent
+//   items(), first_item()            give the numbers of the channel's items
+//   item(index), step_of(index)      describe one of them
+//   assignments(index)               has for_each_peer(own, visit), and is empty for index -1
+//   load_item(item)                  starts to load a token, or a row that another node sent
 //   export_item(item, assignments)   starts to store it in messages, and says if it is in any
-//   begin(time)                   tells the pipes' warps that all earlier steps are done
+//   begin(time)                      tells the pipes' warps that all earlier steps are done
 template <bool kNetwork, bool kScales, typename Channel, typename Warp>
 JAX_EP_DEVICE void send_items(const Channel& channel, const RingTurns& turns, Team team,
                               const Warp& warp) {

@@ -6,11 +6,11 @@
 namespace jax_ep {
 
 struct DispatchTeams {
-  Ring ring;         // A multiple of `senders` slots, so that each slot has one sender.
-  int source_bytes;  // The buffer of a sender. A receiver's is one slot.
+  Ring ring;         // Its slots are a multiple of `senders`, so each has one sender.
+  int source_bytes;  // The size of a sender's buffer. A receiver's is that of a slot.
   int senders;
   int receivers;
-  int helpers;  // They serve the pipes.
+  int helpers;  // The warps that serve the pipes.
 
   constexpr int stages() const { return senders + receivers; }
   constexpr int warps() const { return stages() + helpers; }
@@ -22,8 +22,9 @@ struct DispatchTeams {
 };
 
 inline DispatchTeams dispatch_teams(const Shape& shape, const PackedRow& packed) {
-  // In receives. A sender also waits for its store to land and for a fence, and may quantise. For
-  // each token that it relays, it writes one of its own into a message.
+  // These are costs where receiving a row costs 1. A sender also waits for its store to land and
+  // for a fence, and may quantise. For each token that it relays, it also writes one of its own
+  // into a message.
   constexpr double kSendCost = 1.85, kRelayCost = 2.5, kQuantizeCost = 2.5;
   const double sends = kSendCost + kRelayCost * expected_relays(shape) +
                        (packed.quantized.count > 0 ? kQuantizeCost : 0);

@@ -5,7 +5,8 @@
 
 namespace jax_ep {
 
-// Padding runs from `filled` to `padded`, the tail from there to `end`.
+// Tokens fill the rows from `begin` to `filled`, alignment pads them up to `padded`, and the unused
+// tail runs from there to `end`.
 struct alignas(16) Extent {
   int32_t begin;
   int32_t filled;

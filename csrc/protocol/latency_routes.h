@@ -10,22 +10,22 @@ namespace jax_ep::latency {
 // An assignment to this rank. Those of one token are consecutive, and share one row in transit.
 struct alignas(16) Incoming {
   int32_t row;
-  int32_t slot;     // In the message of rows.
-  int32_t request;  // In the message of plan.
+  int32_t slot;     // Its row in the message of rows.
+  int32_t request;  // Its index in the message of plan.
   uint16_t rank;    // The sender.
   uint8_t earlier;  // As in its `Request`.
-  uint8_t closes;   // On a token's last entry, the number of its entries; else 0.
+  uint8_t closes;   // The token's number of entries if this is its last, and otherwise 0.
 };
 
 // One for each assignment of each token, in the order of protocol/sum_order.h.
 struct alignas(16) Outgoing {
   int32_t rank;     // -1 if it has no expert.
-  int32_t request;  // In the message to that rank.
-  int32_t slot;     // In the message of rows.
+  int32_t request;  // Its index in the message to that rank.
+  int32_t slot;     // Its row in the message of rows.
   uint8_t position;
-  bool is_first;   // Of the token's assignments to that rank.
-  bool ends_node;  // Whether it is the last of those to that node. Only if there are several nodes.
-  bool is_last;    // Of all the token's entries.
+  bool is_first;   // Whether it is the token's first assignment to that rank.
+  bool ends_node;  // Whether it is the last to that node. It is set only across nodes.
+  bool is_last;    // Whether it is the last of all the token's entries.
 };
 
 // What one rank sends to this one.
@@ -34,7 +34,7 @@ struct Source {
   Range slots;  // As in its `PlanHeader`.
 };
 
-// Known from this rank's ids alone, so rows can leave before any peer has been heard from.
+// These follow from this rank's ids alone, so rows can leave before any peer has been heard from.
 struct SentRoutes {
   Region<PlanHeader> headers;  // [1][rank]
   Region<Outgoing> outgoing;
@@ -49,7 +49,7 @@ struct SentRoutes {
 struct ReceivedRoutes {
   Region<Extent> extents;
   Region<Source> sources;
-  Region<Incoming> incoming;  // By source. A dropped assignment has row -1.
+  Region<Incoming> incoming;  // Sorted by source. A dropped assignment has row -1.
 
   constexpr ReceivedRoutes(const Shape& shape, int tokens)
       : extents{0, 1, size_t(shape.local_experts())},

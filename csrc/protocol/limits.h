@@ -20,9 +20,9 @@ inline void check_limits(const Shape& shape) {
                                 ", but the kernels take at most " + std::to_string(limit) +
                                 " here. Lower it, or use backend=\"xla\".");
   };
-  // A quarter of shared memory is left for what else plan keeps there.
+  // Plan's tables may take three quarters of shared memory.
   const int tables = (shape.shared_bytes - kStaticSharedBytes) * 3 / 4 / kPlanBytesPerExpert;
-  // A channel numbers its tickets, and a rank its requests, within one stamp.
+  // A channel's tickets, and a rank's requests, must fit in the count of one stamp.
   const int tokens = kCountMask / shape.top_k;
   const int64_t relayed = int64_t(tokens / shape.num_nodes()) * shape.num_channels;
   at_most("`ranks_per_node`", shape.ranks_per_node, kMaxNodeRanks);

@@ -1,5 +1,5 @@
-// The one way to send a message. A mailbox holds one at a time, from one rank to one
-// peer: the sender waits for room and posts, the receiver waits for the message and releases.
+// Every message travels through a mailbox, which holds one at a time from one rank to one peer. The
+// sender waits for room and posts. The receiver waits for the message and releases it.
 //
 // So a flag never has two signals in flight, and the network may reorder all that it likes. The
 // release also tells the sender that the network has read its source. A `Transport` provides:
@@ -16,7 +16,7 @@
 
 namespace jax_ep {
 
-// Windows are alike on all ranks, so an address in this rank's also names one in a peer's.
+// A copy to a peer. All windows have one layout, so `to` is given as an address in this rank's.
 struct Put {
   std::byte* to = nullptr;
   std::byte* from = nullptr;
@@ -34,7 +34,7 @@ struct Mailbox {
 
   JAX_EP_DEVICE bool has_room() const { return reached(transport.look(ours.freed), stamp(use, 0)); }
 
-  // False for a message of another call, of which await_message() makes a fault.
+  // This is false for a message of another call, which await_message() reports as a fault.
   JAX_EP_DEVICE bool has_message() const {
     return transport.look(ours.ready) == stamp(use + 1, transport.signature().bits);
   }

@@ -1,5 +1,6 @@
-// The part of a token that travels in one slot, and so in one launch. jax_ep/_backends/packing.py
-// decides how rows are cut and packed.
+// A packed row is the columns of a token's arrays that travel in one slot, and so in one launch.
+// Each array's columns are one field of it. jax_ep/_backends/packing.py decides how rows are cut
+// and packed.
 #pragma once
 
 #include <algorithm>
@@ -24,8 +25,8 @@ struct Columns {
   std::byte* to;
   int64_t stride;
   int64_t bytes;
-  int offset = 0;        // In a slot.
-  uint32_t padding = 0;  // Each word of a row that holds no token.
+  int offset = 0;        // Where the field begins in a slot.
+  uint32_t padding = 0;  // The word that fills a row which holds no token.
 
   constexpr const std::byte* input(int row) const { return from + row * stride; }
   constexpr std::byte* output(int row) const { return to + row * stride; }
@@ -42,7 +43,7 @@ struct Quantized {
   constexpr Columns columns() const { return {from, nullptr, stride, count * size_of(element)}; }
 };
 
-// The columns that travel together in one slot. With `quantized`, they are its values and scales.
+// If it is `quantized`, its two fields are the FP8 values and their scales.
 struct PackedRow {
   Columns fields[kMaxFields];
   int num_fields;
@@ -56,12 +57,12 @@ struct PackedRow {
     return bytes <= slot_bytes && stage_bytes() <= kMaxSlotBytes;
   }
 
-  // What it needs of shared memory.
+  // The shared memory that it needs, before or after it is quantised.
   constexpr int stage_bytes() const {
     return round_up<int>(std::max<int>(bytes, quantized.columns().bytes), kLineBytes);
   }
 
-  // All that decides how ranks read each other's slots.
+  // This covers everything that decides how ranks read each other's slots.
   constexpr Signature signature(Operation operation, int tokens, int rows, int kind) const {
     return sign(operation, tokens,
                 {rows, kind, num_fields, bytes, fields[0].stride, quantized.count,
@@ -78,7 +79,7 @@ struct PackedRow {
 // All that one call moves.
 struct Payload {
   std::vector<Columns> arrays;
-  Quantized quantized = {};  // If so, the arrays are its values and scales.
+  Quantized quantized = {};  // If there are any, the arrays are their FP8 values and scales.
 };
 
 // Some bytes of each row of one array. Pieces come in the order of their packed rows.

@@ -12,8 +12,8 @@
 
 namespace jax_ep {
 
-// Where a visit lies in its pipe, as 15 bits. Messages take the slots as they are sent, so it has a
-// slot for each order.
+// Where a visit lies in its pipe, packed into 15 bits. Messages take slots in the order in which
+// they are sent, so the slot differs between the forward and the backward order.
 struct PipeRow {
   struct Place {
     int slot;  // Counted from the call's first.
@@ -86,7 +86,7 @@ class Visits {
   const RoundTokens* by_round_;
 };
 
-// A message, as the warps that serve its pipe see it, in as few registers as may be.
+// A message, as the warps that serve its pipe see it. It is packed to save registers.
 struct PipeMessage {
   int time;
   int lap;  // How many of the call's messages take its slot before it.
@@ -103,11 +103,12 @@ struct PipeMessage {
 // Whose tokens a rank's messages hold.
 enum class Tokens { kOwn, kRelayed };
 
-// A rank takes up a message in one step, and is done with it in another. One that it relays has a
-// single step. One of its own tokens lasts from its own opening to the next message's.
+// A rank takes up a message in one step, and is done with it in another. For a message that it
+// relays, those are the same step. A message of its own tokens stays open until the next one opens.
 enum class Moment { kTakenUp, kDone };
 
-// A call's messages in all pipes, in the order in which they reach a moment. Not all entries exist.
+// A call's messages in all pipes, in the order in which they reach the `moment`. The list has gaps,
+// whose `exists` is false.
 struct MessageList {
   const Shape& shape;
   Schedule schedule;

@@ -7,10 +7,11 @@
 
 namespace jax_ep {
 
-// One holds all that plan or the weights send in a call.
+// One control slot holds all that plan or the weights send in a call.
 inline constexpr int kControlPipeSlots = 2;
 
-// The warps that serve a channel's pipes. The last kind is a team.
+// The warps that serve a channel's pipes. Two watch for room and for arrivals, one releases
+// messages that have been read, and a team posts those that are full.
 enum PipeWarp { kRoomWatcher, kMessageWatcher, kAcknowledger, kFirstPoster };
 
 // The messages that a slot has carried in earlier calls.
@@ -29,14 +30,14 @@ struct PipeMemory {
   int slots;
   int first_slot;
 
-  // Calls start in each half in turn, so that a short one does not wait for the last one's
-  // releases.
+  // Calls start alternately in each half of the ring, so that a short call does not wait for the
+  // releases of the one before.
   static constexpr int first_slot_after(uint64_t calls, int slots) {
     return calls % 2 * (slots / 2);
   }
 };
 
-// A channel's part in a call that moves rows.
+// What a channel's pipes carry in a call that moves rows.
 struct RowCall {
   Schedule schedule;
   Visits own;
@@ -72,8 +73,9 @@ class Pipes {
     mailbox(message, uses(message).received).await_message();
   }
 
-  // These two call `await()` first, which must outlast the message's wait above. That wait reads
-  // the slot's uses, which its last message in a call brings up to date.
+  // post() and release() call `await()` first, which must not return before the message's wait
+  // above has. That wait reads the slot's count of uses, which these update after the call's last
+  // message.
   template <typename Await>
   JAX_EP_DEVICE void post(const PipeMessage& message, size_t bytes, bool is_rows,
                           Await await) const {
@@ -100,9 +102,9 @@ class Pipes {
       visit(PipeMessage::alone((node_ + distance) % nodes));
   }
 
-  // On the control pipes: an empty message to each node, and one from each. The first message of
-  // rows may wait for one from its receiver, so nodes in different calls might never hear of it.
-  // It posts before the node's handshake, which may wait for a rank that waits for another node.
+  // Sends an empty control message to each node, and awaits one from each. Without it, nodes in
+  // different calls might never notice, since each one's first rows may wait for the other's. It
+  // posts before the node's handshake, which may wait for a rank that waits for another node.
   template <typename Warp>
   JAX_EP_DEVICE void greet(const Warp& warp) const {
     for_each_node([&](const PipeMessage& each) { await_room(each), post(each, 0, false, [] {}); });
@@ -131,8 +133,9 @@ class Pipes {
                                call.order,
                                watches ? Moment::kTakenUp : Moment::kDone};
     warp.deal(messages, team, [&](const PipeMessage& message) {
-      // A late rank of this node is blamed in the handshake. Room for a first lap depends only on
-      // earlier calls, so the stages can fill those messages meanwhile.
+      // Wait for the handshake first, so that a late rank of this node is the one blamed. Room for
+      // the first lap depends only on earlier calls, so the stages can fill those messages
+      // meanwhile.
       if (job != kRoomWatcher || message.lap > 0) warp.await_handshake();
       if (watches) {
         warp.begin(message.time);

@@ -28,11 +28,11 @@ constexpr int time_of(int step, Order order) {
 // r + lag: by then, in combine, its sums are back.
 class Schedule {
  public:
-  // A place for an item. Not all hold one.
+  // A place in the schedule, which may or may not hold an item.
   struct Entry {
     int node;
-    int round;  // On the token's own rank. It may lie outside the call.
-    int row;    // Of the message, or of the rank's own round.
+    int round;  // The round on the token's own rank. It may lie outside the call.
+    int row;    // The row in the message, or in the rank's own round.
     int step;
   };
 
@@ -63,7 +63,7 @@ class Schedule {
     return wrap(own_node + nodes_ - 1 - turn);
   }
 
-  // Only with a network.
+  // This needs a network. On one node, the entries are simply the tokens.
   constexpr Entry entry(int index, int own_node) const {
     const int row = index % round_tokens_, turn = index / round_tokens_ % nodes_;
     const int round = index / round_tokens_ / nodes_;

@@ -24,7 +24,7 @@ struct Signature {
   static constexpr int kOperationBits = 3;
 
   uint32_t bits;
-  int tokens = 0;  // For this rank's history. 0 in the later kernels of a call, which it omits.
+  int tokens = 0;  // For the history of calls, which omits launches that have 0 here.
 
   constexpr Operation operation() const { return Operation(bits & ((1u << kOperationBits) - 1)); }
 };

@@ -17,18 +17,19 @@ namespace jax_ep {
 // Where an assignment goes, as seen from the rank that sums.
 enum class Reach { kOwnRank, kOwnNode, kOtherNode, kNowhere };
 
-// Up to 32 of a token's assignments, with a bit for each, as seen from one of them.
+// Masks over up to 32 of a token's assignments, as seen from one of them.
 struct SumMasks {
-  uint32_t inner;  // Those of a nearer `Reach`.
+  uint32_t inner;  // Those with a nearer `Reach` than its own. `alike` has those with the same.
   uint32_t alike;
-  uint32_t terms;  // The others add nothing, though one may be the first to name its rank or node.
+  // Those that add something. The rest may still be the first to name a rank or a node.
+  uint32_t terms;
 };
 
 // What follows the addition of a term, in this order.
 enum SumStep { kRecalls = 1, kStashes = 2, kCloses = 4 };
 
 struct SumPlace {
-  int place;  // Among the token's assignments, in the order of summing.
+  int place;  // Its index among the token's assignments, in the order of summing.
   int steps;  // A mask of `SumStep`.
 };
 
@@ -51,7 +52,7 @@ constexpr SumPlace place_in_sum(int position, bool is_term, int top_k, MasksFrom
     is_first_term &= (terms & before) == 0;
   }
   if (!is_term) return {place, place == 0 && !has_terms ? kCloses : 0};
-  // The first two terms of a sum commute, so a stash that leads can follow the first.
+  // The first two terms of a sum commute, so a stash that belongs first can be added second.
   const bool recalls =
       has_inner && first_inner < next_term && (position < first_inner || is_first_term);
   return {place, recalls * kRecalls | (next_term < top_k ? 0 : has_outer ? kStashes : kCloses)};

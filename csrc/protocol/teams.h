@@ -1,5 +1,5 @@
-// What a call goes by when it divides a block's warps and its shared memory among its jobs.
-// Every rank reaches the same answer, since all inputs are agreed.
+// What dispatch and combine share in dividing a block's warps and its shared memory among their
+// jobs. Every rank reaches the same answer, since the ranks have agreed on all inputs.
 #pragma once
 
 #include <algorithm>
@@ -14,11 +14,12 @@
 namespace jax_ep {
 
 inline constexpr int kMaxWarps = 32;
-inline constexpr int kMaxDispatchWarps = 24;                  // Fewer, for more registers each.
+// Dispatch has fewer warps, so that each has more registers.
+inline constexpr int kMaxDispatchWarps = 24;
 inline constexpr int kStripBytes = kWarpSize * kVectorBytes;  // What a warp reads of a row at once.
 inline constexpr int kStageAlignment = 128;
 inline constexpr int kStaticSharedBytes = 2048;  // For barriers, bookkeeping and alignment.
-inline constexpr int kPlanBytesPerExpert = 24;   // In the tables of plan's shared memory.
+inline constexpr int kPlanBytesPerExpert = 24;   // What plan's tables take of shared memory.
 
 template <typename Visit>
 JAX_EP_DEVICE void for_each_in_team(Range range, Team team, Visit visit) {
@@ -39,8 +40,8 @@ constexpr int network_warps(const Shape& shape) {
   return shape.has_network() ? kFirstPoster + posters(shape) : 0;
 }
 
-// How many of `some` equal parts of the experts, out of `all`, a token visits under uniform
-// routing. It only balances the teams.
+// With the experts divided into `all` equal groups, how many of `some` of them a token visits under
+// uniform routing. This only balances the teams, and never changes a result.
 inline double expected_visits(const Shape& shape, int some, int all) {
   return some * (1 - std::pow(1 - 1.0 / all, shape.top_k));
 }
@@ -54,7 +55,7 @@ inline double expected_receives(const Shape& shape) {
   return expected_visits(shape, shape.num_ranks - shape.num_nodes(), shape.num_ranks);
 }
 
-// The part of `warps` that `load` deserves beside `other_load`. Both sides get at least one.
+// How many of `warps` go to `load`, and not to `other_load`. Each gets at least one.
 inline int share_of(int warps, double load, double other_load) {
   return std::clamp<int>(std::lround(warps * load / (load + other_load)), 1, warps - 1);
 }

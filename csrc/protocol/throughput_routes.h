@@ -13,36 +13,36 @@ struct alignas(16) Incoming {
   int32_t row;
   int32_t ticket;   // As in `Outgoing`.
   int32_t item;     // Counted from the first of the sender's channel.
-  uint16_t sender;  // Its local rank.
+  uint16_t sender;  // The local rank that offers the item.
   uint8_t position;
-  uint8_t closes;  // On a token's last entry, the number of its entries; else 0.
+  uint8_t closes;  // The token's number of entries if this is its last, and otherwise 0.
 };
 
 // A token that a rank offers to its node: its own, or one from another node.
 struct alignas(16) Item {
-  int32_t token;  // Of the rank's own: counted from the channel's first.
+  int32_t token;  // For the rank's own token, its index from the channel's first.
   int32_t step;
-  int32_t visit;  // Of another node's: how many tokens cross its pipe before it,
+  int32_t visit;  // For a relayed token, how many tokens cross its pipe before it.
   int16_t node;
-  int16_t pipe_row;  // and its `PipeRow`.
+  int16_t pipe_row;  // For a relayed token, its `PipeRow`.
 };
 
 // What an assignment adds to its item's sum in combine.
 enum class Term : uint8_t {
-  kNone,     // Nothing: unused, dropped, or part of an earlier assignment's sum.
+  kNone,     // It is unused, dropped, or already within an earlier assignment's sum.
   kOwnRow,   // A row of this rank.
   kPartial,  // The sum of the item's rows on another rank of the node, under `ticket`.
   kRemote,   // The sum of the token's rows on another node.
-  kZero,     // No data, but a ticket to pass over or an empty item to write.
+  kZero,     // It has no data, but passes over a ticket or writes an empty item.
 };
 
 // One for each assignment of each item, in the order of protocol/sum_order.h.
 struct alignas(16) Outgoing {
   int32_t row;     // Its row on `rank`, or -1 if it has none in this node.
-  int32_t ticket;  // On the first of an item's assignments to each other rank; else -1.
-  int8_t rank;     // Its local rank, or -1.
+  int32_t ticket;  // -1 unless it is the item's first assignment to another rank.
+  int8_t rank;     // The local rank that holds its expert, or -1.
   uint8_t position;
-  int16_t node;      // Where an assignment of this rank's own goes, if to another node; else -1.
+  int16_t node;      // The other node that an own token's assignment goes to, or -1.
   int16_t pipe_row;  // The token's `PipeRow` in the pipe to there.
   Term term;
   uint8_t steps;  // A mask of `SumStep`.
@@ -53,7 +53,7 @@ struct alignas(16) ChannelSpans {
   Range incoming;
 };
 
-// With no gaps, since plan writes every byte: it has the same bits on every run.
+// The layout has no gaps and plan writes every byte, so a plan has the same bits on every run.
 struct Routes {
   Region<Extent> extents;
   Region<ChannelSpans> spans;

@@ -22,18 +22,18 @@ struct WaitTimer {
 struct Peer {
   std::byte* window;                       // Null if it is not mapped.
   int64_t pe;                              // Its number in NVSHMEM.
-  WaitTimer waited[int(Awaited::kCount)];  // If the group keeps counters.
+  WaitTimer waited[int(Awaited::kCount)];  // These run only if the group keeps counters.
 };
 
 // What only this rank's kernels touch.
 struct LocalState {
   History history;
-  // Of the running latency kernel. Each returns to 0 as that ends.
+  // The counters of the running latency kernel. Each is back at 0 when the kernel ends.
   uint32_t work_items_drawn;
   uint32_t blocks_done;
 };
 
-// The calls with no halves so far.
+// How many calls with no halves have used each kind of buffer set.
 struct alignas(16) Turns {
   uint64_t rows;
   uint64_t control;
@@ -68,28 +68,28 @@ struct PipeLayout {
   Region<std::byte> receive_buffer;
 };
 
-// Where control messages, or those of rows, wait. Each region has an array for each buffer set.
+// The buffer sets of one kind, for control messages or for rows. Each region has an array for each
+// set.
 struct BufferSetLayout {
   size_t bytes_by_rank;
   Region<Flags> flags;  // [rank]
-  Region<std::byte>
-      by_rank;  // [rank][byte]: what it sent, or rows that go back to it over the network.
+  // [rank][byte]: what that rank sent, or the rows that go back to it over the network.
+  Region<std::byte> by_rank;
   Region<std::byte> offered;  // This rank's tokens, for its node to read.
-  Region<std::byte> out;      // What leaves over the network, by receiver,
-  Region<std::byte> back;     // and the rows that return over it.
+  Region<std::byte> out;      // What leaves over the network, sorted by receiver.
+  Region<std::byte> back;     // The rows that return over the network.
 };
 
 struct WindowLayout {
-  Region<uint64_t> call_counters;  // [mode][block]: twice the calls made, plus one during a call.
+  Region<uint64_t> call_counters;  // [protocol][block]: twice the calls made, plus 1 in a call.
   Region<LocalState> local_state;
   Region<Peer> peers;      // [1][rank]
   Region<uint64_t> loads;  // [1][local expert]: assignments so far, if the group keeps counters.
   NodeLayout node;
   PipeLayout row_pipes;
   PipeLayout control_pipes;
-  Region<BufferSetPools> pools;  // [block][1]
-  Region<uint32_t>
-      writers_done;  // [1][rank]: blocks that have written their work_item of its message.
+  Region<BufferSetPools> pools;   // [block][1]
+  Region<uint32_t> writers_done;  // [1][rank]: the blocks that are done writing its message.
   BufferSetLayout row_sets;
   BufferSetLayout control_sets;
   size_t bytes;

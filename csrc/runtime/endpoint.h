@@ -20,12 +20,12 @@ struct EndpointOptions {
   int device;
   int rank;
   Shape shape;
-  std::vector<std::byte*> windows;  // Every rank's, as this device sees them; null if it does not.
+  std::vector<std::byte*> windows;  // Every rank's window on this device, or null if unmapped.
   std::vector<int> pes;             // Every rank's number in NVSHMEM, if that carries anything.
   double timeout_seconds;
   bool bulk_copies;
   bool keeps_counters = false;
-  std::shared_ptr<LaunchGate> gate = nullptr;  // One for all ranks, if they share a process.
+  std::shared_ptr<LaunchGate> gate = nullptr;  // All ranks share one, if they share a process.
   std::shared_ptr<const Rig> rig = nullptr;
 };
 
@@ -47,12 +47,13 @@ Endpoint open_endpoint(const EndpointOptions& options);
 // Waits for the device. The windows may be freed once all ranks have done this.
 void close_endpoint(uint64_t group, int device);
 
-// What has been counted so far. It waits for the device.
+// The totals of a group that keeps counters.
 struct Counts {
   std::vector<Peer> peers;
   std::vector<uint64_t> loads;
 };
 
+// Waits for the device first.
 Counts read_counts(uint64_t group, int device);
 
 std::optional<Endpoint> find_endpoint(uint64_t group, int device);

@@ -13,10 +13,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// An attempt is withdrawn after one to two of these. A launch takes microseconds. Each retry
-// doubles it, for calls whose launches are all slow, as under a profiler.
+// An attempt is withdrawn after one to two of these periods, while a launch takes microseconds.
+// Each retry doubles the period, for calls whose launches are all slow, as under a profiler.
 constexpr auto kPatience = 20ms;
-// Threads in step meet within this, and a sleep would hold up the next launch.
+// Threads spin for this long before they sleep. Those in step meet within it, and a sleep would
+// hold up the next launch.
 constexpr auto kSpin = 2ms;
 
 uint64_t* allocate_verdict(int device) {
@@ -27,7 +28,7 @@ uint64_t* allocate_verdict(int device) {
   return new (word) uint64_t{0};
 }
 
-// A launch then returns only when its kernel has ended, so the verdict must come first.
+// With CUDA_LAUNCH_BLOCKING a launch returns only when its kernel ends, so it is admitted first.
 bool launches_block() {
   static const char* const setting = std::getenv("CUDA_LAUNCH_BLOCKING");
   return setting && std::string_view(setting) == "1";

@@ -1,4 +1,4 @@
-// For ranks that are threads of one process.
+// A launch gate keeps ranks that are threads of one process from deadlocking in the driver.
 //
 // Loading a module, instantiating a graph and allocating may all hold a lock of the driver while
 // they wait for a GPU. If that GPU's kernel waits for a peer whose launch needs the lock, neither
@@ -8,7 +8,8 @@
 //             │
 //             └── too slow ── withdraw    They end untouched, the lock comes free, and all retry.
 //
-// The first meeting keeps the ranks' own threads out of the way. Withdrawal covers all others.
+// The first meeting ensures that no rank's own thread holds such a lock. Withdrawal deals with any
+// other thread that does.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -52,7 +53,7 @@ class LaunchGate {
   std::atomic<int> retries_ = 0;  // Of the current call.
   std::atomic<bool> broken_ = false;
   const std::unique_ptr<uint64_t, cudaError_t (*)(void*)> verdict_;
-  // A thread of its own, since every rank's may be inside the driver.
+  // It withdraws slow attempts, since every rank's own thread may be stuck in the driver.
   std::jthread monitor_;
 };
 

@@ -1,4 +1,5 @@
-// The one seam for tests and benchmarks. csrc/testing fills it; by default it changes nothing.
+// The only hook for tests and benchmarks. csrc/testing overrides it, and by default it does
+// nothing.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -21,7 +21,7 @@ struct StatusCell {
 StatusCell borrow_status(int device, uint64_t group);
 void return_status(const StatusCell& cell);
 
-// The one fault that the host finds.
+// Records that the network could not be drained. It is the only fault that the host finds.
 void record_unsent(Fault& fault, int rank, uint64_t group, uint64_t timeout_ns);
 
 // One sentence on the fault, or nothing if there is none.

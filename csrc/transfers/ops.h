@@ -26,7 +26,7 @@ struct PlanOp {
   int capacity;
   Divider alignment;
   bool batched;          // Each expert has `capacity` rows of its own.
-  int32_t* demand;       // [local_experts], assignments before any drop
+  int32_t* demand;       // [local_experts]: the assignments before any are dropped.
   int32_t* counts;       // [local_experts]
   int32_t* group_sizes;  // [local_experts]
 
@@ -37,9 +37,9 @@ struct PlanOp {
 struct Scaling {
   const float* weights = nullptr;  // One for each row of the result. Null if nothing is scaled.
   Element element = {};
-  const std::byte* rows = nullptr;  // Laid out as the result. If there are any, each one's dot
-  float* dots = nullptr;            // product with its unscaled token goes here.
-  bool adds = false;                // Whether `dots` holds those of earlier columns.
+  const std::byte* rows = nullptr;  // Optional rows, laid out like the result.
+  float* dots = nullptr;            // The dot product of each of `rows` with its unscaled token.
+  bool adds = false;                // Whether to add to `dots`, which then cover earlier columns.
 
   constexpr Scaling from_byte(ptrdiff_t column) const {
     return {weights, element, rows ? rows + column : nullptr, dots, column > 0};
@@ -50,21 +50,22 @@ struct Scaling {
 struct DispatchOp {
   std::vector<PackedRow> packed_rows;
   bool zero_tail;
-  Scaling scaling = {};  // Only in throughput mode.
+  Scaling scaling = {};  // Only the throughput protocol can scale.
 };
 
 struct CombineOp {
-  std::vector<PackedRow> packed_rows;  // As in `DispatchOp`, with one part each.
+  std::vector<PackedRow> packed_rows;  // As in `DispatchOp`, with one field each.
   Element element;
   const float* weights;  // One for each row, or null for all ones.
-  // The weights are [num_tokens][top_k], and travel first. Not in halves.
+  // Whether the weights are [num_tokens][top_k], and travel before the rows. A call in halves
+  // cannot do this.
   bool weights_by_token = false;
 };
 
 struct WeightsOp {
   const float* from;
   float* to;
-  bool collects;  // From [num_rows] to [num_tokens][top_k], and not the other way.
+  bool collects;  // Whether it goes from [num_rows] to [num_tokens][top_k], or the other way.
 };
 
 // Each protocol has a namespace, and the type of a context picks among the `enqueue` functions.
@@ -98,7 +99,7 @@ cudaError_t enqueue(const Context& context, const WeightsOp& op);
 
 }  // namespace latency
 
-// For loading them ahead of use. Each file of kernels lists its own.
+// The runtime loads all kernels before their first use. Each file of kernels lists its own here.
 inline std::vector<const void*>& all_kernels() {
   static std::vector<const void*> kernels;
   return kernels;

@@ -1,4 +1,4 @@
-// A block's part in one call: its number, its deadline and its faults.
+// One block's state in one call: the call's number, its deadline and its faults.
 #pragma once
 
 #include <cuda/atomic>
@@ -21,14 +21,14 @@ inline constexpr auto kRelaxed = cuda::memory_order_relaxed;
 
 __device__ inline uint64_t now_ns() { return cuda::ptx::get_sreg_globaltimer(); }
 
-// For relaxed updates. An atomic_ref's address is generic: its code is several times as long, and
-// stalls the thread until the result is back.
+// For relaxed updates with atomicAdd() and the like. An atomic_ref uses a generic address, so its
+// code is several times as long, and stalls the thread until the result is back.
 __device__ inline unsigned long long* global_word(uint64_t& word) {
   __builtin_assume(__isGlobal(&word));
   return reinterpret_cast<unsigned long long*>(&word);
 }
 
-// The modes share no buffer, and count their calls apart.
+// The protocols share no buffer, and each counts its own calls.
 enum class Protocol { kThroughput, kLatency };
 
 // After a fault, waits return at once and signals are withheld. So a kernel runs on to its end
@@ -41,9 +41,9 @@ class Call {
     bool entered;
   };
 
-  // The whole block takes part. Unless ok(), the windows must not be touched.
-  // One thread calls `begin` if the call may touch them, while its number is on its way, and then
-  // `prepare` in any case.
+  // The whole block calls this, and must not touch the windows unless it is ok() afterwards. If the
+  // call is admitted, one thread runs `begin` while the call's number is being loaded. That thread
+  // then runs `prepare` in any case.
   template <typename Begin, typename Prepare>
   __device__ Call(const DeviceHandle& handle, Protocol protocol, Signature signature, State& state,
                   Begin begin, Prepare prepare)
@@ -62,7 +62,7 @@ class Call {
 
   __device__ bool ok() const { return !BlockAtomic<int>(state_.failed).load(kRelaxed); }
 
-  // A barrier with one verdict for the block: a thread that reads ok() later may see a new fault.
+  // A barrier that gives the whole block one answer. With ok(), a later thread may see a new fault.
   __device__ bool all_ok() const { return __syncthreads_and(ok()); }
 
   __device__ const DeviceHandle& handle() const { return handle_; }
@@ -75,7 +75,7 @@ class Call {
   template <typename IsOver, typename All>
   __device__ void wait_until(IsOver is_over, All all, int peer, WaitKind kind) const {
     constexpr int kPollsPerClockRead = 64;
-    // Apart, so that a wait that is over at once takes one branch past all the rest.
+    // The first poll is outside the loop, so that a wait that is over at once costs one branch.
     if (all(is_over())) return;
     uint64_t deadline = 0;
     for (unsigned polls = 0;; polls = polls % kPollsPerClockRead + 1) {
@@ -84,7 +84,7 @@ class Call {
         count_waiter(ends ? -1 : 1, peer, kind);
       if (ends) return;
       if (polls == kPollsPerClockRead) [[unlikely]]
-        deadline = look_at_clock(deadline, peer, kind);
+        deadline = check_deadline(deadline, peer, kind);
     }
   }
 
@@ -108,7 +108,7 @@ class Call {
   }
 
  private:
-  // The host decides well within this, whatever the timeout, unless its process has been stopped.
+  // The launch gate decides well within this, whatever the timeout, unless its process is stopped.
   static constexpr uint64_t kGateGraceNs = 1'000'000'000;
 
   __device__ DeviceAtomic<uint64_t> status() const {
@@ -120,10 +120,10 @@ class Call {
 
   template <typename Begin>
   __device__ void enter(Begin begin) const {
-    // Field by field: nvcc would fetch `{}` from global memory.
+    // Set each field separately, since nvcc would fetch `{}` from global memory.
     state_.number = 0, state_.failed = false, state_.entered = false;
     if (handle_.admission.verdict && !await_admission()) [[unlikely]] {
-      state_.failed = true;  // With no fault on record: the call will be launched again.
+      state_.failed = true;  // This records no fault, since the call will be launched again.
       return;
     }
     // If the group failed earlier, that fault is on record already and this one is not added.
@@ -152,7 +152,7 @@ class Call {
     return handle_.admission.admits(seen);
   }
 
-  // Word by word, so that this rare path takes no registers from the others.
+  // This copies word by word, so that a rare path takes no registers from the common ones.
   __device__ static void copy(History& to, const History& from) {
 #pragma unroll 1
     for (int i = 0; i < sizeof(History) / sizeof(uint64_t); ++i) {
@@ -160,7 +160,7 @@ class Call {
     }
   }
 
-  // A call's first message is a sign of arrival, and a layer's first call is its plan.
+  // A layer begins with its plan, so any wait in a plan counts as waiting for the peer to arrive.
   __device__ WaitTimer& wait_timer(int peer, WaitKind kind) const {
     Awaited awaited = Awaited::kRows;
     if (kind == WaitKind::kHandshake || signature_.operation() == Operation::kPlan)
@@ -169,8 +169,8 @@ class Call {
     return handle_.peer(peer).waited[int(awaited)];
   }
 
-  // Returns the deadline, which is 0 at first.
-  __device__ uint64_t look_at_clock(uint64_t deadline, int peer, WaitKind kind) const {
+  // Fails the call if it is overdue. The first check passes 0, and gets back the deadline to keep.
+  __device__ uint64_t check_deadline(uint64_t deadline, int peer, WaitKind kind) const {
     if (deadline == 0) return now_ns() + handle_.timeout_ns;
     // A changed status means that another block has given up, and has recorded why.
     if (now_ns() > deadline || status().load(kRelaxed) != handle_.group)

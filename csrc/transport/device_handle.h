@@ -10,15 +10,15 @@
 
 namespace jax_ep {
 
-// Takes NVSHMEM's part, under a `Rig` (runtime/rig.h).
+// A network that replaces NVSHMEM, under a `Rig` (runtime/rig.h).
 struct StandInNetwork {
-  std::byte* state = nullptr;    // Its own, on the device. Null if there is no stand-in.
+  std::byte* state = nullptr;    // Its state on the device, or null if there is no stand-in.
   bool writes_in_place = false;  // Data go straight to a far peer's window, and a put only signals.
 };
 
 // Whether a launch may begin, where ranks share a process. See runtime/launch_gate.h.
 struct Admission {
-  uint64_t* verdict;  // In host memory, on the latest attempt. Null if there is no gate.
+  uint64_t* verdict;  // The latest verdict, in host memory. Null if there is no gate.
   uint64_t attempt;
 
   constexpr uint64_t verdict_for(bool admit) const { return 2 * attempt + !admit; }
@@ -45,7 +45,7 @@ struct DeviceHandle {
   uint64_t* status;  // Equals `group` while it is open and sound. Outlives the windows.
   Fault* fault;      // In host memory. Outlives the windows.
   Admission admission;
-  std::byte* windows[kMaxNodeRanks];  // Of this node, by local rank.
+  std::byte* windows[kMaxNodeRanks];  // This node's windows, by local rank.
 
   constexpr std::byte* window() const { return windows[local_rank]; }
   constexpr int first_of_node() const { return rank - local_rank; }

@@ -7,7 +7,7 @@ import jax
 
 from jax_ep._core.config import Config, Sizes
 
-Routes = Sequence[jax.Array]  # A back end's own part of a plan. All int32.
+Routes = Sequence[jax.Array]  # The int32 arrays that a back end keeps in a plan.
 
 
 class Backend(Protocol):

@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 
 class PackedRow(NamedTuple):
     pieces: tuple[Piece, ...]
-    quantized_from: int = 0  # If the pieces are FP8 values and scales: the input's element size.
+    quantized_from: int = 0  # The input's element size, if the pieces are FP8 values and scales.
 
     @classmethod
     def of(cls, widths: Iterable[int]) -> "PackedRow":

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from jax_ep._backends.targets import Phase, Target
 from jax_ep._core.jax_compat import OVERLAPS_CUSTOM_CALLS
 
-# XLA schedules from the end, so its hints read backwards.
+# XLA schedules from the end of the program, so "delay" moves a call earlier, and "early" later.
 _EARLY = {"scheduler_hint": "force_delay"}
 _LATE = {"scheduler_hint": "force_early"}
-# For a collective that needs no work beside it. XLA heeds its hint on one only with a priority.
+# Marks a collective that needs no work beside it. XLA heeds that hint only with a priority.
 SHORT = _EARLY | {"scheduler_delay_priority": "1"}
 _COLLECTIVE_STREAM = {"_xla_stream_annotation": "collective"}
 _SEVERAL_STREAMS = "xla_gpu_experimental_enable_collective_multi_streaming"
@@ -42,8 +42,8 @@ def annotations(target: Target, overlap: bool) -> dict[str, str]:
         return send if target.phase is Phase.SEND else receive
     if not overlaps_whole_calls(overlap):
         return {}
-    # Two whole calls must never run at once, so even the short ones go on that stream. XLA takes
-    # each for 5 ms, and would spend on them the work that could hide rows.
+    # Two whole calls must never run at once, so even the short ones go on the collective stream.
+    # XLA assumes that each takes 5 ms, and without the hint would spend work on hiding them.
     return _COLLECTIVE_STREAM | (SHORT if target.is_control else {})
 
 

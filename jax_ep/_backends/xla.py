@@ -85,7 +85,7 @@ class XlaBackend:
         weights: jax.Array | None,
         by_token: jax.Array | None = None,
     ) -> jax.Array:
-        """In the order of csrc/protocol/sum_order.h."""
+        """Sums in the order of csrc/protocol/sum_order.h."""
         holder, row, _ = routes
         flat = rows.reshape(sizes.num_rows, -1)
 
@@ -124,7 +124,7 @@ class XlaBackend:
 
 
 def _pick(x: jax.Array, indices: jax.Array) -> jax.Array:
-    """`x[indices]`, with zeros for -1. They are selected, so a NaN that is not picked is lost."""
+    """`x[indices]`, with zeros for -1. It selects, so a NaN that is not picked cannot leak."""
     picked = x.at[jnp.maximum(indices, 0)].get(mode="promise_in_bounds")
     wanted = jnp.expand_dims(indices >= 0, range(indices.ndim, picked.ndim))
     return jnp.where(wanted, picked, jnp.zeros((), x.dtype))
@@ -145,7 +145,7 @@ def _first_of_each(keys: jax.Array, values: jax.Array) -> jax.Array:
 
 
 def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
-    """XLA may drop a plain conversion there and back."""
+    """Rounds `x` to `dtype` and back, behind a barrier, since XLA may drop plain conversions."""
     return _as_bits(lax.optimization_barrier, x.astype(dtype)).astype(x.dtype)
 
 

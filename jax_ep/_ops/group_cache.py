@@ -48,7 +48,8 @@ def get_group(
     wanted: dict[str, Any] = {"mesh": mesh, "axis_name": axes, **options}
     wanted |= {"num_experts": num_experts, "top_k": top_k, "hidden": hidden}
     with _ONE_AT_A_TIME, outside_tracing():
-        # The oldest that fits: the choice then does not depend on when a process traces the call.
+        # Take the oldest that fits, so the choice does not depend on when a process traces the
+        # call.
         for arguments, group in THIS_PROCESS.cached_groups:
             if arguments == wanted and not group._closed and tokens <= group._config.max_tokens:
                 break

@@ -44,7 +44,8 @@ class Params:
         return operands[:count], operands[count:]
 
     def bind(self, primitive: Primitive, *operands: Any, **options: Any) -> Any:
-        # Results vary as the operands do. Typed as replicated, they would get a hidden psum.
+        # Results vary over the mesh as the operands do. If they were typed as replicated, JAX would
+        # insert a psum in their gradient.
         operands = tuple(vary_together(operands, self.backend.config.axis_name))
         return primitive.bind(*operands, call=self, **options)
 
@@ -100,14 +101,14 @@ def combine(call: Params, routes: Routes, *terms: Term) -> jax.Array:
 
 
 def terms_of(data: Sequence[Any], weighted: bool) -> list[Term]:
-    """From the operands of `combine_p` that follow the routes, or from anything laid out alike."""
+    """Groups the data operands of `combine_p` into terms, or likewise their tangents or axes."""
     return list(map(Term, data[::2], data[1::2]) if weighted else map(Term, data))
 
 
 def combine_weighted(
     call: Params, routes: Routes, rows: jax.Array, weights: jax.Array
 ) -> jax.Array:
-    """From weights [T, K]. The back end gets them both as they are and dispatched, and picks."""
+    """Combines with weights [T, K]. The back end gets those and their rows, and uses either."""
     if rows.size == 0:
         return combine(call, routes, Term(rows, weights))
     by_row = dispatch_weights(call, routes, weights)
@@ -171,7 +172,7 @@ def _check_devices(context: Any, call: Params) -> None:
 
 
 # JAX reuses a trace, and its lowering, when the mesh in context changes to another order of its
-# devices. This identity has the program lowered again, and so checked again.
+# devices. This identity makes JAX lower the program again, which checks the devices again.
 recheck_devices_p = Primitive("jax_ep_recheck_devices")
 recheck_devices_p.def_abstract_eval(lambda x: x)
 mlir.register_lowering(recheck_devices_p, lambda _, x: [x])

@@ -61,7 +61,8 @@ def _batch_dispatch(
     wide = [
         x if a is None else jnp.moveaxis(x, a, 1) for x, a in zip(arrays, array_axes, strict=True)
     ]
-    # One call's results all vary alike, but only a batch may vary over `spmd_axis_name`.
+    # All results of one call vary over the same mesh axes, but only the batched arrays may vary
+    # over `spmd_axis_name`. Those that differ need separate calls.
     apart = len({varying_axes(x) for x in wide}) > 1
     calls = [[x] for x in wide] if apart else [wide]
     rows = [each for sent in calls for each in dispatch(call, routes, sent, **options)]
@@ -86,7 +87,7 @@ def _batch_combine(
 
 
 def _has_stages(operands: Sequence[Any]) -> bool:
-    """Nothing else can still be sharded inside `shard_map`: the calls refuse it."""
+    """Whether `vmap` runs over an explicit mesh axis. The calls refuse any other sharding."""
     return any(any(jax.typeof(x).sharding.spec) for x in operands)
 
 
@@ -168,11 +169,11 @@ def _combine_transpose(cotangents: Any, *operands: Any, call: Params, weighted: 
     if [ad.is_undefined_primal(x) for x in data] in ([True, False], [True, False, False, True]):
         gradients = dispatch_scaled(call, routes, *cotangents, *known)
     else:
-        (spread,) = dispatch(call, routes, cotangents, zero_tail=True)
+        (dispatched,) = dispatch(call, routes, cotangents, zero_tail=True)
         gradients = [
-            scaling.scale(spread, weights)
+            scaling.scale(dispatched, weights)
             if ad.is_undefined_primal(rows)
-            else scaling.dot(spread, rows, call.stage_dims + 1)
+            else scaling.dot(dispatched, rows, call.stage_dims + 1)
             for rows, weights in terms_of(data, weighted)
             if ad.is_undefined_primal(rows) or ad.is_undefined_primal(weights)
         ]
@@ -196,8 +197,8 @@ def _dispatch_scaled_transpose(cotangents: Any, *operands: Any, call: Params) ->
     routes, data = call.split(operands)
     moving = [ad.is_undefined_primal(x) for x in data]
     zeros = [ad.instantiate_zeros(ad.Zero(x.aval)) for x in itertools.compress(data, moving)]
-    _, pull_back = jax.vjp(_in_steps(call, routes, data, moving), *zeros)
-    return _at_unknowns(operands, pull_back(list(map(ad.instantiate_zeros, cotangents))))
+    _, vjp = jax.vjp(_in_steps(call, routes, data, moving), *zeros)
+    return _at_unknowns(operands, vjp(list(map(ad.instantiate_zeros, cotangents))))
 
 
 def _in_steps(call: Params, routes: Any, data: Sequence[Any], moving: list[bool]) -> Any:
@@ -237,7 +238,8 @@ ad.primitive_transposes[combine_p] = _combine_transpose
 _make_linear(dispatch_weights_p, collect_weights_p)
 _make_linear(collect_weights_p, dispatch_weights_p)
 
-# Transformed, `combine_weighted` is `combine`. Its last operand only repeats the one before.
+# Under any transformation `combine_weighted` becomes `combine`, since its last operand holds the
+# same weights as the one before.
 batching.primitive_batchers[combine_weighted_p] = lambda operands, axes, call: _batch_combine(
     operands[:-1], axes[:-1], call=call, weighted=True
 )

@@ -102,7 +102,7 @@ void more_sends_than_buffer_sets_are_received_in_any_order(int nodes, int hidden
   }
 }
 
-// Its first blocks would wait for ever for rows that they had left to later ones.
+// The first blocks would wait for ever if they left any sending to blocks that have no SM yet.
 void a_latency_grid_may_outnumber_the_sms(int tokens) {
   const int blocks = 8 * describe_device(0).num_sms;
   rounds_are_exact({.ranks = 1,

@@ -32,7 +32,7 @@ enum class Kernels { kThroughput, kLatencyInHalves, kLatency };
 constexpr Kernels kAllKernels[] = {Kernels::kThroughput, Kernels::kLatencyInHalves,
                                    Kernels::kLatency};
 
-// Whether they can serve so many nodes.
+// Whether those kernels work on so many nodes.
 constexpr bool serve(Kernels kernels, int nodes) {
   return nodes == 1 || kernels != Kernels::kLatency;
 }
@@ -211,7 +211,8 @@ class World {
     synchronize(0);
   }
 
-  // Step by step, since streams may share a hardware queue and a call waits for its peers.
+  // Every rank enqueues one launch before any enqueues the next, since streams may share a hardware
+  // queue and a call waits for its peers.
   void enqueue(Operation operation, Phase phase, int pair = 0) {
     for (const auto& rank : ranks_) rank->enqueue(operation, phase, pair);
   }
@@ -222,7 +223,7 @@ class World {
     }
   }
 
-  // What is wrong first, or nothing.
+  // Describes the first thing that is wrong, or returns an empty string.
   std::string verdict() {
     synchronize(0);
     for (int rank = 0; rank < test_.ranks; ++rank) {

@@ -63,7 +63,7 @@ class Machine {
     await([&] { return running == 0; });
   }
 
-  // Others may run here even if there is no need to wait.
+  // Blocks the current fiber until it is `ready`. Other fibers may run even if it already is.
   void await(std::function<bool()> ready) {
     if (ready() && random_() % 4 != 0) return;
     current_->ready = std::move(ready);

@@ -63,8 +63,8 @@ class Cluster {
   Sent sent() const { return sent_; }
 
  private:
-  // A rank is idle, sends everything to a few ranks, or sends anywhere. Or it fills one pipe, while
-  // its rare tokens for the others keep their messages open.
+  // Draws a routing. Each rank is idle, sends everything to a few ranks, or sends anywhere. Some
+  // also fill one pipe, while their rare tokens for other nodes keep those messages open.
   Chosen draw(int tokens) {
     const int ranks = shape_.num_ranks;
     Chosen chosen{size_t(ranks), std::vector<std::set<int>>(tokens)};

@@ -49,7 +49,7 @@ void messages_stay_full_on_32_nodes(bool combines) {
   EXPECT(cluster.sent().rows == 57017 && cluster.sent().messages == 19098);
 }
 
-// So each of them pays a link's delay once.
+// Each short call therefore pays a link's delay only once.
 void a_short_call_needs_no_release_of_the_one_before() {
   const Chosen chosen = all_choose({0, 1, 2}, 3, 2 * 3);
   Cluster cluster(cluster_of(3, 1, 3, kMinPipeSlots), Bug::kLoseCredit, 1);

@@ -1,4 +1,4 @@
-// A thread for each assignment in plan, which can compare its own with the others of its token.
+// Plan gives each assignment a thread, which can compare it with the token's other assignments.
 #pragma once
 
 #include "csrc/transfers/common/layout.cuh"
@@ -6,7 +6,7 @@
 
 namespace jax_ep {
 
-// The last threads may have only a part of an item, and read beyond their own keys.
+// The block's last threads may cover only some of an item, and so read beyond their own keys.
 inline constexpr int kItemKeyBytes = round_up(kMaxPlanThreads + kMaxTopK, 8) * sizeof(int16_t);
 
 // A thread's assignment, among those of the items that the block is working on.
@@ -19,7 +19,8 @@ class ItemThread {
         keys_(keys + item_ * top_k),
         votes_(reinterpret_cast<uint32_t*>(keys)) {}
 
-  // All threads call `visit(index, is_real)` together, until each of the range has had its turn.
+  // All threads call `visit(index, is_valid)` together, until they have covered the range. Threads
+  // that are left over have `is_valid` false.
   template <typename Visit>
   __device__ void for_each_item(Range range, Visit visit) const {
     const int at_once = int(blockDim.x) / top_k_;
@@ -31,15 +32,15 @@ class ItemThread {
 
   __device__ int position() const { return threadIdx.x - item_ * top_k_; }
 
-  // Shows a key to the other positions of the item. The whole block takes part.
-  __device__ void show(int key) const {
+  // Shares a key with the threads of the item's other positions. The whole block takes part.
+  __device__ void share(int key) const {
     __syncthreads();
     keys_[position()] = key;
     __syncthreads();
   }
 
-  // These look for the shown keys of which `holds` is true: all, or those of the positions before
-  // this one, or after it.
+  // These look for shared keys of which `holds` is true: among all of the item's, among those
+  // before this position, or among those after it.
   template <typename Holds>
   __device__ int count(Holds holds) const {
     return count({0, top_k_}, holds);
@@ -56,7 +57,7 @@ class ItemThread {
   __device__ bool any_after(Holds holds) const {
     return count({position() + 1, top_k_}, holds) > 0;
   }
-  // It must hold of this position's key.
+  // Returns the first position whose key `holds`. That must be true of this position's own.
   template <typename Holds>
   __device__ int first(Holds holds) const {
     int position = 0;
@@ -64,7 +65,7 @@ class ItemThread {
     return position;
   }
 
-  // As show(), for a few flags. They take the keys' place.
+  // Like share(), but for a few flags, which overwrite the keys.
   template <int kFlags>
   __device__ void vote(const bool (&flags)[kFlags]) const {
     static_assert(kFlags * kVoteWords * sizeof(uint32_t) <= kItemKeyBytes);
@@ -75,7 +76,7 @@ class ItemThread {
     __syncthreads();
   }
 
-  // A bit for that flag of each position, from `first` on.
+  // Returns that flag of the item's positions from `first` on, as a mask.
   __device__ uint32_t votes(int flag, int first) const {
     const unsigned thread = item_ * top_k_ + first;
     const uint32_t* words = votes_ + flag * kVoteWords + thread / kWarpSize;

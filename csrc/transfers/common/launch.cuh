@@ -6,7 +6,8 @@
 
 namespace jax_ep {
 
-// As XLA gives its own collectives: peers wait for this rank, while the work beside it can wait.
+// XLA gives its own collectives this priority too: peers are waiting for this rank, while the work
+// beside it can wait.
 inline cudaLaunchAttribute highest_priority() {
   cudaLaunchAttribute attribute{cudaLaunchAttributePriority};
   int lowest = 0;
@@ -14,8 +15,8 @@ inline cudaLaunchAttribute highest_priority() {
   return attribute;
 }
 
-// Single blocks spread over twice as many pairs of SMs, and a clustered GEMM beside them can use
-// only whole pairs.
+// Launches blocks in clusters of two. Single blocks would spread over twice as many pairs of SMs,
+// and a clustered GEMM beside them can use only whole pairs.
 inline cudaLaunchAttribute in_pairs() {
   cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
   attribute.val.clusterDim = {2, 1, 1};
@@ -51,8 +52,8 @@ cudaError_t launch(const Context& context, void (*kernel)(Parameters...), int th
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-// A kernel fetches each line of its arguments on first use. This has seven warps fetch them all at
-// once, while the first enters the call.
+// A kernel fetches each cache line of its arguments on first use. Here seven warps fetch them all
+// at once, while the first warp enters the call.
 template <typename Args>
 __device__ void prefetch_arguments(const Args& args) {
   constexpr int kWarps = 7, kLineWords = 16, kLines = sizeof(Args) / sizeof(int) / kLineWords;
@@ -62,7 +63,7 @@ __device__ void prefetch_arguments(const Args& args) {
 #pragma unroll
   for (int line = 0; line < kLines; line += kWarps)
     sum += reinterpret_cast<const int*>(&args)[min(line + member, kLines - 1) * kLineWords];
-  if (sum == -1) __nanosleep(0);  // A use, which keeps the loads.
+  if (sum == -1) __nanosleep(0);  // This use keeps the compiler from dropping the loads.
 }
 
 }  // namespace jax_ep

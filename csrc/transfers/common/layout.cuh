@@ -1,4 +1,4 @@
-// Where a rank's rows lie: the part of plan that both modes share.
+// How plan lays out a rank's rows, under both protocols.
 #pragma once
 
 #include <cooperative_groups/scan.h>
@@ -13,19 +13,19 @@ namespace cg = cooperative_groups;
 
 inline constexpr int kMaxPlanThreads = 1024;
 
-// A warp with nothing to do still runs every step, and slows the others. The fewest are one that
-// enters the call and eight that count meanwhile.
+// An idle warp still runs every step and slows the others, so a small plan gets few. It needs at
+// least nine: one enters the call, and eight count meanwhile.
 constexpr int plan_threads(int work) {
   return std::clamp(round_up(work, kWarpSize), 288, kMaxPlanThreads);
 }
 
-struct Sums {
-  int before;  // Of the threads below this one.
+struct PrefixSums {
+  int before;  // The sum over the threads below this one.
   int all;
 };
 
 // The whole block takes part.
-__device__ inline Sums sum_over_threads(int own) {
+__device__ inline PrefixSums block_scan(int own) {
   __shared__ int by_warp[kMaxPlanThreads / kWarpSize];
   const int warp = threadIdx.x / kWarpSize, through = cg::inclusive_scan(warp_group(), own);
   if (this_lane() == kWarpSize - 1) by_warp[warp] = through;
@@ -44,18 +44,18 @@ __device__ int scan_by_threads(Range range, Count count, Emit emit) {
 #pragma unroll 1
   for (int base = range.begin; base < range.end; base += blockDim.x) {
     const int i = base + threadIdx.x, own = i < range.end ? count(i) : 0;
-    const Sums tile = sum_over_threads(own);
+    const PrefixSums tile = block_scan(own);
     if (i < range.end) emit(i, total + tile.before, own);
     total += tile.all;
   }
   return total;
 }
 
-// Gives each lane whose `key` is below `size` the next number of its counter, in the order of the
-// lanes.
+// Returns `counters[key]++` to each lane whose `key` is below `size`, in the order of the lanes.
 __device__ inline int take_number(int* counters, int size, unsigned key) {
   const bool has_key = key < size;
-  // A vote for each bit. __match_any_sync() would take a turn for each value.
+  // Find the lanes with the same key by one vote for each bit. __match_any_sync() would take one
+  // pass for each distinct key.
   unsigned alike = __ballot_sync(kAllLanes, has_key);
 #pragma unroll 1
   for (unsigned bit = 1; bit < size; bit *= 2) {
@@ -90,7 +90,8 @@ __device__ inline int row_limit(const PlanOp& op, const int* demand, int local) 
   return low;
 }
 
-// Finds each local expert's first row, and returns the limit. Every block does, and one reports.
+// Finds each local expert's first row, and returns the most rows that an expert keeps. Every block
+// works this out, and the first one writes the results.
 __device__ inline int lay_out_rows(const PlanOp& op, const DeviceHandle& handle, int num_rows,
                                    int local, const int* demand, int* begins, Extent* extents) {
   const int limit = row_limit(op, demand, local);
@@ -114,7 +115,8 @@ __device__ inline int lay_out_rows(const PlanOp& op, const DeviceHandle& handle,
   return limit;
 }
 
-// No later call of a failed group reads its routes. Empty groups keep a GEMM in bounds.
+// Marks a plan as failed. No later call of the group reads its routes, and empty groups keep a GEMM
+// within bounds.
 __device__ inline void poison(const PlanOp& op, int local) {
   for_each_by_threads({0, local}, [&](int expert) {
     op.demand[expert] = op.counts[expert] = -1;

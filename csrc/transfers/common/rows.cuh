@@ -1,4 +1,5 @@
-// What dispatch does with a row in either mode: load it, maybe as FP8, place it, and pad round it.
+// What dispatch does with rows under both protocols: it loads them, perhaps as FP8, stores them in
+// their places, and fills the padding between them.
 #pragma once
 
 #include "csrc/device/fp8.cuh"
@@ -29,7 +30,8 @@ __device__ void quantize_in_place(std::byte* buffer, int count, float* scales, b
     reinterpret_cast<Scalar*>(buffer)[count + this_lane()] = 0.0f;
   __syncwarp();
 
-  // The lanes of a block take turns to hold its scales, so each divides only twice.
+  // Eight lanes share each FP8 block. Each keeps the scales of two passes, and so divides only
+  // twice.
   uint32_t early_amax = 0, late_amax = 0;
 #pragma unroll 2
   for (int pass = 0; pass < passes; ++pass) {
@@ -52,7 +54,7 @@ __device__ void quantize_in_place(std::byte* buffer, int count, float* scales, b
     if (first < count) reinterpret_cast<Fp8Vector<kPerLane>*>(buffer)[first / kPerLane] = packed;
   }
 
-  // Only now, since the scales go where values lay.
+  // The scales are written last, since they overwrite input values.
   constexpr int kBlocksPerPass = kWarpSize / kLanesPerBlock;
   const int block = turn * kBlocksPerPass + this_lane() / kLanesPerBlock;
   if (block * kScaleBlock < count) scales[block] = early;
@@ -67,7 +69,7 @@ __device__ inline void quantize(std::byte* buffer, const PackedRow& packed) {
   });
 }
 
-// Afterwards the stage holds, or is about to hold, the token as it travels.
+// Starts to load a token into the stage, in the format in which it travels.
 __device__ inline void load_token(Stage& stage, const PackedRow& packed, int token) {
   const Quantized& source = packed.quantized;
   if (source.count == 0) {
@@ -133,7 +135,7 @@ __device__ inline void pad(float* weights, const Extent* extents, int local) {
 // All bits set: a NaN in float32, float16, bfloat16 and FP8.
 inline constexpr uint32_t kPoison = ~0u;
 
-// A block that fails poisons all of the result, since it cannot know what the others lack.
+// A block that fails poisons the whole result, since it cannot know which rows the others lack.
 __device__ inline void poison(const PackedRow& packed, int rows) {
   for (const Columns& columns : packed)
     fill_rows(columns, {0, rows}, kPoison, all_warps_of_block());

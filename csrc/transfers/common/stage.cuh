@@ -24,7 +24,7 @@ __host__ __device__ inline bool aligned(const void* global, int bytes) {
   return (uintptr_t(global) | bytes) % kVectorBytes == 0;
 }
 
-// One lane's part in a batch of copies. It has none if `bytes` is 0.
+// One lane's copy in a batch. It copies nothing if `bytes` is 0.
 template <typename Byte>
 struct Copy {
   Byte* global;
@@ -56,19 +56,19 @@ class Stage {
     store(columns.output(row), columns.offset, columns.bytes, ptx::Reuse::kStream);
   }
 
-  // To be called once a lane has acquired the slot's signal.
+  // A lane must have acquired the slot's signal first.
   __device__ void load_slot(const std::byte* slot, int bytes) {
     order_against_signals();
     load(0, slot, bytes);
   }
 
-  // To be called once lanes have acquired the credits for the slot.
+  // Lanes must have acquired the slot's credits first.
   __device__ void store_slot(std::byte* slot, int bytes, ptx::Reuse reuse) {
     order_against_signals();
     store(slot, 0, bytes, reuse);
   }
 
-  // With bulk copies, each lane's must be aligned.
+  // Each lane loads its own row. With bulk copies, every row must be aligned.
   __device__ void load_each(Copy<const std::byte> own) {
     if (!bulk_)
       return one_by_one(own, [&](auto each) { load(each.offset, each.global, each.bytes); });
@@ -78,14 +78,15 @@ class Stage {
       ptx::bulk_load(buffer_ + own.offset, own.global, own.bytes, loaded_, ptx::Reuse::kStream);
   }
 
-  // Likewise. The loads must have been awaited.
+  // Each lane stores its own row, aligned as above. The loads must have been awaited.
   __device__ void store_each(Copy<std::byte> own, ptx::Reuse reuse) {
     if (!bulk_)
       return one_by_one(own, [&](auto each) { send(each.global, each.offset, each.bytes, reuse); });
     if (own.bytes > 0) ptx::bulk_store(own.global, buffer_ + own.offset, own.bytes, reuse);
   }
 
-  // Between lanes' acquiring signals or credits, and copies from or to those slots.
+  // Call this after lanes have acquired signals or credits, and before copying from or to those
+  // slots.
   __device__ void order_against_signals() {
     __syncwarp();
     ptx::fence_global_proxy();
@@ -160,7 +161,7 @@ class Stage {
   ptx::Barrier& loaded_;
   const bool bulk_;
   bool loading_ = false;
-  bool loads_by_lanes_ = false;  // Whether it ever has.
+  bool loads_by_lanes_ = false;  // Whether any load so far has gone without a bulk copy.
   uint32_t parity_ = 0;
 };
 

@@ -46,7 +46,7 @@ struct VectorSum {
     return rounded;
   }
 
-  // Likewise, but -0 gives +0, as it would after the further sum that some ranks can skip.
+  // Like take_partial(), but -0 becomes +0. Some ranks skip a further sum, which would do that too.
   __device__ uint4 take() {
     const uint4 rounded = take_partial();
     return {plus_zero(rounded.x), plus_zero(rounded.y), plus_zero(rounded.z), plus_zero(rounded.w)};

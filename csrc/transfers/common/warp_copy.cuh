@@ -17,7 +17,7 @@ __device__ void with_widest_word(uintptr_t alignment, Use use) {
   return use(uint8_t{});
 }
 
-// Not a function call, which would leave the stages too few registers.
+// This must be inlined. A function call would leave the stages too few registers.
 template <int kInFlight>
 __device__ void copy_by_lanes(std::byte* __restrict__ to, const std::byte* __restrict__ from,
                               int bytes) {

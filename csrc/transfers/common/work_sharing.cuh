@@ -60,14 +60,14 @@ __device__ void deal(List list, Range span, Team team, Wanted wanted, Visit visi
 
 // One lane's entry, while its warp visits a batch.
 struct BatchLane {
-  int in_batch;  // In the batch, or -1 if the entry is not part of it.
+  int in_batch;  // Its index in the batch, or -1 if it is not in it.
 
   __device__ bool is_taken() const { return in_batch >= 0; }
 };
 
-// As deal(), in batches of up to `size` entries that agree in `step_of(entry)`. The whole warp
-// calls `visit(entry, turn)`, each lane with an entry of its own. Says if this member's turn is
-// next.
+// Like deal(), but in batches of up to `size` entries that have the same `step_of(entry)`. The
+// whole warp calls `visit(entry, lane)`, each lane with its own entry. Returns whether the next
+// batch would have been this member's.
 template <typename List, typename Wanted, typename Visit, typename StepOf>
 __device__ bool deal_batches(List list, Range span, Team team, int size, Wanted wanted, Visit visit,
                              StepOf step_of) {

@@ -59,7 +59,8 @@ struct Args {
     return even_share(handle.shape.num_ranks, work_item, blocks);
   }
 
-  // The place in [T, K] of an entry of `outgoing`. Only across nodes does that differ from its own.
+  // The index in [T, K] of `outgoing[index]`. The two differ only across nodes, where a token's
+  // entries are sorted by node.
   __device__ int assignment_of(int index, const Outgoing& entry) const {
     return index - index % top_k + entry.position;
   }

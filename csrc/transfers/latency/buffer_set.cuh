@@ -10,14 +10,14 @@ namespace jax_ep::latency {
 
 inline constexpr int kNoPeer = -1;
 
-// Only calls that have halves can cross a network, and the others are smaller without its code.
+// Only calls in halves can cross a network, so the other kernels omit its code.
 template <bool kHalves>
 class BufferSet {
  public:
   __device__ BufferSet(const Call& call, const BufferSetLayout& layout, const Lease& lease)
       : call_(call), layout_(layout), lease_(lease) {}
 
-  // As in `BufferSetLayout`.
+  // `BufferSetLayout` says what each region holds.
   __device__ std::byte* by_rank(int peer) const {
     return in_set(layout_.by_rank) + peer * layout_.bytes_by_rank;
   }
@@ -46,7 +46,8 @@ class BufferSet {
   }
 
   // Publishes all that the block has written. If several blocks write these messages, each calls
-  // this with the same arguments, and the last posts. One that has failed is never counted.
+  // this with the same arguments, and the last one posts. A block that has failed is never counted,
+  // so its messages are never posted.
   template <typename PutFor>
   __device__ void post(Range peers, PutFor put_for, int writers = 1) const {
     if (!call_.all_ok()) return;
@@ -63,14 +64,15 @@ class BufferSet {
   }
   __device__ bool await_messages(Range peers) const { return await_messages(peers, Each{}); }
 
-  // For one warp.
+  // One warp calls this, and not the whole block.
   __device__ bool await_message(int peer) const {
     if (!is_near(peer)) return mailbox<Transport>(peer).await_message();
     if (this_lane() == 0) near(peer).await_message();
     return __all_sync(kAllLanes, call_.ok());
   }
 
-  // For messages that the block will not read. No barrier follows.
+  // Waits for the messages that the block has not read, so that it hears from every rank. No
+  // barrier follows.
   __device__ void await_other_messages() const {
     for_each_mailbox(
         all_ranks(), [&](int peer) { return kHalves && near(peer).has_message() ? kNoPeer : peer; },
@@ -121,7 +123,7 @@ class BufferSet {
     return {Link(call_), peer, flags[peer], flags[handle().rank], lease_.use};
   }
 
-  // Any peer's flags lie in this rank's window, so this also serves to look at a far one's.
+  // Every peer's flags lie in this rank's window, so this can also poll a peer in another node.
   __device__ Mailbox<PeerMemory> near(int peer) const { return mailbox<PeerMemory>(peer); }
 
   template <typename Element>

@@ -12,13 +12,13 @@ struct CombineArgs : Args {
   const float* weights;
   bool weights_by_token;
   Crews crews;
-  // A message is posted as soon as the few blocks that write it are done.
+  // The blocks that write one message. They are few, so that it can be posted early.
   Divider writers =
       std::clamp(blocks / handle.shape.num_ranks, 1, ceil_div(num_tokens, crews.count));
   Divider writing_crews = writers * crews.count;
   int peers_per_item = ceil_div<int>(handle.shape.num_ranks, blocks);
   int crew_tokens = ceil_div(ceil_div<int>(num_tokens, blocks), crews.count);
-  // With few tokens, several blocks sum the same ones, and take turns at their strips.
+  // The blocks that sum the same tokens and divide their strips. It exceeds 1 for few tokens.
   Divider summers = std::max(blocks / ceil_div(num_tokens, crews.count), 1);
 
   __device__ const Columns& columns() const { return packed.fields[0]; }
@@ -44,8 +44,8 @@ template <bool kHalves>
 __device__ void send(const CombineArgs& args, const Exchange<kHalves>& exchange, int work_item) {
   const BufferSet<kHalves> buffers = exchange.rows(), control = exchange.control();
   const bool sends_weights = !kHalves && args.weights_by_token;
-  // The first part has the weights, since the other ranks' parts wait for them. So it is the last
-  // to be given rows.
+  // The first work item sends the weights, since other ranks wait for them. Rows are therefore
+  // dealt from the last work item backwards.
   if (sends_weights && work_item == 0) send_weights(args, control, args.weights, args.all_ranks());
 
   const int turn = args.blocks - 1 - work_item,
@@ -92,7 +92,7 @@ __device__ void receive(const CombineArgs& args, const BufferSet<kHalves>& buffe
     term.ends_inner = each.ends_node;
     return term;
   };
-  // Within a node, a block's tokens need nearly all of the ranks.
+  // Within a node, a block's tokens need nearly every rank, so it simply waits for all.
   const auto await_senders = [&] {
     if (!kHalves) return buffers.await_messages(args.all_ranks());
     return buffers.await_messages(

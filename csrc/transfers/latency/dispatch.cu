@@ -14,7 +14,7 @@ struct DispatchArgs : Args {
   int writers = ceil_div(num_tokens, tokens_per_item);
 };
 
-// A token is for several peers, so all messages are complete at about the same time.
+// A token goes to several peers, so all messages fill at the same pace and are posted together.
 template <bool kHalves>
 __device__ void send(const DispatchArgs& args, const BufferSet<kHalves>& buffers, Stage& stage,
                      int work_item) {
@@ -30,7 +30,7 @@ __device__ void send(const DispatchArgs& args, const BufferSet<kHalves>& buffers
                      min((work_item + 1) * args.tokens_per_item, args.num_tokens)};
   for_each_in_team(tokens, all_warps_of_block(), [&](int token) {
     load_token(stage, args.packed, token);
-    // The far ranks come first, so that their routes are read while the token loads.
+    // Ranks of other nodes come first, so that their routes are read while the token loads.
     if (kHalves) {
       deal(
           args.outgoing, args.assignments_of({token, token + 1}), Team{},

@@ -7,7 +7,7 @@
 
 namespace jax_ep::latency {
 
-// A call that has no halves can carry both.
+// Which buffer sets a launch uses. Only a call with no halves can use both kinds.
 enum class Contents { kControl, kRows, kControlAndRows };
 
 // In shared memory.
@@ -93,7 +93,7 @@ class Exchange : public Call {
   template <typename Pool>
   __device__ static Lease lease_for_half(const Args& args, Pool& stored) {
     const Receipt receipt = args.phase == Phase::kReceive ? *args.receipt : kNothingSent;
-    Pool pool = stored;  // All of it in one trip to memory.
+    Pool pool = stored;  // A copy reads the whole pool in one trip to memory.
     const Lease lease = pool.lease(args.phase, receipt);
     stored = pool;
     return lease;

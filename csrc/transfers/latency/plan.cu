@@ -9,7 +9,7 @@ namespace {
 
 struct PlanArgs : Args {
   PlanOp op;
-  Divider segments;  // Of each source's requests. A warp numbers those of one.
+  Divider segments;  // Each source's requests are cut into so many segments, one for a warp.
   Divider ranks_per_node = handle.shape.ranks_per_node;
 };
 
@@ -30,39 +30,40 @@ struct NodePlace {
 __device__ NodePlace place_by_node(const PlanArgs& args, const ItemThread& thread, int rank) {
   const int node = rank < 0 ? -1 : rank / args.ranks_per_node;
   const auto is_alike = [&](int other) { return other == node; };
-  thread.show(node);
+  thread.share(node);
   const int first = thread.first(is_alike), earlier = thread.count_before(is_alike);
   const bool ends_node = !thread.any_after(is_alike);
-  thread.show(first);
+  thread.share(first);
   return {thread.count([&](int other) { return other < first; }) + earlier, ends_node};
 }
 
-// Lists the assignments for `peer`, with a thread for each: in the routes, if the launch makes
-// them, and in `message` unless it is null. A token takes a slot for each rank that it chose.
+// Lists the assignments for `peer`, with a thread for each. They go into the sent routes, unless
+// this is a receive half, and into `message`, unless it is null. A token takes one slot for each
+// rank that it chose.
 template <bool kHalves>
-__device__ void address(const PlanArgs& args, const ItemThread& thread, int peer,
-                        std::byte* message) {
+__device__ void list_requests(const PlanArgs& args, const ItemThread& thread, int peer,
+                              std::byte* message) {
   const bool makes_routes = args.phase != Phase::kReceive;
   int first_slot = 0, slots = 0, requests = 0;
 
-  thread.for_each_item({0, args.num_tokens}, [&](int token, bool is_real) {
+  thread.for_each_item({0, args.num_tokens}, [&](int token, bool is_valid) {
     const int position = thread.position();
-    const unsigned expert = is_real ? args.op.expert_ids[token * args.top_k + position] : -1;
+    const unsigned expert = is_valid ? args.op.expert_ids[token * args.top_k + position] : -1;
     const int rank = expert < args.handle.shape.num_experts ? int(expert) / args.local_experts : -1;
     const auto is_alike = [&](int other) { return other == rank; };
-    thread.show(rank);
+    thread.share(rank);
     const int earlier = thread.count_before(is_alike);
     const bool is_first = rank >= 0 && earlier == 0, closes = !thread.any_after(is_alike);
     const auto [place, ends_node] =
         kHalves ? place_by_node(args, thread, rank) : NodePlace{position, false};
 
-    // One sum numbers both: slots in the upper half of a word, and requests in the lower.
+    // One scan numbers both the slots, in the upper half of a word, and the requests, in the lower.
     constexpr int kOneSlot = 1 << 16;
-    const Sums sums = sum_over_threads(rank == peer ? is_first * kOneSlot + 1 : 0);
+    const PrefixSums sums = block_scan(rank == peer ? is_first * kOneSlot + 1 : 0);
     const int request = requests + sums.before % kOneSlot;
     const int slot =
         !kHalves || args.handle.is_near(peer) ? token : slots + sums.before / kOneSlot - !is_first;
-    if (is_real && makes_routes && max(rank, 0) == peer) {
+    if (is_valid && makes_routes && max(rank, 0) == peer) {
       args.outgoing[token * args.top_k + place] = {
           rank, request, slot, uint8_t(position), is_first, ends_node, place + 1 == args.top_k};
     }
@@ -88,7 +89,7 @@ __device__ void send(const PlanArgs& args, const Exchange<kHalves>& exchange, in
   const ItemThread thread(args.top_k, reinterpret_cast<int16_t*>(memory));
 #pragma unroll 1
   for (int peer = peers.begin; peer < peers.end; ++peer) {
-    address<kHalves>(
+    list_requests<kHalves>(
         args, thread, peer,
         exchange.has_set() ? buffers.send_buffer(peer, buffers.control_message(peer, 0)) : nullptr);
   }
@@ -208,7 +209,7 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
     send(args, exchange, memory, args.peers_of(work_item));
   };
 
-  // The send half owes the sent routes even if it finds no buffer set.
+  // Write the outgoing routes even when no buffer set is free: dispatch reads them.
   if (kHalves && exchange.all_ok() && !exchange.has_set()) [[unlikely]]
     send_item(blockIdx.x);
   if (!exchange.run(send_item, [&](int) { receive(args, exchange.control(), memory); }))
@@ -222,7 +223,7 @@ const bool kListed = list_kernels(plan_kernel<false>, plan_kernel<true>);
 cudaError_t enqueue(const Context& context, const PlanOp& op) {
   const Shape& shape = context.handle.shape;
   const int assignments = context.num_tokens * shape.top_k, threads = plan_threads(assignments);
-  // As many as give each warp a step's worth of requests, and fit.
+  // Take as many segments as give each warp 32 requests, or fewer if their tables would not fit.
   int segments = std::max(std::min(threads, assignments) / kWarpSize / shape.num_ranks, 1);
   while (segments > 1 && Tables::bytes(shape, segments) > shape.shared_bytes / 2) segments /= 2;
   return launch(context, shape.has_halves ? plan_kernel<true> : plan_kernel<false>, threads,

@@ -13,7 +13,7 @@ struct Term {
   const std::byte* from = nullptr;  // Null if it adds nothing.
   std::byte* to = nullptr;          // If not null, the sum ends with this term and goes there.
   const float* weight = nullptr;    // Null for 1.
-  bool ends_inner = false;          // In a sum of sums: the inner one is rounded here.
+  bool ends_inner = false;  // Whether an inner sum ends here, and is rounded into the outer one.
 };
 
 // A lane's vector of each row. A row that is not aligned is moved two bytes at a time.
@@ -32,7 +32,7 @@ struct LaneVector {
     return bits;
   }
 
-  // One lane asks for the vectors of all.
+  // One lane prefetches the vectors of the whole warp.
   __device__ void prefetch_strip(const std::byte* row) const {
     const int begin = offset - offset % kStripBytes;
     ptx::bulk_prefetch(row + begin, min(row_bytes - begin, int(kStripBytes)));
@@ -63,7 +63,7 @@ __device__ Term term_of_lane(Range terms, TermAt term_at) {
   return this_lane() < terms.size() ? term_at(terms.begin + this_lane()) : Term{};
 }
 
-// `own` is the lane's among the first 32 terms.
+// Sums one strip of the terms. `own` is this lane's term among the first 32.
 template <typename Scalar, bool kNested, bool kAligned, typename TermAt>
 __device__ void sum_strip(Range terms, LaneVector<kAligned> vector, Term own, TermAt term_at) {
   constexpr int kInFlight = !kAligned ? 1 : 4;
@@ -84,7 +84,7 @@ __device__ void sum_strip(Range terms, LaneVector<kAligned> vector, Term own, Te
         const std::byte* from = of_lane(own.from, __ffs(ahead) - 1);
         loaded[i] = has_row & ahead & -ahead ? vector.load(from) : uint4{};
       }
-      // Registers would not hold the next batch too.
+      // Prefetch the next batch into L2, since the registers have no room for it.
       if (kAligned && (has_row & ahead) >> this_lane() & 1 &&
           __popc(ahead & lanes_below()) < kInFlight)
         vector.prefetch_strip(own.from);
@@ -100,8 +100,8 @@ __device__ void sum_strip(Range terms, LaneVector<kAligned> vector, Term own, Te
   }
 }
 
-// How a block's warps divide rows of one width: a crew has a warp for each strip of a row, and a
-// list of its own.
+// How a block's warps divide rows of one width. A crew has one warp for each strip of a row, and
+// sums its own list of terms.
 struct Crews {
   Element element;
   int row_bytes;

@@ -15,7 +15,7 @@ __device__ const float* weights_from(const BufferSet<kHalves>& buffers, int peer
   return reinterpret_cast<const float*>(buffers.by_rank(peer));
 }
 
-// Sends `peers` their part of `weights`, which are [T, K]. The whole block takes part.
+// Sends each of `peers` the `weights` of its requests, from [T, K]. The whole block takes part.
 template <bool kHalves>
 __device__ void send_weights(const Args& args, const BufferSet<kHalves>& buffers,
                              const float* weights, Range peers) {

@@ -1,6 +1,6 @@
 // A pipeline's adders. Each takes every row in turn, so the time from one row to the next bounds
-// what an SM can sum, and every branch and spill in this loop counts. So does its length: a block's
-// roles all run at once, and their loops only just fit in the instruction cache.
+// what an SM can sum, and every branch and spill in this loop counts. So does the loop's length: a
+// block's roles all run at once, and their loops only just fit in the instruction cache.
 #pragma once
 
 #include "csrc/transfers/common/vector_sum.cuh"
@@ -19,7 +19,7 @@ struct Strips {
 struct Terms {
   BatchHeader header;
   const float* weight;
-  uint4* row;  // Its first vector.
+  uint4* row;  // The lane's first vector of the first term.
   int row_vectors;
 
   __device__ bool has(int steps) const { return header.first_has(steps); }
@@ -30,7 +30,7 @@ struct Terms {
   }
 };
 
-// A lane's sums where it has several vectors of each row. Unless they `kNest`, no term stashes or
+// A lane's sums, where it has several vectors of each row. Without `kNest`, no term stashes or
 // recalls, and every sum is partial. Without `kBatches`, stages_for() must give batches of one row.
 template <typename Scalar, bool kNest, int kStrips, bool kBatches = true>
 struct WideSums {
@@ -64,7 +64,8 @@ struct WideSums {
   }
 };
 
-// The same where it has one. It reads ahead, since a row is too little work to hide a load.
+// A lane's sums, where it has one vector of each row. It reads ahead, since one vector is too
+// little work to hide a load.
 template <typename Scalar>
 struct NarrowSums {
   VectorSum<Scalar> sum;
@@ -89,7 +90,7 @@ struct NarrowSums {
   }
 };
 
-// An adder's whole life.
+// Adds the batches of the `own` stages until they stop.
 template <bool kNetwork>
 __device__ void run_adder(Element element, const Stages& stages, StageSync* syncs, Range own,
                           int member, bool nests) {

@@ -1,4 +1,4 @@
-// The first half of plan: a rank tells the other nodes what its tokens chose, and offers its own
+// The first step of plan. A rank tells the other nodes what its tokens chose, and lists for its own
 // node the items that result. See plan.cuh.
 #pragma once
 
@@ -13,7 +13,7 @@ __device__ inline ExpertCount& count_at_holder(const PlanArgs& args, const Chann
   return channel.counts(node_expert / local)[source * local + node_expert % local];
 }
 
-// There is a histogram for the earlier channels, one for each counter, and one for the later.
+// Each counting warp has a histogram. Two more count the earlier and the later channels.
 inline constexpr int kOuterHistograms = 2;
 
 __device__ inline Range own_assignments(const PlanArgs& args) {
@@ -24,7 +24,7 @@ __device__ inline Range own_assignments(const PlanArgs& args) {
 __device__ inline void count_choices(const PlanArgs& args, int* histograms) {
   const int experts = args.handle.shape.num_experts, all = args.num_tokens * args.top_k;
   const Range own = own_assignments(args);
-  clear(histograms, {0, (args.counters + kOuterHistograms) * experts});
+  clear(histograms, {0, (args.counting_warps + kOuterHistograms) * experts});
   __syncthreads();
   if (threadIdx.x < kWarpSize) return;
 
@@ -39,8 +39,8 @@ __device__ inline void count_choices(const PlanArgs& args, int* histograms) {
 #pragma unroll
     for (int j = 0, i = first; j < kInFlight; ++j, i += threads) {
       const int histogram = i < own.begin ? 0
-                            : i < own.end ? 1 + (i - own.begin) / args.per_counter
-                                          : 1 + args.counters;
+                            : i < own.end ? 1 + (i - own.begin) / args.per_warp
+                                          : 1 + args.counting_warps;
       if (ids[j] < experts) atomicAdd(histograms + histogram * experts + ids[j], 1);
     }
   }
@@ -54,7 +54,7 @@ __device__ void number_choices(const PlanArgs& args, const Channel& channel,
   for_each_by_threads({0, experts}, [&](int expert) {
     ExpertCount count{histograms[expert], histograms[expert]};
 #pragma unroll 1
-    for (int i = 1; i < args.counters + kOuterHistograms; ++i)
+    for (int i = 1; i < args.counting_warps + kOuterHistograms; ++i)
       count.total += std::exchange(histograms[i * experts + expert], count.total);
     const int node = kNetwork ? expert / args.node_experts : 0;
     const int there = kNetwork ? expert % args.node_experts : expert;
@@ -64,8 +64,8 @@ __device__ void number_choices(const PlanArgs& args, const Channel& channel,
   });
   __syncthreads();
 
-  const int warp = this_warp(), first = own_assignments(args).begin + warp * args.per_counter;
-  const int end = min(first + args.per_counter, own_assignments(args).end);
+  const int warp = this_warp(), first = own_assignments(args).begin + warp * args.per_warp;
+  const int end = min(first + args.per_warp, own_assignments(args).end);
 #pragma unroll 1
   for (int base = first; base < end; base += kWarpSize) {
     const int i = base + this_lane();
@@ -96,7 +96,7 @@ __device__ inline void write_messages(const PlanArgs& args, const Channel& chann
   clear(args.leaving(0), {0, int(args.layout.leaving.size)});
   clear(args.arriving(0), {0, int(args.layout.arriving.size)});
   __syncthreads();
-  // An OR has no order.
+  // An OR gives the same result in any order, so these atomics keep the plan deterministic.
   for_each_by_threads({0, tokens * top_k}, [&](int i) {
     const int node = args.node_of(choices[i]), token = i / top_k;
     if (node < 0 || node == args.handle.node) return;
@@ -159,25 +159,25 @@ __device__ Range offer_items(const PlanArgs& args, const Channel& channel,
   };
 
   int next_item = args.first_item(), next_ticket = 0;
-  thread.for_each_item({0, args.schedule_size<kNetwork>()}, [&](int index, bool is_real) {
+  thread.for_each_item({0, args.schedule_size<kNetwork>()}, [&](int index, bool is_valid) {
     Item item;
-    const Choice* choices = is_real ? look_up(index, item) : nullptr;
+    const Choice* choices = is_valid ? look_up(index, item) : nullptr;
     Choice choice = choices ? choices[thread.position()] : Choice{Choice::kNoExpert, 0, 0};
     const int local_rank = args.local_rank_of(choice);
-    thread.show(local_rank);
+    thread.share(local_rank);
     const bool takes_ticket = local_rank >= 0 && local_rank != handle.local_rank &&
                               !thread.any_before([&](int other) { return other == local_rank; });
 
-    // One sum numbers both: items in the upper half of a word, and tickets in the lower.
+    // One scan numbers both the items, in the upper half of a word, and the tickets, in the lower.
     constexpr int kOneItem = 1 << 16;
     const bool is_last = thread.position() == top_k - 1;
-    const Sums sums = sum_over_threads((choices && is_last) * kOneItem + takes_ticket);
+    const PrefixSums sums = block_scan((choices && is_last) * kOneItem + takes_ticket);
     const int number = next_item + sums.before / kOneItem;
     if (takes_ticket) choice.ticket = next_ticket + sums.before % kOneItem;
     if (choices) channel.choices(handle.local_rank)[number * top_k + thread.position()] = choice;
     if (choices) channel.local_ranks(handle.local_rank, number)[thread.position()] = local_rank;
     if (choices && is_last) args.items()[number] = item;
-    if (kNetwork && is_real && is_last)
+    if (kNetwork && is_valid && is_last)
       channel.directory(handle.local_rank)[index] = choices ? number : -1;
     next_item += sums.all / kOneItem;
     next_ticket += sums.all % kOneItem;
@@ -185,7 +185,7 @@ __device__ Range offer_items(const PlanArgs& args, const Channel& channel,
   return {args.first_item(), next_item};
 }
 
-// Returns the channel's items. The whole block takes part, and the release follows.
+// Returns the channel's items. The whole block takes part, and must release the messages later.
 template <bool kNetwork>
 __device__ Range choose(const PlanArgs& args, const Channel& channel,
                         const ControlMessages& messages, const ItemThread& thread,

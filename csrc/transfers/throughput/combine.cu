@@ -45,7 +45,8 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Share
   const auto [role, team] = teams.role_of(warp);
   const NetworkStaging staging(args, channel, shared.progress, shared.pipes, args.packed.bytes,
                                Order::kForwards);
-  // Compiled twice. With both kinds of copy in one loop, the roles outgrow the instruction cache.
+  // This is compiled once for each kind of copy. With both kinds in one loop, the roles would
+  // outgrow the instruction cache.
   const auto run_stage = [&](auto bulk_copies) {
     Producer producer(teams.stages, shared.syncs, warp, bulk_copies);
     if (role == CombineRole::kFold) return FoldingWarp(args, channel, producer).run(team);
@@ -70,7 +71,7 @@ __device__ void play_role(const CombineArgs& args, const Channel& channel, Share
   }
 }
 
-// Without the network's code, everything fits in registers.
+// The kernel for one node omits the network's code, so that everything fits in registers.
 template <bool kNetwork>
 __global__ void __launch_bounds__(max_combine_warps(kNetwork) * kWarpSize, 1)
     combine_kernel(const __grid_constant__ CombineArgs args) {

@@ -1,4 +1,4 @@
-// The stages of combine's two pipelines. combine.cu has the outline.
+// The warps on which combine's kernel runs the loops of protocol/combine_loops.h.
 #pragma once
 
 #include "csrc/protocol/combine_loops.h"
@@ -13,7 +13,7 @@ struct CombineArgs : Args {
   const float* weights;
   bool weights_by_token;
   CombineTeams teams;
-  bool bulk_copies;  // For every row.
+  bool bulk_copies;  // Whether every row is aligned for a bulk copy, and the GPU has them.
 
   __device__ const Columns& columns() const { return packed.fields[0]; }
 };
@@ -98,13 +98,13 @@ class FoldingWarp {
   int ticket_ = 0;
 };
 
-// What a term with no data loads, so that the adders need no case for it.
+// A term with no data loads this row, so that the adders need no special case.
 alignas(kLineBytes) static __device__ const std::byte kZeroRow[kMaxSlotBytes] = {};
 
-// A term of a sum, in as few registers as may be.
+// A term of a sum. It is packed to save registers.
 struct SumTerm {
-  int row;          // Or its row in a message.
-  int ticket;       // Or for a row of this rank, its assignment.
+  int row;          // A row of this rank, or for a remote term its row in a message.
+  int ticket;       // Its ticket, or for a row of this rank the index of its weight.
   int destination;  // A token of the channel, or a row in a message.
   int step;
   uint32_t source : 13;  // A rank of this node, or another node.

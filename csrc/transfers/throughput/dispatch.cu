@@ -24,8 +24,8 @@ struct ReversedIncoming {
   __device__ Incoming operator[](int negated) const { return entries[-negated]; }
 };
 
-// An item's assignments, shared out among the lanes. The first of each is loaded at once, since a
-// load after a wait has to go to L2.
+// An item's assignments, shared out among the lanes. Each lane loads its first one right away,
+// since a load after a wait has to go to L2.
 class Assignments {
  public:
   // There are none if `item` is negative.
@@ -157,7 +157,7 @@ struct SendingWarp : CopyingWarp<kScales> {
   }
 };
 
-// It knows an item by the last of its entries in the incoming routes.
+// An item is named by the last of its entries in the incoming routes.
 template <bool kScales>
 struct ReceivingWarp : CopyingWarp<kScales> {
   using CopyingWarp<kScales>::args;
@@ -179,7 +179,7 @@ struct ReceivingWarp : CopyingWarp<kScales> {
   }
 };
 
-// Warps in order: senders, receivers, and those that serve the pipes.
+// The block's first warps send, the next ones receive, and the last ones serve the pipes.
 template <bool kNetwork, bool kScales>
 __device__ void play_role(const DispatchArgs& args, const Channel& channel, Progress& progress,
                           const NetworkStaging::Memory& pipes) {
@@ -202,7 +202,7 @@ __device__ void play_role(const DispatchArgs& args, const Channel& channel, Prog
   progress.begin(kEndOfTime);
 }
 
-// Without the network's code, everything fits in registers.
+// The kernel for one node omits the network's code, so that everything fits in registers.
 template <bool kNetwork, bool kScales>
 __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
     dispatch_kernel(const __grid_constant__ DispatchArgs args) {
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(kMaxDispatchWarps* kWarpSize, 1)
   if (has_dots) poison(args.scaling.dots, args.num_rows);
 }
 
-// By whether there is a network, and whether the rows are scaled.
+// Indexed by whether there is a network, and then by whether the rows are scaled.
 constexpr decltype(&dispatch_kernel<false, false>) kKernels[2][2] = {
     {dispatch_kernel<false, false>, dispatch_kernel<false, true>},
     {dispatch_kernel<true, false>, dispatch_kernel<true, true>}};

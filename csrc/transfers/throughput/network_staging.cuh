@@ -1,8 +1,8 @@
-// Rows between nodes. Only a few warps talk to the network, and the stages hear from them through
-// shared memory. That keeps the stages' loops short enough for the instruction cache.
+// Moves rows between nodes. Only a few warps talk to the network, and the stages hear from them
+// through shared memory. That keeps the stages' loops short enough for the instruction cache.
 #pragma once
 
-#include "csrc/transfers/throughput/relay.cuh"
+#include "csrc/transfers/throughput/control_messages.cuh"
 
 namespace jax_ep::throughput {
 
@@ -14,7 +14,8 @@ class Progress {
     for_each_by_threads({0, kMaxWarps}, [&](int i) { steps_[i] = 0; });
   }
 
-  // This warp's loads from messages and stores to them have landed, for all earlier steps.
+  // Reports that this warp's loads from messages, and stores to them, have landed for all earlier
+  // steps.
   __device__ void begin(int step) {
     __syncwarp();
     // Pairs with the acquire in await(). Block scope.
@@ -45,8 +46,8 @@ class NetworkStaging {
     bool greets;
   };
 
-  // The first block greets if the call `needs_greeting`: if it has no other control message. A
-  // barrier must follow.
+  // A call `needs_greeting` if it sends no other control message. Its first block then runs
+  // Pipes::greet(). A barrier must follow.
   __device__ static void prepare(const Call& call, Memory& memory, bool needs_greeting) {
     const WindowLayout& layout = call.handle().layout;
     if (threadIdx.x == 0) memory.rows = find_pipes(call, layout.row_pipes);
@@ -59,7 +60,7 @@ class NetworkStaging {
     if (memory.greets) advance_pipes(handle, handle.layout.control_pipes);
   }
 
-  // The network_warps() are the block's last.
+  // The block's last network_warps() serve the pipes.
   __device__ NetworkStaging(const Args& args, const Channel& channel, Progress& progress,
                             const Memory& memory, int row_bytes, Order order)
       : args_(args),
@@ -70,13 +71,14 @@ class NetworkStaging {
         row_bytes_(row_bytes),
         order_(order) {}
 
-  // Waits until the rows of the step's items have arrived.
+  // Waits until the rows of the step's items have arrived, and returns where this one lies.
   __device__ const std::byte* arrived(int step, int node, int pipe_row) const {
     await(kMessageWatcher, time_of(step, order_));
     return pipes_.receive_buffer(node, PipeRow::place(pipe_row, order_), row_bytes_);
   }
 
-  // Waits until they may be written. Null after a fault, since the network may yet read the slot.
+  // Waits until the step's rows may be written, and returns where this one goes. After a fault it
+  // returns null, since the network may yet read the slot.
   __device__ std::byte* leaving(int step, int node, int pipe_row) const {
     await(kRoomWatcher, time_of(step, order_));
     if (!__all_sync(kAllLanes, channel_.ok())) return nullptr;
@@ -85,8 +87,8 @@ class NetworkStaging {
 
   __device__ bool is_served_by(int warp) const { return warp >= first_warp(); }
 
-  // The whole life of such a warp. The `stages` fill and empty the messages, and their progress is
-  // the time_of() their step.
+  // Runs a warp that serves the pipes. The `stages` fill and empty the messages, and report the
+  // time_of() their step as their progress.
   __device__ void serve(Range stages, int warp) const {
     const int member = warp - first_warp() - kFirstPoster;
     const Team team = member < 0 ? Team{} : Team{member, args_.network_warps - kFirstPoster};
@@ -100,7 +102,7 @@ class NetworkStaging {
   }
 
  private:
-  // As Pipes::serve() needs it.
+  // The warp that Pipes::serve() needs.
   struct ServingWarp {
     const NetworkStaging& staging;
     Range stages;

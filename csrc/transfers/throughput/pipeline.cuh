@@ -22,7 +22,7 @@ struct alignas(8) BatchHeader {
 };
 static_assert(kMaxBatch * BatchHeader::kStepBits <= 32);
 
-// Between one stage and its adders, in shared memory.
+// What one stage shares with its adders. It lies in shared memory.
 struct StageSync {
   ptx::Barrier loaded;
   ptx::Barrier posted;
@@ -94,15 +94,15 @@ class Producer {
 
   const Stages& stages_;
   StageSync& sync_;
-  uint32_t parity_ = 1;  // Of the last batch.
+  uint32_t parity_ = 1;  // The barrier's parity for the latest batch.
 };
 
-// The adders' side. The whole warp calls
-// `visit(sync, header, vectors)` for each batch, with what lies at `offset` in the stage's buffer.
+// The adders' side of the pipeline. The whole warp calls `visit(sync, header, vectors)` for each
+// batch, where `vectors` lie at `offset` in the stage's buffer.
 template <typename Visit>
 __device__ void read_batches(const Stages& stages, StageSync* syncs, Range own, int offset,
                              Visit visit) {
-  // The compiler would work these out again for every batch.
+  // Pin these in registers, or the compiler would work them out again for every batch.
   const uint32_t first = ptx::in_register(ptx::shared_address(syncs + own.begin));
   const uint32_t last = ptx::in_register(ptx::shared_address(syncs + own.end - 1));
   const uint32_t first_buffer = ptx::in_register(

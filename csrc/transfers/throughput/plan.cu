@@ -1,4 +1,4 @@
-// The second half of plan: the ranks of a node agree on every row. See plan.cuh.
+// The second step of plan, in which the ranks of a node agree on every row. See plan.cuh.
 #include "csrc/protocol/sum_order.h"
 #include "csrc/transfers/throughput/choose.cuh"
 
@@ -25,7 +25,8 @@ __device__ int row_of(Choice choice, Quota quota) {
   return int(choice.ordinal) < quota.kept ? quota.first_row + int(choice.ordinal) : -1;
 }
 
-// Leaves each source's first ordinal among its expert's assignments in `first_row` of its quota.
+// Adds up each expert's demand. Each quota's `first_row` is left holding how many of the expert's
+// assignments come from earlier sources.
 __device__ void add_counts(const PlanArgs& args, const Channel& channel, const Tables& tables) {
   const Shape& shape = channel.shape();
   const int local = args.local_experts;
@@ -49,7 +50,7 @@ __device__ int peer_of_thread() { return blockDim.x - 1 - threadIdx.x; }
 
 // The rows that come in from other ranks. In shared memory, and 0 at first.
 struct IncomingRows {
-  int earlier;  // Through earlier channels.
+  int earlier;  // The rows that come through earlier channels.
   int all;
   bool has_drops;
 };
@@ -61,7 +62,7 @@ __device__ void grant_quotas(const PlanArgs& args, const Channel& channel, const
   for_each_by_threads({0, channel.shape().num_experts}, [&](int i) {
     const int source = i / local, expert = i % local, start = tables.quotas[i].first_row;
     const Quota quota{tables.begins[expert] + start, max(limit - start, 0)};
-    // It goes to the rank that relays the source's tokens here.
+    // The quota goes to the rank that relays the source's tokens to this node.
     const int node = source / args.peers, relay = source % args.peers;
     const int there = node * args.node_experts + channel.local_rank() * local + expert;
     tables.quotas[i] = channel.quotas(relay)[there] = quota;
@@ -145,10 +146,10 @@ template <bool kNetwork>
 __device__ void list_outgoing(const PlanArgs& args, const Channel& channel,
                               const ItemThread& thread, Range items) {
   const DeviceHandle& handle = args.handle;
-  thread.for_each_item(items, [&](int number, bool is_real) {
-    const Item item = args.item<kNetwork>(is_real ? number : items.begin);
+  thread.for_each_item(items, [&](int number, bool is_valid) {
+    const Item item = args.item<kNetwork>(is_valid ? number : items.begin);
     const Choice choice =
-        is_real
+        is_valid
             ? channel.choices(handle.local_rank)[number * handle.shape.top_k + thread.position()]
             : Choice{Choice::kNoExpert, 0, 0};
     Outgoing entry{
@@ -166,7 +167,7 @@ __device__ void list_outgoing(const PlanArgs& args, const Channel& channel,
     const int target = entry.rank >= 0   ? entry.rank
                        : entry.node >= 0 ? kMaxNodeRanks + entry.node
                                          : -1;
-    thread.show(2 * target + (entry.row >= 0));
+    thread.share(2 * target + (entry.row >= 0));
     if (entry.rank == handle.local_rank) {
       if (entry.row >= 0) entry.term = Term::kOwnRow;
     } else if (target >= 0 && !thread.any_before([&](int key) { return key >> 1 == target; })) {
@@ -181,11 +182,11 @@ __device__ void list_outgoing(const PlanArgs& args, const Channel& channel,
                         : entry.node >= 0               ? Reach::kOtherNode
                                                         : Reach::kNowhere;
     const bool is_term = entry.term != Term::kNone;
-    // Flag r is for those nearer than reach r.
+    // Flag r marks the assignments that are nearer than reach r.
     constexpr int kIsTerm = 5;
     thread.vote({false, reach < Reach::kOwnNode, reach < Reach::kOtherNode, reach < Reach::kNowhere,
                  true, is_term});
-    if (!is_real) return;
+    if (!is_valid) return;
     const auto [place, steps] =
         place_in_sum(thread.position(), is_term, args.top_k, [&](int first) {
           const uint32_t inner = thread.votes(int(reach), first);
@@ -198,7 +199,7 @@ __device__ void list_outgoing(const PlanArgs& args, const Channel& channel,
   });
 }
 
-// The blocks share out what follows the last channel's incoming rows.
+// Zeroes the unused routes. The blocks share the entries after the last channel's incoming rows.
 __device__ void clear_unused(const PlanArgs& args, Range items, int incoming) {
   for_each_by_threads_of_grid({incoming, int(args.layout.incoming.size)},
                               [&](int i) { args.incoming()[i] = {}; });
@@ -250,14 +251,14 @@ cudaError_t enqueue(const Context& context, const PlanOp& op) {
       (shape.shared_bytes - kStaticSharedBytes - kItemKeyBytes) / histogram_bytes;
   const int assignments = shape.tokens_per_channel(context.num_tokens) * shape.top_k;
   const int threads = plan_threads(assignments * shape.num_nodes());
-  const int counters = std::min(
+  const int counting_warps = std::min(
       {threads / kWarpSize, ceil_div(assignments, kWarpSize), histograms - kOuterHistograms});
-  const int per_counter = round_up(ceil_div(assignments, counters), kWarpSize);
-  const int bytes = std::max((counters + kOuterHistograms) * histogram_bytes,
+  const int per_warp = round_up(ceil_div(assignments, counting_warps), kWarpSize);
+  const int bytes = std::max((counting_warps + kOuterHistograms) * histogram_bytes,
                              shape.num_experts * kPlanBytesPerExpert);
   return launch(context, shape.has_network() ? plan_kernel<true> : plan_kernel<false>, threads,
                 kItemKeyBytes + bytes,
-                {Args::of(context, signature_of(context, op)), op, counters, per_counter});
+                {Args::of(context, signature_of(context, op)), op, counting_warps, per_warp});
 }
 
 }  // namespace jax_ep::throughput

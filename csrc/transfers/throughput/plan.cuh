@@ -9,14 +9,14 @@
 
 #include "csrc/transfers/common/item_thread.cuh"
 #include "csrc/transfers/common/layout.cuh"
-#include "csrc/transfers/throughput/relay.cuh"
+#include "csrc/transfers/throughput/control_messages.cuh"
 
 namespace jax_ep::throughput {
 
 struct PlanArgs : Args {
   PlanOp op;
-  int counters;         // Warps that number the channel's assignments,
-  Divider per_counter;  // and how many each takes.
+  int counting_warps;  // The warps that number the channel's assignments.
+  Divider per_warp;    // The assignments that each of them takes.
   Divider top_k = handle.shape.top_k;
   Divider peers = handle.shape.ranks_per_node;
   Divider local_experts = handle.shape.local_experts();

@@ -6,7 +6,7 @@
 
 namespace jax_ep::throughput {
 
-// Writes `weight * token` to `to`, and returns this lane's part of `<token, other>`.
+// Writes `weight * token` to `to`, and returns this lane's share of `dot(token, other)`.
 template <typename Scalar, typename Word>
 __device__ float scale_and_dot(const Word* token, const Word* other, Word* to, int words,
                                float weight) {
@@ -22,7 +22,7 @@ __device__ float scale_and_dot(const Word* token, const Word* other, Word* to, i
 #pragma unroll
     for (int i = 0, at = first; i < kInFlight; ++i, at += kWarpSize)
       loaded[i] = other && at < words ? __ldcs(other + at) : Word{};
-    __syncwarp();  // Or the compiler puts each load off until its use.
+    __syncwarp();  // Without this, the compiler delays each load until its use.
 #pragma unroll
     for (int i = 0, at = first; i < kInFlight; ++i, at += kWarpSize) {
       if (at >= words) break;

@@ -1,8 +1,8 @@
-// The weights' way to the node that holds their rows. They are small enough to lie in the window
-// whole, so they take one message between nodes.
+// Sends routing weights to the nodes that hold their rows. All of a call's weights fit in the
+// window, so they take one message between nodes.
 #pragma once
 
-#include "csrc/transfers/throughput/relay.cuh"
+#include "csrc/transfers/throughput/control_messages.cuh"
 
 namespace jax_ep::throughput {
 
@@ -39,7 +39,7 @@ __device__ inline bool swap_weights(const Args& args, const ControlMessages& mes
 }
 
 // Sets `word(entry, index)` to the weight of each item's assignment that has a row in this node.
-// The whole block takes part, and the release of the messages follows.
+// The whole block takes part, and must release the messages later.
 template <typename Word>
 __device__ void offer_weights(const Args& args, const ControlMessages& messages,
                               const float* by_token, Word word) {

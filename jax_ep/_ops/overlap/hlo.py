@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
-# The opcode is the first word that a bracket follows: those in shapes are square or have no word.
+# The opcode is the first word before a round bracket. In a shape, no word precedes one.
 _INSTRUCTION = re.compile(
     r"^\s+(?:ROOT )?%(\S+) = .*? ([a-z][a-z0-9-]*)\(([^)\n]*)\)(.*)", re.MULTILINE
 )

@@ -62,7 +62,7 @@ def _short(scope: str) -> str:
 def _work(transfer: Transfer) -> str:
     if transfer.exposed:
         return f"exposed: {transfer.note}" if transfer.note else "exposed"
-    # A GEMM's last name is its primitive's, and the one before says more.
+    # A GEMM's scope ends with its primitive, so the name before that says more.
     names = collections.Counter(_short(s.rpartition("/")[0]).split("/")[-1] for s in transfer.gemms)
     gemms = [_count(n, "GEMM") + ("" if at == "-" else f" of {at}") for at, n in names.items()]
     others = [_count(len(transfer.other_work), "other kernel")] if transfer.other_work else []
