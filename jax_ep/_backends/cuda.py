@@ -14,7 +14,7 @@ import numpy as np
 from jax_ep._backends import Routes, scaling, scheduling
 from jax_ep._backends.latency import Latency, LatencyInHalves
 from jax_ep._backends.packing import PackedRow, as_table
-from jax_ep._backends.protocol import Result, TransferProtocol
+from jax_ep._backends.protocol import Operation, Result, TransferProtocol
 from jax_ep._backends.throughput import Throughput
 from jax_ep._core import fp8
 from jax_ep._core.config import Config, Sizes
@@ -42,13 +42,13 @@ class CudaBackend:
         return [each.shape for each in self.protocol(sizes).route_types()]
 
     def plan(self, sizes: Sizes, expert_ids: jax.Array) -> Sequence[jax.Array]:
-        return self.protocol(sizes).plan(
-            expert_ids,
-            [Result((sizes.num_local_experts,), np.int32)] * 3,
-            capacity=np.int32(sizes.capacity),
-            alignment=np.int32(sizes.alignment),
-            batched=sizes.batched,
-        )
+        counts = [Result((sizes.num_local_experts,), np.int32)] * 3
+        options = {
+            "capacity": np.int32(sizes.capacity),
+            "alignment": np.int32(sizes.alignment),
+            "batched": sizes.batched,
+        }
+        return self.protocol(sizes).plan(Operation("plan", [expert_ids], counts, options))
 
     def dispatch(
         self, sizes: Sizes, routes: Routes, arrays: Sequence[jax.Array], zero_tail: bool
@@ -57,7 +57,7 @@ class CudaBackend:
         results = [Result((sizes.num_rows, *x.shape[1:]), x.dtype) for x in arrays]
         pieces = as_table(protocol.split(PackedRow.of(map(_row_bytes, arrays))))
         options = {"pieces": pieces, "zero_tail": zero_tail, "scales": False}
-        return protocol.move("dispatch", routes, arrays, results, **options)
+        return protocol.move(Operation("dispatch", arrays, results, options), routes)
 
     def dispatch_scaled(
         self, sizes: Sizes, routes: Routes, x: jax.Array, weights: jax.Array, *rows: jax.Array
@@ -71,7 +71,7 @@ class CudaBackend:
         ]
         pieces = as_table(protocol.split(PackedRow.of([_row_bytes(x)])))
         options = {"pieces": pieces, "zero_tail": True, "scales": True}
-        return protocol.move("dispatch", routes, [x, weights, *rows], results, **options)
+        return protocol.move(Operation("dispatch", [x, weights, *rows], results, options), routes)
 
     def dispatch_fp8(
         self, sizes: Sizes, routes: Routes, x: jax.Array, zero_tail: bool, power_of_two: bool
@@ -83,7 +83,7 @@ class CudaBackend:
         ]
         pieces = as_table(protocol.split(PackedRow.of_fp8(x.shape[1], x.dtype.itemsize)))
         options = {"pieces": pieces, "zero_tail": zero_tail, "power_of_two": power_of_two}
-        return protocol.move("dispatch_fp8", routes, [x], results, **options)
+        return protocol.move(Operation("dispatch_fp8", [x], results, options), routes)
 
     def combine(
         self,
@@ -100,12 +100,14 @@ class CudaBackend:
         data = [x for x in (rows, by_token if fetches else weights) if x is not None]
         pieces = as_table(protocol.split(PackedRow.of([_row_bytes(rows)])))
         options = {"pieces": pieces, "weights_by_token": fetches}
-        return protocol.move("combine", routes, data, [result], **options)[0]
+        return protocol.move(Operation("combine", data, [result], options), routes)[0]
 
     def dispatch_weights(self, sizes: Sizes, routes: Routes, weights: jax.Array) -> jax.Array:
         result = Result((sizes.num_rows,), np.float32)
-        return self.protocol(sizes).move("dispatch_weights", routes, [weights], [result])[0]
+        op = Operation("dispatch_weights", [weights], [result], {})
+        return self.protocol(sizes).move(op, routes)[0]
 
     def collect_weights(self, sizes: Sizes, routes: Routes, values: jax.Array) -> jax.Array:
         result = Result((sizes.num_tokens, self.config.top_k), np.float32)
-        return self.protocol(sizes).move("collect_weights", routes, [values], [result])[0]
+        op = Operation("collect_weights", [values], [result], {})
+        return self.protocol(sizes).move(op, routes)[0]

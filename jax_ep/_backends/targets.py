@@ -4,6 +4,7 @@ import enum
 import re
 from typing import Literal, NamedTuple
 
+ProtocolName = Literal["throughput", "latency"]
 CONTROL_CALLS = ("plan", "dispatch_weights", "collect_weights")  # Every other operation moves rows.
 
 _NAME = re.compile(r"jax_ep_(?!gemm_)(\w+?)(?:_(send|receive|both))?(?:_gated)?")
@@ -19,7 +20,7 @@ class Phase(enum.Enum):
 
 class Target(NamedTuple):
     operation: str
-    protocol: Literal["throughput", "latency"]
+    protocol: ProtocolName
     phase: Phase = Phase.BOTH
 
     @classmethod
