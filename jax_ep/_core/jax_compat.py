@@ -9,6 +9,7 @@ import jaxlib.version
 from jax._src import clusters, config, core, dispatch, distributed
 from jax._src import mesh as meshes
 from jax._src.interpreters import partial_eval
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 # Older versions ignore the collective stream's annotation, or mostly gain nothing from it.
@@ -81,6 +82,18 @@ def typed_axes(axes: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
 def checks_varying_axes() -> bool:
     """The `check_vma` of the `shard_map` being traced."""
     return config._check_vma.value
+
+
+def unchecked_types() -> contextlib.AbstractContextManager[None]:
+    """Code in the block is traced as under `check_vma=False`."""
+    return config._check_vma(False)
+
+
+def lower_unchecked(function: Callable[..., Any], context: Any, *values: Any) -> Any:
+    """Lowers a function of arrays, in which nothing is typed as varying over mesh axes."""
+    avals = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in context.avals_in]
+    with unchecked_types():
+        return mlir.lower_fun(function)(context.replace(avals_in=avals), *values)
 
 
 def matmul_precision() -> str | None:

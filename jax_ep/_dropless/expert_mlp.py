@@ -135,8 +135,12 @@ def run_experts(
 
 def run_shared_expert(mlp: MLP, expert: Experts, x: jax.Array) -> jax.Array:
     """One expert on all tokens, unweighted. Its weights have no leading axis."""
-    # XLA's dense product spreads a lone expert over more SMs, but would dequantise it first.
-    own = None if isinstance(expert.down, Quantized) else lambda x, weights, _: x @ weights[0]
+
+    def dense_product(rows: jax.Array, weights: jax.Array, _: jax.Array) -> jax.Array:
+        """It spreads a lone expert over more SMs, but would dequantise it first."""
+        return rows @ weights[0]
+
+    own = None if isinstance(expert.down, Quantized) else dense_product
     mlp, weights = MLP(mlp.activation, own, own), jnp.ones(len(x), jnp.float32)
     experts = jax.tree.map(lambda x: x[None], expert)
     return mlp_round(mlp, [None], Split(len(x), 1), None, experts, x, weights)

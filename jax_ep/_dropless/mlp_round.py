@@ -46,18 +46,16 @@ class _Part(NamedTuple):
 
 
 def mlp_round(
-    mlp: MLP, plans: Sequence[Plan | None], split: Split, wire: Wire, *operands: Experts | Array
+    mlp: MLP, plans: Sequence[Plan | None], split: Split, wire: Wire, *operands: Any
 ) -> Array:
     """The operands are the experts, the tokens and their routing weights."""
-    leaves, tree = jax.tree.flatten(operands)
-    experts, x, weights = jax.tree.unflatten(tree, vary_together(leaves, varying_axes(plans)))
-
-    def part(plan: Plan | None) -> _Part:
-        rows = plan._sizes.capacity if plan else len(x)
-        sizes = plan.group_sizes if plan else jnp.full(1, rows, jnp.int32)
-        return _Part(plan, sizes, mlp.traced(experts, sizes, rows, x))
-
-    return _round((split, wire, stage_axes()), list(map(part, plans)), experts, x, weights)
+    x = operands[1]
+    rows = [plan._sizes.capacity if plan else len(x) for plan in plans]
+    sizes = [plan.group_sizes if plan else jnp.int32([len(x)]) for plan in plans]
+    mlps = [mlp.traced(operands[0], each, x.dtype) for each in rows]
+    leaves, tree = jax.tree.flatten((mlps, *operands))
+    mlps, *varying = jax.tree.unflatten(tree, vary_together(leaves, varying_axes(plans)))
+    return _round((split, wire, stage_axes()), list(map(_Part, plans, sizes, mlps)), *varying)
 
 
 def _forward(options: _Options, parts: list[_Part], experts: Experts, *tokens: Array) -> Any:
@@ -125,7 +123,7 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
 
     def weight_gradient(weights: Matrix, products: list[tuple[Product, Array]]) -> Job:
         yield Stage.WEIGHT_GRADIENT, None
-        d_weights, d_gemms = steps.weight_gradient(products)
+        d_weights, d_gemms = steps.weight_gradient(*products)
         return (yield Stage.END, None if isinstance(weights, Quantized) else d_weights), d_gemms
 
     with stages.restored():

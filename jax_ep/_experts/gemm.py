@@ -3,7 +3,6 @@
 It is one of two bilinear operations, which transpose into each other.
 """
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -49,7 +48,7 @@ def grouped_gemm(rows: ArrayLike, kernels: ArrayLike, group_sizes: ArrayLike) ->
     if rows.size == 0 or kernels.size == 0:
         zeros = jnp.zeros((len(rows), kernels.shape[2]), rows.dtype)
         return vary_together([zeros, rows, kernels, sizes], ())[0]
-    return multiply(clip_to_int32(group_sizes), rows, kernels, transposed=False, zero_tail=True)
+    return multiply(clip_to_int32(group_sizes), rows, kernels, transposed=False)
 
 
 def _padded(launch: Launch, name: str, result: Type, sizes: Array, **matrices: Array) -> Array:
@@ -60,12 +59,12 @@ def _padded(launch: Launch, name: str, result: Type, sizes: Array, **matrices: A
 
     whole = Type((np.sum(padding(result), 1) + result.shape).tolist(), result.dtype)
     operands = {name: jnp.pad(x, padding(x)) for name, x in matrices.items()}
-    return launch(name, {"result": whole}, sizes=sizes, **operands)[0][*map(slice, result.shape)]
+    (y,) = launch._replace(zero_tail=True)(name, {"result": whole}, sizes=sizes, **operands)
+    return y[*map(slice, result.shape)]
 
 
-def _multiply(launch: Launch, result: Type, *arrays: Array, **options: bool) -> Array:
-    launch, (sizes, rows, weights) = launch._replace(zero_tail=options["zero_tail"]), arrays
-    name = "multiply" + "_transposed" * options["transposed"]
+def _multiply(launch: Launch, result: Type, *arrays: Array, transposed: bool) -> Array:
+    name, (sizes, rows, weights) = "multiply" + "_transposed" * transposed, arrays
     return _padded(launch, name, result, sizes, rows=rows, weights=weights)
 
 
@@ -75,20 +74,19 @@ def _multiply_outer(launch: Launch, result: Type, sizes: Array, left: Array, rig
 
 multiply = Operation(_multiply, loops.multiply)
 multiply_outer = Operation(_multiply_outer, loops.multiply_outer)
-_bind = functools.partial(multiply.bind, zero_tail=True)
 
 
 def _transpose_multiply(d_y: Array, sizes: Array, rows: Any, weights: Any, **params: Any) -> Any:
-    transposed, _ = params.pop("transposed"), params.pop("zero_tail")
+    transposed = params.pop("transposed")
     if ad.is_undefined_primal(rows):
-        return *_bind(sizes, d_y, weights, transposed=not transposed, **params), None
+        return *multiply.bind(sizes, d_y, weights, transposed=not transposed, **params), None
     return None, *multiply_outer.bind(sizes, *(d_y, rows) if transposed else (rows, d_y), **params)
 
 
 def _transpose_outer(d_y: Array, sizes: Array, left: Any, right: Any, **params: Any) -> Any:
     if ad.is_undefined_primal(left):
-        return *_bind(sizes, right, d_y, transposed=True, **params), None
-    return None, *_bind(sizes, left, d_y, transposed=False, **params)
+        return *multiply.bind(sizes, right, d_y, transposed=True, **params), None
+    return None, *multiply.bind(sizes, left, d_y, transposed=False, **params)
 
 
 def _make_bilinear(operation: Operation[..., Array], transpose: Any) -> None:

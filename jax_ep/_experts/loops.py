@@ -26,7 +26,7 @@ class _Tile(NamedTuple):
 
 
 def multiply(
-    sizes: jax.Array, rows: jax.Array, weights: jax.Array, *, transposed: bool, zero_tail: bool
+    sizes: jax.Array, rows: jax.Array, weights: jax.Array, *, transposed: bool
 ) -> jax.Array:
     """[M, K] times [L, K, N], or if `transposed` [L, N, K], gives [M, N]."""
 

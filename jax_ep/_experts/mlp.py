@@ -3,15 +3,14 @@
 import dataclasses
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array
 from jax.typing import DTypeLike
 
 from jax_ep._core.closures import Closure
-from jax_ep._core.jax_compat import vary_together
+from jax_ep._core.jax_compat import unchecked_types
 from jax_ep._core.quantized import Matrix
 from jax_ep._experts import gemm
 from jax_ep._experts.activations import Activation, AnyActivation
+from jax_ep._experts.kernels import Type
 from jax_ep._experts.steps import GroupedGemm
 from jax_ep._experts.weights import Experts
 
@@ -31,20 +30,21 @@ class MLP(NamedTuple):
         own = None if grouped_gemm is gemm.grouped_gemm else grouped_gemm
         return cls(Activation.of(activation, weigh_inputs), own, own)
 
-    def traced(self, experts: Experts, sizes: Array, num_rows: int, x: Array) -> "MLP":
-        """The same for so many rows like `x`, as a pytree of the arrays that it closes over."""
+    def traced(self, experts: Experts, num_rows: int, dtype: DTypeLike) -> "MLP":
+        """The same for so many rows, as a pytree of the arrays that its functions close over.
 
-        def zeros(*shape: int, dtype: DTypeLike = x.dtype) -> Array:
-            return vary_together([jnp.zeros(shape, dtype), x], ())[0]
+        Kernel libraries do not say which mesh axes their results vary over, so nothing checks it.
+        """
 
         def product(gemm: GroupedGemm | None, weights: Matrix) -> Closure | None:
-            if gemm is None:
-                return None
-            operands = zeros(num_rows, weights.shape[1]), zeros(*weights.shape), sizes
-            return Closure.trace(lambda *operands: gemm(*operands).astype(x.dtype), *operands)
+            rows, sizes = Type((num_rows, weights.shape[1]), dtype), Type(weights.shape[:1], "i4")
+            return Closure.trace(gemm, rows, Type(weights.shape, dtype), sizes) if gemm else None
 
-        if (activation := self.activation).name is None:
-            halves = [zeros(num_rows, experts.down.shape[1], dtype=jnp.float32)] * 2
-            function = Closure.trace(activation.function, *halves[: 2 if activation.clamp else 1])
-            activation = dataclasses.replace(activation, function=function)
-        return MLP(activation, *map(product, self[1:], experts[:2]))
+        with unchecked_types():
+            if (activation := self.activation).name is None:
+                halves = [Type((num_rows, experts.down.shape[1]), "f4")] * (
+                    1 + bool(activation.clamp)
+                )
+                function = Closure.trace(activation.function, *halves)
+                activation = dataclasses.replace(activation, function=function)
+            return MLP(activation, *map(product, self[1:], experts[:2]))

@@ -11,7 +11,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jax_ep._core import jax_compat
-from jax_ep._core.closures import Closure
 from jax_ep._core.vmap import batch_by_looping, map_own_stages
 from jax_ep._experts.kernels import Choice, Launch, Refused, Type
 
@@ -23,7 +22,6 @@ class _Context(NamedTuple):
     # Whether the products give SMs to a transfer that starts just after them. Hopper's kernels
     # otherwise hold all SMs until they end. Yielding costs each product some microseconds.
     yields: bool = False
-    part_of: str = ""  # An operation that a function of the user's own kept from its kernel.
     record: Callable[[Choice], None] = lambda _: None
 
 
@@ -69,11 +67,8 @@ class Operation(Generic[Operands, Results]):
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
 
     def __call__(self, *operands: Operands.args, **options: Operands.kwargs) -> Results:
-        leaves, tree = jax.tree.flatten(operands, lambda x: isinstance(x, Closure))
-        if any(isinstance(leaf, Closure) for leaf in leaves):
-            with operations_with(part_of=self._definition.__name__):
-                return self._definition(*operands, **options)
-        traced_in = jax_compat.matmul_precision(), *_context.get()[:2]
+        leaves, tree = jax.tree.flatten(operands)
+        traced_in = jax_compat.matmul_precision(), _context.get().yields
         arrays = self.bind(*leaves, tree=tree, traced_in=traced_in, stage_dims=0, **options)
         return jax.tree.unflatten(
             jax.tree.structure(self._types(leaves, tree, 0, **options)), arrays
@@ -85,7 +80,7 @@ class Operation(Generic[Operands, Results]):
 
     def _types(self, leaves: Any, tree: Any, stage_dims: int, **options: Any) -> Any:
         types = tree.unflatten(Type(x.shape[stage_dims:], x.dtype) for x in leaves)
-        with jax_compat.outside_tracing():
+        with jax_compat.unchecked_types():
             return jax.jit(self._definition, static_argnames=[*options]).eval_shape(
                 *types, **options
             )
@@ -102,19 +97,17 @@ class Operation(Generic[Operands, Results]):
 
     def _lower(self, for_cuda: bool, lowering: Any, *values: Any, **params: Any) -> Any:
         devices = jax_compat.lowering_devices(lowering) if for_cuda else []
-        return mlir.lower_fun(functools.partial(self._run, devices, params))(lowering, *values)
+        run = functools.partial(self._run, devices, params)
+        return jax_compat.lower_unchecked(run, lowering, *values)
 
     def _run(self, devices: list[jax.Device], params: dict[str, Any], *leaves: jax.Array) -> Any:
         if stage_dims := (options := dict(params)).pop("stage_dims"):
             one = functools.partial(self.bind, stage_dims=stage_dims - 1, **options)
             return map_own_stages(one, leaves, [True] * len(leaves))
-        (precision, yields, part_of), tree = options.pop("traced_in"), options.pop("tree")
+        (precision, yields), tree = options.pop("traced_in"), options.pop("tree")
         launch = Launch(devices, _context.get().record, precision, yields)
-        if part_of:
-            launch.record(Choice(part_of, None, ("The activation is a function of your own.",)))
         operands, types = tree.unflatten(leaves), self._types(leaves, tree, 0, **options)
         with jax.default_matmul_precision(precision), operations_with(yields=yields):
-            try:
+            with contextlib.suppress(Refused):
                 return jax.tree.leaves(self._kernel(launch, types, *operands, **options))
-            except Refused:
-                return jax.tree.leaves(self._definition(*operands, **options))
+            return jax.tree.leaves(self._definition(*operands, **options))

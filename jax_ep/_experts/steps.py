@@ -5,8 +5,8 @@ may hold anything in those rows.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax_ep._core.checks import round_up
 from jax_ep._core.constants import BOX_LINES, COLUMNS_PER_TERM
 from jax_ep._core.quantized import Format, Matrix, Quantized, row_format
 from jax_ep._experts.activations import Activation
-from jax_ep._experts.gemm import grouped_gemm, multiply, multiply_outer
+from jax_ep._experts.gemm import grouped_gemm, multiply_outer
 from jax_ep._experts.kernels import Launch, Type
 from jax_ep._experts.operation import Operation
 
@@ -29,10 +29,14 @@ class Product(NamedTuple):
     weights: Matrix
     gemm: GroupedGemm | None  # The user's own, if any.
 
-    def dense(self) -> tuple[Array, Array]:
+    def dense(self) -> Any:
         dtype = self.rows.dtype
         rows, weights = (x.dequantize(dtype) if isinstance(x, Quantized) else x for x in self[1:3])
-        return rows, weights
+        return self._replace(rows=rows, weights=weights)
+
+    def __call__(self) -> Array:
+        sizes, rows, weights, gemm = self.dense()
+        return (gemm or grouped_gemm)(rows, weights, sizes).astype(self.rows.dtype)
 
 
 class Bias(NamedTuple):
@@ -77,8 +81,7 @@ def _project(launch: Launch, result: Type, product: Product, bias: Bias | None) 
 
 @functools.partial(Operation, _project)
 def project(product: Product, bias: Bias | None) -> Array:
-    y = (product.gemm or grouped_gemm)(*product.dense(), product.sizes)
-    return y if bias is None else y + bias.by_row(product.sizes)
+    return product() if bias is None else product() + bias.by_row(product.sizes)
 
 
 def _activate(
@@ -119,63 +122,58 @@ def down_backward(back: Product, preactivation: Array, gate: Gate) -> tuple[Arra
 
     `back` is the second product, with its cotangent in place of its rows.
     """
-    inner, backward = jax.vjp(lambda x, gate: gate(back.sizes, x), preactivation, gate)
-    return inner, *backward(rows_gradient(back._replace(rows=inner), back.dense()[0]))
+    inner: Any = gate(back.sizes, preactivation)
+    d_inner = rows_gradient(back._replace(rows=inner), back.rows)
+    return inner, *_gradients(lambda x, gate: gate(back.sizes, x), d_inner, preactivation, gate)
 
 
 def down_gradients(
     back: Product, preactivation: Array, gate: Gate, bias: Array | None
 ) -> tuple[Array, Array, Gate, Array | None]:
     """The same for weights of any format, and with the gradient of the second product's bias."""
-    cotangent, weights = back.dense()
-    inner, d_preactivation, d_gate = down_backward(
-        back._replace(weights=weights), preactivation, gate
-    )
+    inner, d_preactivation, d_gate = down_backward(back.dense(), preactivation, gate)
     if bias is None:
         return inner, d_preactivation, d_gate, None
-    _, backward = jax.vjp(lambda bias: bias.by_row(back.sizes), Bias(bias, gate.weight_on(False)))
-    d_bias, d_factors = backward(cotangent)[0]
+    spread = Bias(bias, gate.weight_on(inputs=False))
+    ((d_bias, d_factors),) = _gradients(lambda bias: bias.by_row(back.sizes), back.rows, spread)
     d_weights = d_gate.routing_weights + (0 if gate.activation.weighs_inputs else d_factors)
     return inner, d_preactivation, d_gate._replace(routing_weights=d_weights), d_bias
 
 
-def _multiply_outer_parts(launch: Launch, result: Type, *parts: tuple[Array, ...]) -> Array:
-    sizes, left, right = zip(*parts, strict=True)
-    lengths = jnp.array(list(map(len, left)), jnp.int32)
-    ends = jnp.stack(sizes, axis=1).clip(0, lengths).cumsum(0, dtype=jnp.int32)
-    bounds = jnp.pad(jnp.minimum(ends, lengths), [(1, 0), (0, 0)])
-    depths = round_up(jnp.diff(bounds, axis=0), BOX_LINES).sum(1, dtype=jnp.int32)
-    operands = {"sizes": depths, "bounds": bounds, "left": left, "right": right}
-    return launch("multiply_outer_parts", {"result": result}, **operands)[0]
+def _rows_gradient(launch: Launch, result: Type, product: Product, cotangent: Array) -> Array:
+    operands = product.dense()._asdict() | {"rows": cotangent}
+    return launch("multiply_transposed", {"result": result}, **operands)[0]
 
 
-@functools.partial(Operation, _multiply_outer_parts)
-def multiply_outer_parts(*parts: tuple[Array, ...]) -> Array:
-    return add_in_float32(*(multiply_outer(*part) for part in parts))
+@functools.partial(Operation, _rows_gradient)
+def rows_gradient(product: Product, cotangent: Matrix) -> Array:
+    return _gradients(Product.__call__, cotangent, product.dense())[0].rows
 
 
-def rows_gradient(product: Product, cotangent: Array) -> Array:
-    if product.gemm:
-        return _own_gradients(product, cotangent)[0]
-    return multiply(product.sizes, cotangent, product.dense()[1], transposed=True, zero_tail=False)
+def _weight_gradient(launch: Launch, types: Any, *parts: tuple[Product, Array]) -> Any:
+    sizes, left, _, gemms, right = zip(*((*each.dense(), d_y) for each, d_y in parts), strict=True)
+    name, operands = "multiply_outer", {"sizes": sizes[0], "left": left[0], "right": right[0]}
+    if len(parts) > 1:
+        lengths = jnp.array(list(map(len, left)), jnp.int32)
+        ends = jnp.stack(sizes, axis=1).clip(0, lengths).cumsum(0, dtype=jnp.int32)
+        bounds = jnp.pad(jnp.minimum(ends, lengths), [(1, 0), (0, 0)])
+        depths = round_up(jnp.diff(bounds, axis=0), BOX_LINES).sum(1, dtype=jnp.int32)
+        name, operands = f"{name}_parts", {"sizes": depths, "left": left, "right": right}
+        operands["bounds"] = bounds
+    return launch(name, {"result": types[0]}, gemms=gemms, **operands)
 
 
-def weight_gradient(parts: Sequence[tuple[Product, Array]]) -> tuple[Array, Sequence[object]]:
+@functools.partial(Operation, _weight_gradient)
+def weight_gradient(*parts: tuple[Product, Array]) -> tuple[Array, list[Any]]:
     """That of the weights, from each part's product and cotangent, and those of their `gemm`s."""
-    if parts[0][0].gemm:
-        _, terms, d_gemms = zip(*(_own_gradients(*part) for part in parts), strict=True)
-        return add_in_float32(*terms), d_gemms
-    first, *others = [(each.sizes, each.dense()[0], cotangent) for each, cotangent in parts]
-    total = multiply_outer_parts(first, *others) if others else multiply_outer(*first)
-    return total, [None] * len(parts)
+    terms = [_gradients(Product.__call__, d_y, product.dense())[0] for product, d_y in parts]
+    return add_in_float32(*(term.weights for term in terms)), [term.gemm for term in terms]
 
 
-def _own_gradients(product: Product, cotangent: Array) -> tuple[Array, Array, object]:
-    """Those of the rows, the weights and the `gemm`. XLA drops what a caller leaves unused."""
-    operands = *product.dense(), product.gemm
-    return jax.vjp(lambda x, weights, gemm: gemm(x, weights, product.sizes), *operands)[1](
-        cotangent
-    )
+def _gradients(function: Callable[..., Any], cotangent: Matrix, *operands: Any) -> Any:
+    """XLA drops those that a caller leaves unused, and the function's own result."""
+    found = jax.vjp(function, *operands)[1](cotangent)
+    return jax.tree.map(lambda x: None if x.dtype == jax.dtypes.float0 else x, found)
 
 
 def add_in_float32(first: Array, *others: Array) -> Array:

@@ -261,7 +261,7 @@ def test_what_the_backward_pass_keeps(names, rows, products):
         return y, pull_back(x)
 
     def count(jaxpr):
-        names = "activate", "project", "down_backward", "multiply", "multiply_outer"
+        names = "activate", "project", "down_backward", "rows_gradient", "weight_gradient"
         own = sum(e.primitive.name.removeprefix("jax_ep_") in names for e in jaxpr.eqns)
         calls = [e.params["jaxpr"] for e in jaxpr.eqns if "jaxpr" in e.params]
         return own + sum(count(getattr(each, "jaxpr", each)) for each in calls)

@@ -59,9 +59,7 @@ def both_passes(activation, experts, sizes, rows, weights, cotangent):
         back, preactivation, Gate(activation, weights, experts.gate_up_bias), experts.down_bias
     )
     products = (up, d_preactivation), (back._replace(rows=inner), cotangent)
-    d_experts = Experts(
-        *(steps.weight_gradient([each])[0] for each in products), d_gate.bias, d_bias
-    )
+    d_experts = Experts(*(steps.weight_gradient(each)[0] for each in products), d_gate.bias, d_bias)
     return y, preactivation, steps.rows_gradient(*products[0]), d_gate.routing_weights, d_experts
 
 
@@ -71,7 +69,10 @@ in_fp8 = jax.jit(forward)
 @jax.jit
 def over_parts(parts):
     with operations_with(yields=True):
-        return steps.multiply_outer_parts(*parts)
+        sizes, left, right = parts[0]
+        weights = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), left.dtype)
+        products = ((Product(sizes, left, weights, None), right) for sizes, left, right in parts)
+        return steps.weight_gradient(*products)[0]
 
 
 def activation_of(name="silu", weighs_inputs=False):
