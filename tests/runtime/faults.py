@@ -6,13 +6,9 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 from harness import Ranks, on_gpu
 
 import jax_ep

@@ -4,12 +4,8 @@ import os
 import socket
 import sys
 import threading
-from pathlib import Path
 
 import jax
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 from harness import Ranks
 from scripts import SMALL, _check_layer
 

@@ -6,14 +6,10 @@ import signal
 import socket
 import sys
 import time
-from pathlib import Path
 
 import jax
-import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 import memory
+import numpy as np
 from harness import Ranks, layer, on_gpu
 from oracle import DenseLayer
 

@@ -5,17 +5,13 @@ import contextlib
 import functools
 import sys
 import time
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 import memory
+import numpy as np
 from harness import Ranks, Setup, delay, on_gpu, scale_by_expert
+from jax import lax
 
 import jax_ep
 
