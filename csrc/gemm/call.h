@@ -32,6 +32,15 @@ struct Array {
   }
 };
 
+// [L, ...], whose last groups may lie in an array of their own.
+struct Joined {
+  Array home;
+  Array borrowed;
+
+  // The first borrowed group. With none, it is above every group, the tail included.
+  int split() const { return borrowed.name.empty() ? INT32_MAX : home.size(0); }
+};
+
 // The numbers in an activation's formula. Those that a function does not have are ignored.
 struct ActivationConstants {
   float alpha;
@@ -64,6 +73,11 @@ struct Call {
     const Array array = optional(name);
     if (array.name.empty()) throw std::invalid_argument("a product lacks " + std::string(name));
     return array;
+  }
+
+  Joined joined(const std::string& name) const {
+    if (const Array whole = optional(name); !whole.name.empty()) return {whole};
+    return {(*this)[name + ".home"], (*this)[name + ".borrowed"]};
   }
 
   int num_groups() const { return (*this)["sizes"].size(0); }

@@ -12,7 +12,7 @@ import numpy as np
 SUMMABLE = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
 
 
-def positive_int(name: str, value: Any) -> int:
+def positive_int(name: str, value: Any, least: int = 1) -> int:
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
@@ -22,8 +22,8 @@ def positive_int(name: str, value: Any) -> int:
             f"`{name}` is {value!r}, but must be an integer that is known before tracing. "
             "Pass a Python int."
         )
-    if number < 1:
-        raise ValueError(f"`{name}` is {number}, but must be at least 1.")
+    if number < least:
+        raise ValueError(f"`{name}` is {number}, but must be at least {least}.")
     return number
 
 

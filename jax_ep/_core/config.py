@@ -39,6 +39,7 @@ class Config:
     timeout: float
     counters: bool = False
     overlap: bool = False
+    spare_slots: int = 0
 
     @property
     def num_ranks(self) -> int:
@@ -69,6 +70,12 @@ def make_config(mesh: Mesh, axis_name: Any, **options: Any) -> Config:
     one_of("mode", options["mode"], ("auto", "throughput", "latency"))
     for name in ("counters", "overlap"):
         options[name] = flag(name, options.get(name, False))
+    spare = options["spare_slots"] = positive_int("spare_slots", options.get("spare_slots", 0), 0)
+    if spare and options["counters"]:
+        raise ValueError(
+            f"`counters` is True and `spare_slots` is {spare}, but the counters would miss the "
+            "calls that lend experts. Count on a group with no spare slots."
+        )
     options |= {"dtype": _dtype(options["dtype"]), "timeout": _timeout(options["timeout"])}
     config = Config(mesh, as_axes("axis_name", axis_name, mesh), **options)
 

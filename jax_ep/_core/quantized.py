@@ -1,7 +1,8 @@
-"""Quantised arrays: the rows that travel in FP8, and the experts' weights."""
+"""The forms of a product's operands: plain or quantised, and in one array or two."""
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +24,25 @@ FP8_ROWS = Format("fp8", fp8.quantize, fp8.dequantize)
 FP8_WEIGHTS = Format("fp8", fp8.quantize_weights, fp8.dequantize_weights, FP8_ROWS)
 
 
+class Joined(NamedTuple):
+    """Weights whose last experts lie in an array of their own."""
+
+    home: jax.Array
+    borrowed: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.home) + len(self.borrowed), *self.home.shape[1:]
+
+
+def in_one_array(x: jax.Array | Joined) -> jax.Array:
+    return jnp.concatenate(x) if isinstance(x, Joined) else x
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    values: jax.Array
+    values: jax.Array | Joined
     scales: jax.Array
     format: Format = jax.tree.static(repr=False)
     dtype: DTypeLike = jax.tree.static(default=jnp.float32)  # Of the array that it stands for.
@@ -38,11 +54,12 @@ class Quantized:
         return (*leading, width, height) if self.transposed else self.values.shape
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        stored = self.format.decode(self.values, self.scales, dtype)
+        stored = self.format.decode(in_one_array(self.values), self.scales, dtype)
         return stored.mT if self.transposed else stored
 
 
-Matrix = jax.Array | Quantized
+Rows = jax.Array | Quantized
+Matrix = Rows | Joined
 
 
 def row_format(weights: Matrix) -> Format | None:

@@ -22,6 +22,7 @@ from jax_ep._experts.activations import AnyActivation
 from jax_ep._experts.mlp import MLP
 from jax_ep._experts.steps import GroupedGemm
 from jax_ep._experts.weights import Experts, as_experts
+from jax_ep._lending.lend import lend
 from jax_ep._ops.group import Group, backend_for_call
 from jax_ep._ops.plan import Plan
 from jax_ep._routing.remat import keep_choice
@@ -123,14 +124,15 @@ def run_experts(
     """The result, and the number of rounds."""
     x, ids, weights = batch
     one_of("wire", wire, (None, "fp8"))
+    capacity = positive_int("capacity", capacity)
+    experts, ids, group = lend(experts, ids, group, capacity, zero_unused=bool(mlp.down_gemm))
     # Cast here, their gradients are summed over a tensor axis by token, and not by row.
     x, weights = vary_together([x, weights.astype(jnp.float32)], varying_axes(experts))
 
     def one_round(experts: Experts, plans: Sequence[Plan]) -> jax.Array:
         return mlp_round(mlp, plans, split, wire, experts, x, weights)
 
-    capacities = split.capacities(positive_int("capacity", capacity))
-    return in_rounds(one_round, experts, split.cut(ids, -1), capacities, group)
+    return in_rounds(one_round, experts, split.cut(ids, -1), split.capacities(capacity), group)
 
 
 def run_shared_expert(mlp: MLP, expert: Experts, x: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
-from jax_ep._core.quantized import Matrix, Quantized, row_format
+from jax_ep._core.quantized import Matrix, Quantized, Rows, row_format
 from jax_ep._dropless.parts import Split
 from jax_ep._dropless.pipeline import BACKWARD, FORWARD, Job, Stage, run_staggered
 from jax_ep._experts import steps
@@ -96,7 +96,7 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
     ups: list[tuple[Product, Array]] = []
     downs: list[tuple[Product, Array]] = []
 
-    def job(part: _Part, saved: tuple[Array, Matrix, Array], cotangent: Array) -> Job:
+    def job(part: _Part, saved: tuple[Array, Rows, Array], cotangent: Array) -> Job:
         (_, sizes, mlp), (weights, rows, preactivation) = part, saved
         cotangent = yield Stage.DISPATCH, cotangent
         d_y = yield Stage.DOWN, part.dispatch(cotangent)

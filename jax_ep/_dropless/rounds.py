@@ -202,20 +202,13 @@ def _most_on_any_rank(rounds: jax.Array, group: Group) -> jax.Array:
         and mesh.shape[axis] > 1
         and (axis in varying or not varying)  # Without `check_vma`, anything may vary.
     ]
-    if config.num_ranks <= config.max_tokens * config.top_k:
-        heard = _tell_every_rank(rounds.astype(jnp.float32), group)
+    if to_all := api.plan_to_every_rank(group):
+        told = jnp.full((to_all._sizes.num_tokens, config.top_k), rounds, jnp.float32)
+        heard = api.dispatch_weights(told, to_all)
         rounds = jnp.where(heard > 1, heard, 1).max().astype(jnp.int32)
     else:
         axes += config.axis_name
     return jnp.maximum(pmax(rounds, tuple(axes)), 1)
-
-
-def _tell_every_rank(value: jax.Array, group: Group) -> jax.Array:
-    """An all-gather on the group's own transport: one assignment to an expert of each rank."""
-    ranks, top_k = group.num_ranks, group._config.top_k
-    peers = jnp.arange(-(-ranks // top_k) * top_k).reshape(-1, top_k)
-    ids = jnp.where(peers < ranks, peers * group.num_local_experts, -1)
-    return api.dispatch_weights(jnp.full(ids.shape, value), api.plan(ids, group, capacity=ranks))
 
 
 # The sum over rounds, and its gradient.

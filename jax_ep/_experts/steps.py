@@ -14,7 +14,7 @@ from jax import Array
 
 from jax_ep._core.checks import round_up
 from jax_ep._core.constants import BOX_LINES, COLUMNS_PER_TERM
-from jax_ep._core.quantized import Format, Matrix, Quantized, row_format
+from jax_ep._core.quantized import Format, Matrix, Quantized, Rows, in_one_array, row_format
 from jax_ep._experts.activations import Activation
 from jax_ep._experts.gemm import grouped_gemm, multiply_outer
 from jax_ep._experts.kernels import Launch, Type
@@ -25,18 +25,19 @@ GroupedGemm = Callable[[Array, Array, Array], Array]
 
 class Product(NamedTuple):
     sizes: Array
-    rows: Matrix
+    rows: Rows
     weights: Matrix
     gemm: GroupedGemm | None  # The user's own, if any.
 
     def dense(self) -> Any:
-        dtype = self.rows.dtype
-        rows, weights = (x.dequantize(dtype) if isinstance(x, Quantized) else x for x in self[1:3])
-        return self._replace(rows=rows, weights=weights)
+        fields: list[Any] = [
+            x.dequantize(self.rows.dtype) if isinstance(x, Quantized) else x for x in self
+        ]
+        return Product(*fields)
 
     def __call__(self) -> Array:
         sizes, rows, weights, gemm = self.dense()
-        return (gemm or grouped_gemm)(rows, weights, sizes).astype(self.rows.dtype)
+        return (gemm or grouped_gemm)(rows, in_one_array(weights), sizes).astype(self.rows.dtype)
 
 
 class Bias(NamedTuple):
@@ -60,7 +61,7 @@ class Gate(NamedTuple):
     def weight_on(self, inputs: bool) -> Array:
         return jnp.where(inputs == self.activation.weighs_inputs, self.routing_weights, 1)
 
-    def __call__(self, sizes: Array, preactivation: Array) -> Matrix:
+    def __call__(self, sizes: Array, preactivation: Array) -> Rows:
         is_row, dtype = jnp.arange(len(preactivation))[:, None] < sizes.sum(), preactivation.dtype
         inputs = self.weight_on(inputs=True)[:, None] * jnp.where(is_row, preactivation, 0)
         if self.bias is not None:
@@ -84,9 +85,7 @@ def project(product: Product, bias: Bias | None) -> Array:
     return product() if bias is None else product() + bias.by_row(product.sizes)
 
 
-def _activate(
-    launch: Launch, types: tuple[Type, Type], product: Product, gate: Gate
-) -> list[Matrix]:
+def _activate(launch: Launch, types: tuple[Type, Type], product: Product, gate: Gate) -> list[Rows]:
     if gate.format != row_format(product.weights):
         launch = launch._replace(obstacle="`gate_up` and `down` have different formats.")
     results = {"preactivation": types[0], "inner": types[1]}
@@ -94,7 +93,7 @@ def _activate(
 
 
 @functools.partial(Operation, _activate)
-def activate(product: Product, gate: Gate) -> tuple[Array, Matrix]:
+def activate(product: Product, gate: Gate) -> tuple[Array, Rows]:
     """The first product, and its weighted activation."""
     return (preactivation := project(product, None)), gate(product.sizes, preactivation)
 
@@ -146,7 +145,7 @@ def _rows_gradient(launch: Launch, result: Type, product: Product, cotangent: Ar
 
 
 @functools.partial(Operation, _rows_gradient)
-def rows_gradient(product: Product, cotangent: Matrix) -> Array:
+def rows_gradient(product: Product, cotangent: Rows) -> Array:
     return _gradients(Product.__call__, cotangent, product.dense())[0].rows
 
 
@@ -167,10 +166,11 @@ def _weight_gradient(launch: Launch, types: Any, *parts: tuple[Product, Array]) 
 def weight_gradient(*parts: tuple[Product, Array]) -> tuple[Array, list[Any]]:
     """That of the weights, from each part's product and cotangent, and those of their `gemm`s."""
     terms = [_gradients(Product.__call__, d_y, product.dense())[0] for product, d_y in parts]
-    return add_in_float32(*(term.weights for term in terms)), [term.gemm for term in terms]
+    total = jax.tree.map(add_in_float32, *(term.weights for term in terms))
+    return total, [term.gemm for term in terms]
 
 
-def _gradients(function: Callable[..., Any], cotangent: Matrix, *operands: Any) -> Any:
+def _gradients(function: Callable[..., Any], cotangent: Rows, *operands: Any) -> Any:
     """XLA drops those that a caller leaves unused, and the function's own result."""
     found = jax.vjp(function, *operands)[1](cotangent)
     return jax.tree.map(lambda x: None if x.dtype == jax.dtypes.float0 else x, found)

@@ -1,5 +1,6 @@
 """The experts' weights, checked. H is the hidden size, and W an expert's width."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -47,8 +48,8 @@ def transpose_fp8(values: ArrayLike, scales: ArrayLike) -> Quantized:
     Returns:
         A pytree that `expert_mlp` takes in place of the pair. Its arrays are [L, out, in].
     """
-    pair = _as_fp8("weights", (values, scales))
-    return Quantized(pair.values.mT, pair.scales.mT, FP8_WEIGHTS, transposed=True)
+    swapped = jax.tree.map(jnp.matrix_transpose, _as_fp8("weights", (values, scales)))
+    return dataclasses.replace(swapped, transposed=True)
 
 
 def as_experts(given: Experts, count: int, halves: int, x: jax.Array) -> Experts:

@@ -64,6 +64,17 @@ def plan(
     return jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), result)
 
 
+def plan_to_every_rank(group: Group) -> Plan | None:
+    """It gives each rank one row from each, if the group has room for that. It is not public."""
+    ranks, top_k = group.num_ranks, group._config.top_k
+    if ranks > group._config.max_tokens * top_k:
+        return None
+    peers = jnp.arange(round_up(ranks, top_k)).reshape(-1, top_k)
+    return plan(
+        jnp.where(peers < ranks, peers * group.num_local_experts, -1), group, capacity=ranks
+    )
+
+
 def dispatch(
     x: Tree, plan: Plan, *, wire: Literal["fp8"] | None = None, zero_tail: bool = True
 ) -> Tree:

@@ -52,6 +52,8 @@ class Group:
             Alone, both are slower. Across nodes, calls always behave so.
         timeout: Seconds that a wait for a peer may last.
         counters: Whether the kernels time their waits and count loads, for `counters()`.
+        spare_slots: The experts that a rank can borrow beside its own. In each call, `expert_mlp`
+            and the layer then lend the busiest experts to the idlest ranks. It doubles the buffers.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Group:
         timeout: float = DEFAULT_TIMEOUT,
         counters: bool = False,
         overlap: bool = False,
+        spare_slots: int = 0,
     ) -> None:
         if not isinstance(mesh, Mesh):
             raise TypeError(
@@ -97,6 +100,7 @@ class Group:
                 timeout=timeout,
                 counters=counters,
                 overlap=overlap,
+                spare_slots=spare_slots,
             )
             return self._config.describe() | {"tuning": str(dataclasses.asdict(tuning.current()))}
 
@@ -105,10 +109,34 @@ class Group:
                 on_failure.callback(Deadline(seconds).lift)
             _check_agreement(rendezvous.attempt("make a group", describe))
             self._backend, self._connection = _connect(self._config, rendezvous)
+            self._slots = self._make_slots()
             self._on_close = on_failure.pop_all()
         self._closed = False
         self._programs: dict[Hashable, Any] = {}  # What `moe` has compiled for this group.
         self._is_from_context = False  # Whether `get_group` took its mesh from there.
+
+    def _make_slots(self) -> "Group | None":
+        """The group in which each rank's spare slots count as experts, after its own."""
+        config = self._config
+        if not config.spare_slots or config.num_ranks == 1:
+            return None
+        slots = config.num_experts + config.num_ranks * config.spare_slots
+        options: dict[str, Any] = vars(config) | {"num_experts": slots, "spare_slots": 0}
+        options["backend"] = self.backend
+        try:
+            return Group(**options)
+        except (ValueError, RuntimeError):  # Every process raises these.
+            if self._connection:
+                self._connection.close()
+            raise
+
+    @property
+    def _links(self) -> tuple[int, int]:
+        """The ranks in a node, and the most that share a GPU."""
+        if self._connection:
+            return self._connection.ranks_per_node, self._connection.ranks_per_gpu
+        config = self._config
+        return config.ranks_per_node or topology.host_size(config.mesh, config.axis_name), 1
 
     @property
     def backend(self) -> str:
@@ -133,7 +161,8 @@ class Group:
     @property
     def buffer_bytes(self) -> int:
         """Memory that the group holds on each device, outside XLA's pool."""
-        return self._connection.shape.window_bytes if self._connection and not self._closed else 0
+        own = self._connection.shape.window_bytes if self._connection and not self._closed else 0
+        return own + (self._slots.buffer_bytes if self._slots else 0)
 
     def counters(self) -> list[Counters]:
         """Waits for the group's calls, and returns the totals of this process's ranks."""
@@ -148,7 +177,7 @@ class Group:
     def close(self) -> None:
         """Waits for the group's calls and frees its buffers. Every process must call it."""
         was_open, self._closed = not self._closed, True
-        with self._on_close:
+        with self._on_close, self._slots or contextlib.nullcontext():
             if was_open and self._connection:
                 self._connection.close()
 
@@ -160,6 +189,8 @@ class Group:
             # The error may be this process's alone, and waiting for the others would hide it.
             self._closed = True
             self._connection.abandon()
+            if self._slots:
+                self._slots.__exit__(error_type)
         self.close()
 
     def __repr__(self) -> str:

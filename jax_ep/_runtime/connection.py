@@ -84,6 +84,7 @@ class Connection:
         uuids, sms, shared = zip(*(gpu for offer in offers for gpu in offer["gpus"]), strict=True)
         gpus = grids.Gpus(min(sms), min(shared), ranks=max(collections.Counter(uuids).values()))
 
+        self.ranks_per_gpu = gpus.ranks
         simulates_network = self._tuning.simulation is not None
         self._windows = windows.choose(config, rendezvous, simulates_network=simulates_network)
         self.gated = topology.ranks_share_a_process(config.mesh, config.axis_name)

@@ -19,14 +19,14 @@ EXPERTS, TOP_K, RANKS = 8, 2, 4
 FP8 = jnp.float8_e4m3fn
 
 
-def make_group(hidden=8, max_tokens=6):
+def make_group(hidden=8, max_tokens=6, spare_slots=0):
     mesh = Mesh(np.array(jax.devices()[:RANKS]), ("ep",))
     sizes = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden": hidden, "max_tokens": max_tokens}
-    return mesh, jax_ep.Group(mesh, "ep", **sizes)
+    return mesh, jax_ep.Group(mesh, "ep", spare_slots=spare_slots, **sizes)
 
 
 def on_ranks(hidden=8, max_tokens=6, batch=P("ep"), check_vma=True, **options):  # noqa: B008
-    mesh, group = make_group(hidden, max_tokens)
+    mesh, group = make_group(hidden, max_tokens, options.pop("spare_slots", 0))
 
     @jax.shard_map(
         mesh=mesh, in_specs=(*[batch] * 3, P("ep")), out_specs=batch, check_vma=check_vma
@@ -128,6 +128,45 @@ def test_a_token_whose_id_names_no_expert_gives_nan():
     ids[3, 0], ids[20, 1] = EXPERTS, -2
     y = jax.jit(on_ranks())(x, ids, weights, experts)
     np.testing.assert_array_equal(np.isnan(y), np.isin(np.indices(y.shape)[0], (3, 20)))
+
+
+def crowded(ids):
+    """Most go to the first rank's experts, and some nowhere."""
+    return np.where(ids > 5, ids, ids % 3 - 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"parts": 2}, {"capacity": 5, "grouped_gemm": lax.ragged_dot, "check_vma": False}],
+    ids=["in parts", "own GEMM, in rounds"],
+)
+def test_spare_slots_change_no_result_or_gradient(options):
+    x, ids, weights, experts = inputs(biases=True)
+    operands, layer = (
+        (x, crowded(ids), weights, experts),
+        on_ranks(spare_slots=1, **{"capacity": 12} | options),
+    )
+    assert_close(with_gradients(layer, *operands), with_gradients(dense, *operands))
+
+
+def test_fp8_experts_are_lent_too_and_invalid_ids_still_give_nan():
+    x, ids, weights, experts = inputs(biases=True)
+    scales = np.random.default_rng(1).uniform(0.5, 2, (EXPERTS, 1, 1)).astype(np.float32)
+    experts |= {"gate_up": jax_ep.transpose_fp8(experts["gate_up"].astype(FP8), scales)}
+    experts |= {"down": (experts["down"].astype(FP8), scales)}
+    ids = crowded(ids)
+    ids[3, 0] = EXPERTS
+    found, wanted = (
+        np.asarray(jax.jit(on_ranks(capacity=12, spare_slots=n))(x, ids, weights, experts))
+        for n in (2, 0)
+    )
+    np.testing.assert_array_equal(np.isnan(found).any(1), np.arange(24) == 3)
+    assert_close(*(np.nan_to_num(y) for y in (found, wanted)))
+
+
+def test_spare_slots_do_not_raise_the_limit_on_tokens():
+    with pytest.raises(ValueError, match="max_tokens=7"):
+        jax.eval_shape(on_ranks(spare_slots=1), *inputs(tokens=28))
 
 
 def round_trip(x):

@@ -1,5 +1,7 @@
 """The MLP's steps against NumPy, in float64."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,14 @@ from activations import ACTIVATIONS, count_halves, value_and_slopes
 from harness import assert_path, on_gpu
 
 from jax_ep import kernel_report
-from jax_ep._core.quantized import FP8_ROWS, FP8_WEIGHTS, Quantized, row_format
+from jax_ep._core.quantized import (
+    FP8_ROWS,
+    FP8_WEIGHTS,
+    Joined,
+    Quantized,
+    in_one_array,
+    row_format,
+)
 from jax_ep._experts import steps
 from jax_ep._experts.activations import Activation
 from jax_ep._experts.operation import operations_with
@@ -165,6 +174,29 @@ def test_nan_passes_through_an_activation(name):
     y, _ = in_fp8(activation_of(name), experts, sizes, rows, weights)
     is_nan = np.isnan(np.float32(y)[: sizes.sum()])
     np.testing.assert_array_equal(is_nan, np.indices(is_nan.shape)[0] < sizes[0])
+
+
+@pytest.mark.parametrize("portable", [False, on_kernels(True)])
+def test_weights_in_two_arrays_give_the_same_bits_as_in_one(portable, request):
+    if portable:
+        request.getfixturevalue("only_portable")
+    experts, sizes, rows, weights, cotangent = inputs(jnp.bfloat16, biases=BIASES)
+    (fp8_experts, fp8_rows), _ = quantized(experts, rows)
+
+    def in_two(x):
+        if isinstance(x, Quantized):
+            return dataclasses.replace(x, values=in_two(x.values))
+        return Joined(x[:3], x[3:]) if x.ndim == 3 else x
+
+    def results(lay_out):
+        plain, fp8 = (Experts(*map(lay_out, each)) for each in (experts, fp8_experts))
+        *by_row, gradients = both_passes(activation_of(), plain, sizes, rows, weights, cotangent)
+        by_row += in_fp8(activation_of(), fp8, sizes, fp8_rows, weights)
+        return [x[: sizes.sum()] for x in by_row] + list(map(in_one_array, gradients))
+
+    for found, wanted in zip(results(in_two), results(lambda x: x), strict=True):
+        assert np.isfinite(np.float32(wanted)).all()
+        np.testing.assert_array_equal(np.float32(found), np.float32(wanted))
 
 
 def parts_of_integers(sizes, height, width, dtype=jnp.bfloat16):

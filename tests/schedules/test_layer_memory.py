@@ -21,7 +21,7 @@ PRODUCTS = "activate down_backward multiply multiply_outer multiply_outer multip
 TRAINING = [f"hopper_{name}" for name in PRODUCTS.split()]
 
 
-def h100s(hidden=HIDDEN, **sizes):
+def h100s(hidden=HIDDEN, spare_slots=0, **sizes):
     jax.devices()  # Loads the plugin.
     layout = f"{np.prod([*sizes.values()]) // 8}x1x8"
     topology = topologies.get_topology_desc(
@@ -29,7 +29,7 @@ def h100s(hidden=HIDDEN, **sizes):
     )
     mesh = Mesh(np.reshape(topology.devices, [*sizes.values()]), tuple(sizes))
     options = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden": hidden, "max_tokens": TOKENS}
-    return mesh, jax_ep.Group(mesh, "ep", backend="cuda", **options)
+    return mesh, jax_ep.Group(mesh, "ep", backend="cuda", spare_slots=spare_slots, **options)
 
 
 def worst_case(group, params, x, weights, ids):
@@ -44,8 +44,8 @@ def in_rounds(group, params, x, weights, ids):
     return jax_ep.expert_mlp(x, ids, weights, *params, group, capacity=CAPACITY)
 
 
-def compile_with_gradients(layer):
-    mesh, group = h100s(ep=8)
+def compile_with_gradients(layer, **options):
+    mesh, group = h100s(ep=8, **options)
 
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
@@ -79,6 +79,16 @@ def test_rounds_take_a_third_of_the_memory_and_the_first_copies_nothing():
         rf"= \w+\[{CAPACITY},\d+\]\S* (?!get-tuple-element|custom-call|call-done)\S+", first_round
     )
     assert not passes
+
+
+def test_spare_slots_add_no_pass_over_a_rank_s_own_experts():
+    compiled = compile_with_gradients(in_rounds, spare_slots=2)
+    print(f"{compiled.memory_analysis().temp_size_in_bytes >> 20} MiB")
+    entry = compiled.as_text().partition("\nENTRY")[2]
+    assert sorted(expert_kernels(entry)) == TRAINING
+    whole = r"= bf16\[3[24],\d+,\d+\]\S* (?!get-tuple-element|parameter|bitcast)\S+"
+    assert not re.findall(whole, entry)
+    assert not re.findall(r"= bf16\[3[24],\d+,\d+\]\S* copy\(", compiled.as_text())
 
 
 @pytest.mark.parametrize(

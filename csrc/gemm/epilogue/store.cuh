@@ -1,8 +1,8 @@
 // The epilogue of a plain product.
 #pragma once
 
-#include "csrc/gemm/call.h"
 #include "csrc/gemm/epilogue/staging.cuh"
+#include "csrc/gemm/scheduler/groups.cuh"
 
 namespace jax_ep::gemm {
 
@@ -12,16 +12,14 @@ struct Store {
   static constexpr int kHalves = 1;
   static constexpr bool kIsCheap = true;
 
-  T* result;  // [M, width], or [L, group_rows, width] if each group has a result of its own.
+  GroupMatrices<T> result;  // [M, width], or [L, height, width].
   int width;
-  int group_rows;
   const T* bias;              // [L, width], or null.
   const float* bias_factors;  // [M]: how much of the bias each row gets.
 
   static Store of(const Call& call) {
-    const Array result = call["result"];
-    const bool by_group = result.shape.size() == 3;
-    return {result, result.size(1 + by_group), by_group ? result.size(1) : 0,
+    const Joined result = call.joined("result");
+    return {GroupMatrices<T>(result), result.home.size(result.home.shape.size() - 1),
             call.optional("bias.values"), call.optional("bias.factors")};
   }
 
@@ -38,7 +36,7 @@ struct Store {
       for (int i = 0; i < vector.kSize; ++i) values[i] = fmaf(factor, addend[i], vector[i]);
       vector = Vector<T>::round(values);
     }
-    vector.store(result + (int64_t{at.group} * group_rows + at.row) * width + at.column);
+    vector.store(result[at.group] + int64_t{at.row} * width + at.column);
   }
 };
 

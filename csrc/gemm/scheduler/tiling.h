@@ -14,7 +14,12 @@ inline Tiling tile_rows(const Call& call, const Array& rows, int column_tiles) {
 
 // For `left.T @ right` over each group's rows, of which there are at most `num_rows` in all.
 inline Tiling tile_outer_products(const Call& call, int num_rows, int column_tiles) {
-  return {call["sizes"], call.num_groups(), num_rows, column_tiles, call["result"].size(1), true,
+  return {call["sizes"],
+          call.num_groups(),
+          num_rows,
+          column_tiles,
+          call.joined("result").home.size(1),
+          true,
           false};
 }
 

@@ -110,22 +110,21 @@ __device__ void add_step(Sums (&sums)[kFragments][kFragments], const Stage<T, kL
 
 // `columns` counts those of the right operand.
 template <Layout kLayout, typename Epilogue, typename T = typename Epilogue::Value>
-__global__ __launch_bounds__(kThreads,
-                             2) void portable_kernel(const T* left, const T* right, int columns,
-                                                     const __grid_constant__ Epilogue epilogue,
-                                                     const __grid_constant__ Tiling tiling) {
+__global__ __launch_bounds__(kThreads, 2) void portable_kernel(
+    const T* left, const GroupMatrices<const T> right, int columns,
+    const __grid_constant__ Epilogue epilogue, const __grid_constant__ Tiling tiling) {
   using Staged = Staging<Epilogue, kSide, kSide>;
   const Tile tile = TileFinder(tiling).find(blockIdx.x / kPair, blockIdx.x % kPair);
   if (!tile.exists() || tile.column_tile == tiling.column_tiles) return;
 
   const int inner = tiling.left_columns;
-  const T* weights = right + int64_t{tile.group} * inner * columns;
+  const T* weights = right[tile.group];
   Window<T> lefts{left, inner, tile.row + tile.skip, tile.row + kSide};
   Window<T> rights{weights, columns, 0, inner};
   if (kLayout == Layout::kTransposedWeights) rights = {weights, inner, 0, columns};
   if (kLayout == Layout::kOuter) {
     lefts = {left, inner, tile.first, tile.end};
-    rights = {right, columns, tile.first, tile.end};
+    rights = {right[0], columns, tile.first, tile.end};
   }
 
   extern __shared__ __align__(128) std::byte memory[];
@@ -176,7 +175,8 @@ void multiply(const Call& call) {
   using T = typename Epilogue::Value;
   constexpr bool kIsOuter = kLayout == Layout::kOuter;
   const auto epilogue = Epilogue::of(call);
-  const T *left = call[kIsOuter ? "left" : "rows"], *right = call[kIsOuter ? "right" : "weights"];
+  const T* left = call[kIsOuter ? "left" : "rows"];
+  const GroupMatrices<const T> right(call.joined(kIsOuter ? "right" : "weights"));
   const int columns = epilogue.width * Epilogue::kHalves, tiles = ceil_div(columns, kSide);
   const Tiling tiling = kIsOuter ? tile_outer_products(call, call["left"].size(0), tiles)
                                  : tile_rows(call, call["rows"], tiles);

@@ -21,12 +21,17 @@ struct Box {
 // [groups, rows, columns]
 class Stack {
  public:
-  Stack(const Array& array, int element_bytes);
+  Stack(const Joined& arrays, int element_bytes);
 
-  constexpr Box box(int group, int row, int column) const { return {&map_, column, row, group}; }
+  constexpr Box box(int group, int row, int column) const {
+    if (group < split_) return {&home_, column, row, group};
+    return {&borrowed_, column, row, group - split_};
+  }
 
  private:
-  CUtensorMap map_;
+  CUtensorMap home_;
+  CUtensorMap borrowed_{};
+  int split_;
 };
 
 // [rows, columns], where a box may leave out its first rows. One map serves all groups: z picks the

@@ -49,7 +49,7 @@ struct Fp8Operands {
   static Fp8Operands of(const Call& call) {
     const auto epilogue = Epilogue::of(call);
     return {{call["rows.values"], 1},
-            {call["weights.values"], 1},
+            {call.joined("weights.values"), 1},
             call["rows.scales"],
             call["weights.scales"],
             call["rows.scales"].size(1),

@@ -130,7 +130,8 @@ struct Product {
 template <Major kMajor, typename Epilogue>
 void multiply(const Call& call) {
   const auto epilogue = Epilogue::of(call);
-  const RowsByWeights<kMajor> operands{{call["rows"], kValueBytes}, {call["weights"], kValueBytes}};
+  const RowsByWeights<kMajor> operands{{call["rows"], kValueBytes},
+                                       {call.joined("weights"), kValueBytes}};
   launch(call, Product<RowsByWeights<kMajor>, Epilogue>{operands, epilogue},
          tile_rows(call, call["rows"], count_column_tiles(epilogue)));
 }

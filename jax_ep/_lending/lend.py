@@ -1,0 +1,105 @@
+"""Turns a call on a group with spare slots into one on its group of slots.
+
+There each rank has its L own experts and then its spare slots, which hold what it has borrowed.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_ep._core.collectives import all_gather
+from jax_ep._core.config import make_sizes
+from jax_ep._core.constants import MAX_SLOT_BYTES
+from jax_ep._core.jax_compat import stage_axes, vary_together
+from jax_ep._core.ordinals import number_alike
+from jax_ep._core.quantized import Joined, Quantized
+from jax_ep._core.vmap import one_by_one
+from jax_ep._experts.weights import Experts
+from jax_ep._lending.copies import Carrier, Outbox, borrow, borrow_with_gradient, count_tokens
+from jax_ep._lending.planner import Limits, Loans, limits_for, may_pay, plan_loans
+from jax_ep._ops import api
+from jax_ep._ops.group import Group
+from jax_ep._routing.remat import keep_choice
+
+_MOST_LAUNCHES = 64  # For one copy. A group for a few tokens would need thousands.
+
+
+def lend(
+    experts: Experts, ids: Array, group: Group, capacity: int, zero_unused: bool
+) -> tuple[Experts, Array, Group]:
+    """Returns the same three for the slots, or as they are if no loan could ever be made."""
+    if (slots := group._slots) is None:
+        return experts, ids, group
+    config, limits = group._config, limits_for(group._config, *group._links, capacity)
+    most_rows = make_sizes(config, len(ids), None, 1, "ragged").capacity
+    size = max(x.nbytes // len(x) for x in jax.tree.leaves(experts))
+    tokens = count_tokens(size, config.max_tokens // limits.outbox)
+    is_too_slow = size > _MOST_LAUNCHES * tokens * MAX_SLOT_BYTES
+    if is_too_slow or most_rows <= min(capacity, limits.copy_rows[0]):
+        return experts, ids, group
+
+    ids, outbox = keep_choice(one_by_one(functools.partial(_decide, group, limits))(ids))
+    carrier = Carrier(slots, config.spare_slots, tokens, zero_unused, stage_axes())
+    leaves, tree = jax.tree.flatten(experts)
+    given = jax.tree.unflatten(tree, vary_together([*leaves, ids], ())[:-1])._asdict()
+    fixed = {name: x for name, x in given.items() if isinstance(x, Quantized)}
+    trained = {name: x for name, x in given.items() if name not in fixed and x is not None}
+    home, borrowed = borrow_with_gradient(carrier, outbox, trained) if trained else ({}, {})
+    home, borrowed = home | fixed, borrowed | (borrow(carrier, outbox, fixed) if fixed else {})
+    return Experts(**{name: _join(home[name], borrowed[name]) for name in home}), ids, slots
+
+
+def _join(home: Any, borrowed: Any) -> Any:
+    """The kernels read weights from both arrays. Only biases and scales are copied into one."""
+    if isinstance(borrowed, Quantized):
+        values, scales = _join(home.values, borrowed.values), (home.scales, borrowed.scales)
+        return dataclasses.replace(home, values=values, scales=jnp.vstack(scales))
+    return Joined(home, borrowed) if home.ndim == 3 else jnp.vstack([home, borrowed])
+
+
+def _decide(group: Group, limits: Limits, ids: Array) -> tuple[Array, Outbox]:
+    """The slot of each assignment, and what this rank has to send for that."""
+    config, local = group._config, group.num_local_experts
+    me, per_rank = lax.axis_index(config.axis_name), local + config.spare_slots
+    is_expert = (ids >= 0) & (ids < config.num_experts)
+    experts = jnp.where(is_expert, ids, -1)
+    unknown = jnp.where(ids == -1, -1, config.num_ranks * per_rank)
+    at_home = jnp.where(is_expert, experts // local * per_rank + experts % local, unknown)
+    own = (experts[..., None] == jnp.arange(config.num_experts)).sum((0, 1), dtype=jnp.int32)
+    by_source = _from_every_rank(own, group)
+    loads = by_source.sum(0, dtype=jnp.int32).reshape(-1, local)
+
+    def with_loans() -> tuple[Array, Outbox]:
+        loans = plan_loans(loads, limits)
+        slot = loans.borrower * per_rank + local + loans.slot
+        is_earlier = jnp.arange(config.num_ranks)[:, None] < me
+        ordinal = (by_source * is_earlier).sum(0)[experts] + number_alike(experts, len(own))[0]
+        expert, begin, end, to = (x[:, experts // local] for x in (*loans[:3], slot))
+        is_lent = is_expert & (expert == experts % local) & (begin <= ordinal) & (ordinal < end)
+        slots = jnp.where(is_lent.any(0), (is_lent * to).sum(0, dtype=jnp.int32), at_home)
+        return slots, _outbox(Loans(*(x[:, me] for x in loans)), slot[:, me], loans.exists.any())
+
+    def without() -> tuple[Array, Outbox]:
+        none = Loans(*[jnp.zeros(1, jnp.int32)] * len(Loans._fields))
+        return at_home, _outbox(none, none.slot, jnp.bool(False))
+
+    def _outbox(mine: Loans, slots: Array, is_any_lent: Array) -> Outbox:
+        entry = jnp.where(mine.exists, mine.entry, limits.outbox)
+        lent = jnp.zeros(limits.outbox, jnp.int32).at[entry].set(mine.expert, mode="drop")
+        to = jnp.full((limits.outbox, limits.fan_out), -1, jnp.int32)
+        to = to.at[entry, mine.lane].set(slots, mode="drop")
+        used = (to[:, 0] >= 0).sum(dtype=jnp.int32)
+        return Outbox(*vary_together([is_any_lent, used, lent, to, at_home], ())[:-1])
+
+    return lax.cond(may_pay(loads, limits), with_loans, without)
+
+
+def _from_every_rank(row: Array, group: Group) -> Array:
+    """An all-gather, on the group's own transport if it has room."""
+    if (plan := api.plan_to_every_rank(group)) is None:
+        return all_gather(row[None], group._config.axis_name)
+    return api.dispatch(jnp.tile(row, (plan._sizes.num_tokens, 1)), plan)

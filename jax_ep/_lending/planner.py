@@ -1,0 +1,129 @@
+"""Decides which experts are lent for one call. Every rank computes the same from the same loads.
+
+In each pass the busiest ranks are paired with the idlest, and each lends its largest expert with as
+many rows as bring its partner to the mean. All pairs act at once, so the time does not grow with
+the ranks. Of the passes, only as many are kept as pay for their copies.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_ep._core.config import Config
+
+_MOST_PASSES = 12
+# A training step spends 18 H W operations on a row, at about 700 TFLOP/s. A copy and its gradient
+# are 12 H W bytes, at about 400 GB/s on NVLink and 50 on a network.
+_COPY_ROWS = 1170, 9300
+
+
+class Limits(NamedTuple):
+    passes: int
+    spare_slots: int  # The experts that a rank can borrow.
+    outbox: int  # The copies that a rank can stage for sending.
+    fan_out: int  # The ranks that one staged copy can go to.
+    node_size: int
+    capacity: int  # The rows of one round.
+    copy_rows: tuple[int, int]  # The rows that take as long as a copy, within a node and across.
+
+
+class Loans(NamedTuple):
+    """Each array is [passes, R], for the loan that a rank makes in a pass. It may have no rows."""
+
+    expert: Array  # Among the lender's own.
+    begin: Array  # Of all ranks' assignments to that expert, it takes [begin, end).
+    end: Array
+    borrower: Array
+    slot: Array  # Among the borrower's spare slots, which fill from the first on.
+    entry: Array  # In the lender's outbox, which does too.
+    lane: Array  # Among that entry's borrowers.
+
+    @property
+    def exists(self) -> Array:
+        return self.end > self.begin
+
+
+class _State(NamedTuple):
+    kept: Array  # [R, L]: the rows of each expert that are still at home.
+    borrowers: Array  # [R, L]: how many each expert has.
+    entry: Array  # [R, L]: its latest in the outbox.
+    entries: Array  # [R]
+    slots: Array  # [R]
+    load: Array  # [R]
+
+
+def limits_for(config: Config, node_size: int, ranks_per_gpu: int, capacity: int) -> Limits:
+    passes, fan_out = min(config.num_ranks, _MOST_PASSES), config.top_k
+    outbox = min(max(config.spare_slots + 1, -(-passes // fan_out)), config.max_tokens)
+    near, far = (rows // ranks_per_gpu for rows in _COPY_ROWS)  # Part of a GPU multiplies slower.
+    return Limits(passes, config.spare_slots, outbox, fan_out, node_size, capacity, (near, far))
+
+
+def may_pay(loads: Array, limits: Limits) -> Array:
+    """Whether any loan could. `loads` is [R, L]."""
+    busiest, mean = loads.sum(1).max(), loads.sum() // len(loads)
+    return (busiest > limits.capacity) | (busiest - mean > limits.copy_rows[0])
+
+
+def plan_loans(loads: Array, limits: Limits) -> Loans:
+    """The plan that needs the fewest rounds and then the least time. Within nodes wins a tie."""
+    plans = [_greedy(loads, limits, size) for size in sorted({limits.node_size, len(loads)})]
+    loans, busiest, copying = jax.tree.map(lambda *each: jnp.stack(each), *plans)
+    rounds = -(-busiest // limits.capacity)
+    times = jnp.where(rounds == rounds.min(), busiest + copying, jnp.iinfo(jnp.int32).max)
+    best, passes = jnp.divmod(times.argmin(), limits.passes + 1)
+    is_kept = jnp.arange(limits.passes)[:, None] < passes
+    return jax.tree.map(lambda x: jnp.where(is_kept, x[best], 0), loans)
+
+
+def _greedy(loads: Array, limits: Limits, size: int) -> tuple[Loans, Array, Array]:
+    """Evens out each run of `size` ranks. Also gives two times in rows, after 0 or more passes."""
+    ranks, totals = jnp.arange(len(loads), dtype=jnp.int32), loads.sum(1, dtype=jnp.int32)
+    level = -(-totals.reshape(-1, size).sum(1, dtype=jnp.int32).max() // size)  # The best in reach.
+
+    def place(keys: Array) -> Array:
+        """Where each rank stands in its run, from the lowest key up."""
+        keys, order = keys.reshape(-1, size), jnp.arange(size)
+        is_before = (keys[:, None] < keys[..., None]) | (
+            (keys[:, None] == keys[..., None]) & (order < order[:, None])
+        )
+        return is_before.sum(2, dtype=jnp.int32).ravel()
+
+    def one_pass(state: _State, _: None) -> tuple[_State, tuple[Loans, Array]]:
+        can_send = (state.borrowers % limits.fan_out > 0) | (state.entries < limits.outbox)[:, None]
+        offers = jnp.where(can_send, state.kept, 0)
+        expert, offer = offers.argmax(1).astype(jnp.int32), offers.max(1)
+        surplus = jnp.where(offer > 0, state.load - level, 0)
+        room = jnp.where(state.slots < limits.spare_slots, level - state.load, 0)
+
+        first = ranks // size * size
+        by_room = jnp.zeros_like(state.load).at[first + place(-room)].set(ranks)
+        borrower = by_room[first + place(-surplus)]
+        # A rank that is nearly even waits, or it would take a slot that a busier one needs.
+        is_due = surplus > jnp.repeat(surplus.reshape(-1, size).max(1), size) // 2
+        rows = jnp.where(is_due & (surplus > 0), jnp.clip(room[borrower], 0, offer), 0)
+
+        is_lent = (jnp.arange(loads.shape[1]) == expert[:, None]) & (rows > 0)[:, None]
+        end, lane = state.kept[ranks, expert], state.borrowers[ranks, expert] % limits.fan_out
+        entry = jnp.where(lane == 0, state.entries, state.entry[ranks, expert])
+        taken = jnp.zeros_like(rows).at[borrower].add(rows)
+        after = _State(
+            state.kept - is_lent * rows[:, None],
+            state.borrowers + is_lent,
+            jnp.where(is_lent, entry[:, None], state.entry),
+            state.entries + ((rows > 0) & (lane == 0)),
+            state.slots + (taken > 0),
+            state.load - rows + taken,
+        )
+        loan = Loans(expert, end - rows, end, borrower, state.slots[borrower], entry, lane)
+        return after, (loan, after.load.max())
+
+    start = _State(loads, 0 * loads, 0 * loads, 0 * totals, 0 * totals, totals)
+    _, (loans, busiest) = lax.scan(one_pass, start, length=limits.passes)
+    crosses = loans.borrower // limits.node_size != ranks // limits.node_size
+    sent = loans.exists * jnp.where(crosses, *limits.copy_rows[::-1])
+    received = jnp.zeros_like(sent).at[jnp.arange(limits.passes)[:, None], loans.borrower].add(sent)
+    copying = jnp.maximum(sent.cumsum(0), received.cumsum(0)).max(1)  # On the busiest link.
+    return loans, jnp.append(totals.max(), busiest), jnp.pad(copying, (1, 0))
