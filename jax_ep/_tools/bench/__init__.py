@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax_ep._job.rendezvous import Rendezvous
 from jax_ep._ops.group import Group
 from jax_ep._runtime import tuning
-from jax_ep._tools.bench import calls, gpus, routing, stragglers, ways
+from jax_ep._tools.bench import calls, gpus, stragglers, ways
 from jax_ep._tools.bench.timing import Timer
 from jax_ep._tools.bench.verify import count_wrong_values
 from jax_ep._tools.bench.workload import AXIS, Case, Workload
@@ -34,7 +34,6 @@ class Benchmark:
         self._sharing, self._own_sms = gpus.share(self._rendezvous)
 
     def run(self, case: Case, *, baselines: bool = True, diagnose: bool = True) -> dict[str, Any]:
-        routing.check(case.routing, case.tokens, case.hidden, case.experts, case.top_k)
         self._case = case
         self._announce("making the group")
         free_before = gpus.look(self._rendezvous)[1]

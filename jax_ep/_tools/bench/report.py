@@ -17,7 +17,15 @@ _COLUMNS = {
 
 
 def show(report: dict[str, Any], console: Console) -> None:
-    _show_case(report, console)
+    case = report["case"]
+    console.print(
+        f"{_where(report)}\n"
+        f"{case['tokens']} tokens on each, hidden {case['hidden']} in bfloat16, "
+        f"top-{case['top_k']} of {case['experts']} experts.\n"
+        f"Routing {case['routing']} (busiest rank {report['busiest_rank_over_mean']:.2f} x mean), "
+        f"capacity {case['capacity']}, zero_tail={case['zero_tail']}.\n"
+        f"Mode {case['mode']}, over {report['transport']}."
+    )
     console.print(_table({"": report}))
     _show_notes(report, console)
 
@@ -41,18 +49,6 @@ def _where(report: dict[str, Any]) -> str:
         )
         where = f"sharing one {report['device']}, with {sms}"
     return f"{report['ranks']} ranks {where}, jax {report['jax']}. Results checked."
-
-
-def _show_case(report: dict[str, Any], console: Console) -> None:
-    case = report["case"]
-    console.print(
-        f"{_where(report)}\n"
-        f"{case['tokens']} tokens on each, hidden {case['hidden']} in bfloat16, "
-        f"top-{case['top_k']} of {case['experts']} experts.\n"
-        f"Routing {case['routing']} (busiest rank {report['busiest_rank_over_mean']:.2f} x mean), "
-        f"capacity {case['capacity']}, zero_tail={case['zero_tail']}.\n"
-        f"Mode {case['mode']}, over {report['transport']}."
-    )
 
 
 def _table(reports: dict[str, dict[str, Any]]) -> Table:

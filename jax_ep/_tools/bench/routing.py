@@ -2,6 +2,7 @@
 
 import enum
 from importlib import resources
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +11,7 @@ from jax_ep._core.constants import MAX_TOP_K
 
 RECORDED_EXPERTS = 32
 RECORDED_TOP_K = 8
-LIMITS = {
-    "--tokens": 2**18,
-    "--hidden": 2**18,
-    "--experts": 2**15,
-    "--top-k": MAX_TOP_K,
-    "--width": 2**18,
-}
+_LIMITS = {"tokens": 2**18, "hidden": 2**18, "experts": 2**15, "top_k": MAX_TOP_K, "width": 2**18}
 _GROUPS, _GROUPS_PER_TOKEN = 8, 4  # DeepSeek-V3's gate.
 
 
@@ -34,15 +29,15 @@ def recorded() -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         return trace["expert_ids"].astype(np.int32), trace["weights"].astype(np.float32)
 
 
-def check(
-    routing: Routing, tokens: int, hidden: int, experts: int, top_k: int, width: int = 1
-) -> None:
-    for option, value in zip(LIMITS, (tokens, hidden, experts, top_k, width), strict=True):
-        if value > LIMITS[option]:
+def check(routing: Routing, case: Any) -> None:
+    """`case` is that of `bench` or of `traffic`."""
+    for name, limit in _LIMITS.items():
+        if (value := getattr(case, name)) > limit:
             raise ValueError(
-                f"{option} is {value}, but may be at most {LIMITS[option]}. Give the size for one "
-                "rank in one call of one layer."
+                f"--{name.replace('_', '-')} is {value}, but may be at most {limit}. "
+                "Give the size for one rank in one call of one layer."
             )
+    experts, top_k = case.experts, case.top_k
     if top_k > experts:
         raise ValueError(f"--top-k is {top_k}, but there are only {experts} experts. Lower it.")
     if routing is Routing.RECORDED and (experts, top_k) != (RECORDED_EXPERTS, RECORDED_TOP_K):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_ep._core.constants import MAX_SLOT_BYTES
-from jax_ep._tools.bench import routing
 from jax_ep._tools.bench.routing import Routing
 from jax_ep._tools.bench.workload import Case
 
@@ -38,11 +37,7 @@ def cases(base: Case, sweeps: list[str]) -> dict[str, Case]:
                 f"names: {', '.join(NAMES)}."
             )
         for value in map(str.strip, values.split(",")):
-            case = dataclasses.replace(base, **_changes(base, name, value))
-            routing.check(
-                case.routing, case.tokens, case.hidden, case.experts, case.top_k, case.width
-            )
-            found[f"{name}={value}"] = case
+            found[f"{name}={value}"] = dataclasses.replace(base, **_changes(base, name, value))
     return found
 
 

@@ -41,6 +41,9 @@ class Case:
     late_rank: int | None = None
     width: int = 2048  # Of an expert, for the calls that time `expert_mlp`.
 
+    def __post_init__(self) -> None:
+        routing.check(self.routing, self)
+
     @property
     def timed_calls(self) -> tuple[str, ...]:
         usual = self.calls or ("dispatch", "combine", "plan")
@@ -62,6 +65,7 @@ class Workload:
 
     def __init__(self, case: Case, mesh: Mesh) -> None:
         self.case, self.mesh = case, mesh
+        self.sharding = NamedSharding(mesh, P(AXIS))
         self.ranks: int = mesh.size
         self.row_bytes: int = case.hidden * DTYPE.itemsize
         self.fp8_row_bytes = case.hidden + scale_bytes(case.hidden)
@@ -85,8 +89,7 @@ class Workload:
     def put(self, per_rank: Any) -> jax.Array:
         """From [ranks, n, ...] on the host to [n, ...] on each rank."""
         whole = per_rank.reshape(-1, *per_rank.shape[2:])
-        sharding = NamedSharding(self.mesh, P(AXIS))
-        return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+        return jax.make_array_from_callback(whole.shape, self.sharding, lambda index: whole[index])
 
     def on_ranks(self, function: Callable[..., Any], **options: Any) -> Any:
         mapped = jax.shard_map(function, mesh=self.mesh, in_specs=P(AXIS), out_specs=P(AXIS))
@@ -95,17 +98,11 @@ class Workload:
     def random(self, shape: tuple[int, ...], dtype: Any = DTYPE, count: int = 0) -> list[jax.Array]:
         """One array of `shape` on each rank, for each call of the chain or `count` times."""
         draw = _drawer(self.mesh, shape, dtype)
-        seeds = np.arange((count or self.chain) * self.ranks, dtype=np.int32).reshape(
-            -1, self.ranks, 1
-        )
-        return [draw(self.put(seed)) for seed in seeds]
+        seeds = np.arange((count or self.chain) * self.ranks, dtype=np.int32)
+        return [draw(self.put(seed)) for seed in seeds.reshape(-1, self.ranks, 1)]
 
     def zeros_like(self, shapes: Any) -> Any:
-        sharding = NamedSharding(self.mesh, P(AXIS))
-        return jax.jit(
-            lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
-            out_shardings=sharding,
-        )()
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=self.sharding), shapes)
 
     def floor_bytes(self, *, fp8: bool = False) -> int:
         """What a call must read and write on an average rank: each token and each row, once."""

@@ -16,23 +16,16 @@ app.command("doctor")(doctor.command)
 app.command("traffic")(traffic.command)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+@app.callback(help="Expert-parallel dispatch and combine for JAX.", invoke_without_command=True)
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Say whether the kernels are built.")
+    ] = False,
+) -> None:
+    if version:
         cuda = "with" if extension.is_built() else "without"
         print(f"jax_ep {versions()['jax_ep']}, built {cuda} CUDA")
         raise typer.Exit
-
-
-@app.callback(help="Expert-parallel dispatch and combine for JAX.")
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, help="Say whether the kernels are built."
-        ),
-    ] = False,
-) -> None:
-    pass
 
 
 def main() -> None:

@@ -16,30 +16,20 @@ from jax_ep._tools import bench
 from jax_ep._tools.bench import calls, gpus, plot, report, routing, sweep
 from jax_ep._tools.bench.routing import Routing
 from jax_ep._tools.bench.workload import Case
-from jax_ep._tools.cli.options import (
-    JsonOption,
-    PlatformOption,
-    ProcessesOption,
-    RoutingOption,
-    ShareOption,
-    check_writable,
-    choose_devices,
-    count,
-    errors_as_messages,
-    rerun_as_job,
-)
+from jax_ep._tools.cli import options
+from jax_ep._tools.cli.options import count
 
 
 def command(
-    num_processes: ProcessesOption = None,
-    platform: PlatformOption = None,
-    share_gpu: ShareOption = False,
+    num_processes: options.ProcessesOption = None,
+    platform: options.PlatformOption = None,
+    share_gpu: options.ShareOption = False,
     tokens: Annotated[int | None, count("On each rank. By default 4096, or 128 on CPU.")] = None,
     hidden: Annotated[int | None, count("By default 7168, or 512 on CPU.")] = None,
     experts: Annotated[int | None, count("By default 256, or 32 with recorded routing.")] = None,
     top_k: Annotated[int, count("By default 8.")] = 8,
     width: Annotated[int, count("Of an expert, in the mlp calls. By default 2048.")] = 2048,
-    kind: RoutingOption = Routing.UNIFORM,
+    kind: options.RoutingOption = Routing.UNIFORM,
     backend: Annotated[Literal["auto", "cuda", "xla"], typer.Option(help="As in Group.")] = "auto",
     mode: Annotated[
         Literal["auto", "throughput", "latency"], typer.Option(help="As in Group.")
@@ -76,13 +66,13 @@ def command(
     plot_path: Annotated[
         Path | None, typer.Option("--plot", dir_okay=False, help="Also draw the results here.")
     ] = None,
-    json_path: JsonOption = None,
+    json_path: options.JsonOption = None,
 ) -> None:
     """Check dispatch and combine, then time them beside the memory floor and plain JAX."""
-    with errors_as_messages():
+    with options.errors_as_messages():
         experts = experts or (routing.RECORDED_EXPERTS if kind is Routing.RECORDED else 256)
-        check_writable("--json", json_path)
-        check_writable("--plot", plot_path)
+        options.check_writable("--json", json_path)
+        options.check_writable("--plot", plot_path)
         if plot_path:
             plot.check(plot_path)
         case = Case(
@@ -102,13 +92,10 @@ def command(
             late_rank=late_rank,
             width=width,
         )
-        routing.check(kind, case.tokens, case.hidden, experts, top_k, width)
         sweep.cases(case, sweeps or [])  # To refuse a bad one before any process starts.
         if share_gpu:  # The benchmark divides the SMs itself.
             os.environ.setdefault(gpus.MPS_SHARE, "100")
-        rerun_as_job(num_processes, platform, share_gpu)
-
-        choose_devices(platform)
+        options.start_job(num_processes, platform, share_gpu)
         _check_ranks(case)
         if jax.default_backend() == "cpu":
             case = dataclasses.replace(case, tokens=tokens or 128, hidden=hidden or 512)
@@ -134,8 +121,8 @@ def _simulation(
     return Simulation(latency_us=delay or 0, gb_per_s=rate or 1e6, slow_link=slow_link)
 
 
-def _calls(options: list[str]) -> tuple[str, ...]:
-    names = tuple(name.strip() for option in options for name in option.split(","))
+def _calls(lists: list[str]) -> tuple[str, ...]:
+    names = tuple(name.strip() for each in lists for name in each.split(","))
     if unknown := [name for name in names if name not in calls.BY_NAME]:
         raise ValueError(f"--call has {unknown[0]!r}. Choose from {', '.join(calls.BY_NAME)}.")
     return names

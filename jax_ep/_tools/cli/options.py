@@ -11,9 +11,8 @@ import jax
 import typer
 
 from jax_ep._job import joining
-from jax_ep._tools import launch
 from jax_ep._tools.bench.routing import Routing
-from jax_ep._tools.launch import Platform
+from jax_ep._tools.launch import Platform, launch
 
 PlatformOption = Annotated[
     Platform | None, typer.Option(help="By default, GPUs if there are any.", show_default=False)
@@ -65,13 +64,11 @@ def check_writable(option: str, path: Path | None) -> None:
         raise ValueError(f"{option} cannot write in {path.parent}. Make that folder first.")
 
 
-def rerun_as_job(num_processes: int | None, platform: Platform | None, share_gpu: bool) -> None:
-    """Runs this very command in `num_processes` and exits, unless this is one of them."""
-    if joining.PROCESS_ID in os.environ:
-        return
-    if share_gpu and not num_processes:
+def start_job(num_processes: int | None, platform: Platform | None, share_gpu: bool) -> None:
+    """Runs this very command in `num_processes` and exits, or else joins the job that it is in."""
+    if joining.PROCESS_ID in os.environ or not (num_processes or share_gpu):
+        return choose_devices(platform)
+    if not num_processes:
         raise ValueError("--share-gpu needs the number of processes. Add -n 8, say.")
-    if num_processes:
-        arguments = ["-m", "jax_ep", *sys.argv[1:]]
-        options: dict[str, Any] = {"platform": platform, "share_gpu": share_gpu}
-        sys.exit(launch.launch(arguments, num_processes, tag_first=False, **options))
+    again = ["-m", "jax_ep", *sys.argv[1:]]
+    sys.exit(launch(again, num_processes, platform=platform, share_gpu=share_gpu, tag_first=False))

@@ -12,13 +12,8 @@ from jax_ep._runtime import grids
 from jax_ep._tools import traffic
 from jax_ep._tools.bench import routing
 from jax_ep._tools.bench.routing import Routing
-from jax_ep._tools.cli.options import (
-    JsonOption,
-    RoutingOption,
-    check_writable,
-    count,
-    errors_as_messages,
-)
+from jax_ep._tools.cli import options
+from jax_ep._tools.cli.options import count
 from jax_ep._tools.traffic import report
 from jax_ep._tools.traffic.case import Case
 
@@ -33,7 +28,7 @@ def command(
         count("By default 256, padded to a multiple of the ranks; 32 with recorded routing."),
     ] = None,
     top_k: Annotated[int, count("By default 8.")] = 8,
-    kind: RoutingOption = Routing.UNIFORM,
+    kind: options.RoutingOption = Routing.UNIFORM,
     fp8: Annotated[bool, typer.Option("--fp8", help="Count dispatch_fp8, not dispatch.")] = False,
     link_rate: Annotated[
         float, typer.Option(help="GB/s of each rank's network link, in each direction.")
@@ -42,10 +37,10 @@ def command(
         float, typer.Option(help="GB/s of each rank's NVLink, in each direction.")
     ] = 450,
     num_sms: Annotated[int, typer.Option(min=1, max=1024, help="As in Group.")] = grids.NARROW_SMS,
-    json_path: JsonOption = None,
+    json_path: options.JsonOption = None,
 ) -> None:
     """Count what a model puts on a cluster's links, and bound its time. It needs no GPU."""
-    with errors_as_messages():
+    with options.errors_as_messages():
         if ranks > traffic.MAX_RANKS:
             raise ValueError(
                 f"--ranks is {ranks}, but may be at most {traffic.MAX_RANKS}. "
@@ -54,7 +49,7 @@ def command(
         for name, rate in (("--link-rate", link_rate), ("--nvlink-rate", nvlink_rate)):
             if not 0 < rate < math.inf:
                 raise ValueError(f"{name} is {rate:g}, but must be a finite number above 0.")
-        check_writable("--json", json_path)
+        options.check_writable("--json", json_path)
         usual = routing.RECORDED_EXPERTS if kind is Routing.RECORDED else round_up(256, ranks)
         per_node = ranks_per_node or min(ranks, 8)
         case = Case(ranks, per_node, tokens, hidden, experts or usual, top_k, fp8, num_sms)

@@ -19,7 +19,7 @@ BOUND = (
 
 def analyse(case: Case, kind: Routing, gb_per_s: dict[str, float]) -> dict[str, Any]:
     """`gb_per_s` has the rate of a rank's "nvlink" and "network", in each direction."""
-    routing.check(kind, case.tokens, case.hidden, case.experts, case.top_k)
+    routing.check(kind, case)
     case.config()
     wanted = demand.count(case, demand.sample(case, kind))
     rows = wanted.assignments.sum(0)

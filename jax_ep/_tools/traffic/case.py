@@ -25,6 +25,7 @@ class Case:
     top_k: int
     fp8: bool = False  # Dispatch with `dispatch_fp8`.
     num_sms: int = grids.NARROW_SMS
+    width: int = 2048  # Of an expert.
 
     @property
     def nodes(self) -> int:
