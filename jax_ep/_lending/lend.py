@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ep._core.collectives import all_gather
-from jax_ep._core.config import make_sizes
+from jax_ep._core.config import Config, make_sizes
 from jax_ep._core.constants import MAX_SLOT_BYTES
 from jax_ep._core.jax_compat import stage_axes, vary_together
 from jax_ep._core.ordinals import number_alike
@@ -35,11 +35,8 @@ def lend(
     if (slots := group._slots) is None:
         return experts, ids, group
     config, limits = group._config, limits_for(group._config, *group._links, capacity)
-    most_rows = make_sizes(config, len(ids), None, 1, "ragged").capacity
     size = max(x.nbytes // len(x) for x in jax.tree.leaves(experts))
-    tokens = count_tokens(size, config.max_tokens // limits.outbox)
-    is_too_slow = size > _MOST_LAUNCHES * tokens * MAX_SLOT_BYTES
-    if is_too_slow or most_rows <= min(capacity, limits.copy_rows[0]):
+    if not (tokens := carrying_tokens(config, limits, len(ids), size)):
         return experts, ids, group
 
     ids, outbox = keep_choice(one_by_one(functools.partial(_decide, group, limits))(ids))
@@ -51,6 +48,14 @@ def lend(
     home, borrowed = borrow_with_gradient(carrier, outbox, trained) if trained else ({}, {})
     home, borrowed = home | fixed, borrowed | (borrow(carrier, outbox, fixed) if fixed else {})
     return Experts(**{name: _join(home[name], borrowed[name]) for name in home}), ids, slots
+
+
+def carrying_tokens(config: Config, limits: Limits, num_tokens: int, size: int) -> int:
+    """How many carry an expert whose largest array has `size` bytes, or 0 if no loan can pay."""
+    most_rows = make_sizes(config, num_tokens, None, 1, "ragged").capacity
+    tokens = count_tokens(size, config.max_tokens // limits.outbox)
+    is_too_slow = size > _MOST_LAUNCHES * tokens * MAX_SLOT_BYTES
+    return 0 if is_too_slow or most_rows <= min(limits.capacity, limits.copy_rows[0]) else tokens
 
 
 def _join(home: Any, borrowed: Any) -> Any:

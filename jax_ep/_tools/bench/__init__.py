@@ -37,7 +37,7 @@ class Benchmark:
         self._case = case
         self._announce("making the group")
         free_before = gpus.look(self._rendezvous)[1]
-        with self._group(case.backend) as group:
+        with self._group(case.backend, spare_slots=case.spare_slots) as group:
             if (case.simulation or case.late_rank is not None) and group.backend != "cuda":
                 raise ValueError(
                     "A simulated network or fault needs the cuda back end, and so a GPU."
@@ -75,7 +75,7 @@ class Benchmark:
             "stragglers": self._find_stragglers() if diagnose and on_kernels else None,
         }
 
-    def _group(self, backend: Any, *, counters: bool = False) -> Group:
+    def _group(self, backend: Any, **options: Any) -> Group:
         case = self._case
         with tuning.override(simulation=case.simulation, **case.tuning):
             return Group(
@@ -90,7 +90,7 @@ class Benchmark:
                 ranks_per_node=case.ranks_per_node,
                 num_sms=case.num_sms,
                 timeout=_TIMEOUT_SECONDS,
-                counters=counters,
+                **options,
             )
 
     def _copy_rate(self) -> float:
@@ -160,18 +160,20 @@ class Benchmark:
             # Throughput calls share one stream, so they take turns by themselves.
             in_turn=not connection or self._case.tokens <= connection.shape.latency_tokens,
             late_rank=self._case.late_rank if connection else None,
+            apart=timed.apart,
         )
 
     def _network_bytes(self, group: Group | None) -> float:
         """What an average rank has sent so far, if a simulated network is counting."""
         if not (group and group._connection and self._case.simulation):
             return 0
-        peers = group._connection.rigs[0].traffic()
+        connections = [each._connection for each in (group, group._slots) if each]
+        peers = [peer for each in connections if each for peer in each.rigs[0].traffic()]
         own = sum(peer.row_bytes + peer.control_bytes for peer in peers)
         return float(np.mean(list(self._rendezvous.gather("count bytes", own).values())))
 
     def _find_stragglers(self) -> list[dict[str, Any]]:
-        """In a group of its own, since counting costs time."""
+        """In a group of its own, since counting costs time and allows no spare slots."""
         self._announce("looking for stragglers")
         with self._group("cuda", counters=True) as group:
             assert group._connection

@@ -26,6 +26,7 @@ class Timed(NamedTuple):
     function: Callable[..., Any]
     chains: list[list[Any]]  # One for each argument.
     flops: int = 0  # If its GEMMs may set its floor.
+    apart: bool = False  # Whether each call is a program of its own, to save memory.
 
 
 def dispatch(work: Workload, way: Way) -> Timed:
@@ -145,20 +146,20 @@ def mlp(work: Workload, way: Way) -> Timed:
 
 def mlp_fp8(work: Workload, way: Way) -> Timed:
     """With block-scaled kernels. Its floor still has bfloat16's dense rate, so it may be beaten."""
-    _, floor_bytes, run, (kernels, *chains), flops = mlp(work, way)
+    _, floor_bytes, run, (kernels, *chains), flops, _ = mlp(work, way)
     quantized = list(map(work.on_ranks(lambda x: transpose_fp8(*quantize_weights(x))), kernels[0]))
     return Timed("FP8 mlp", floor_bytes // 2, run, [[quantized] * work.chain, *chains], flops)
 
 
 def mlp_step(work: Workload, way: Way) -> Timed:
-    """Forward and backward. Each call's gradients are as large as the kernels, so it has one."""
-    _, floor_bytes, forward, chains, flops = mlp(work, way)
+    """Forward and backward. Each call's gradients are as large as the kernels, so they run apart."""
+    _, floor_bytes, forward, chains, flops, _ = mlp(work, way)
 
     def run(kernels: Any, x: jax.Array, weights: jax.Array, ids: jax.Array) -> Any:
         y, pull_back = jax.vjp(lambda *moving: forward(*moving, ids), kernels, x, weights)
         return y, pull_back(x)
 
-    return Timed("mlp step", 3 * floor_bytes, run, [c[:1] for c in chains], 3 * flops)
+    return Timed("mlp step", 3 * floor_bytes, run, chains, 3 * flops, apart=True)
 
 
 def decode(work: Workload, way: Way) -> Timed:

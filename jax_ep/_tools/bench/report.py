@@ -25,6 +25,8 @@ def show(report: dict[str, Any], console: Console) -> None:
         f"Routing {case['routing']} (busiest rank {report['busiest_rank_over_mean']:.2f} x mean), "
         f"capacity {case['capacity']}, zero_tail={case['zero_tail']}.\n"
         f"Mode {case['mode']}, over {report['transport']}."
+        + f" The mlp calls have {case['spare_slots']} spare slot(s)."
+        * (case["spare_slots"] > 0)
     )
     console.print(_table({"": report}))
     _show_notes(report, console)

@@ -11,7 +11,8 @@ from jax_ep._core.constants import MAX_TOP_K
 
 RECORDED_EXPERTS = 32
 RECORDED_TOP_K = 8
-_LIMITS = {"tokens": 2**18, "hidden": 2**18, "experts": 2**15, "top_k": MAX_TOP_K, "width": 2**18}
+_LIMITS = dict.fromkeys(("tokens", "hidden", "width"), 2**18)
+_LIMITS |= {"experts": 2**15, "top_k": MAX_TOP_K, "spare_slots": 2**10}
 _GROUPS, _GROUPS_PER_TOKEN = 8, 4  # DeepSeek-V3's gate.
 
 

@@ -52,7 +52,7 @@ def _heavy_load(evidence: Evidence) -> dict[str, Any] | None:
     expert = rank * evidence.loads.shape[1] + int(evidence.loads[rank].argmax())
     text = (
         f"The load is uneven: rank {rank} gets {loads[rank] / loads.mean():.2f} times the mean, "
-        f"most for expert {expert}. See `jax_ep.balance`."
+        f"most for expert {expert}. See `spare_slots` and `jax_ep.balance`."
     )
     return {"cause": "load imbalance", "ranks": [rank], "text": text}
 

@@ -15,7 +15,16 @@ MODELS: dict[str, dict[str, Any]] = {
     "gpt-oss": {"experts": 128, "top_k": 4, "hidden": 2880},
     "granite": {"experts": 32, "top_k": 8, "hidden": 1024, "routing": Routing.RECORDED},
 }
-_SIZES = ("tokens", "hidden", "width", "experts", "top-k", "num-sms", "ranks-per-node")
+_SIZES = (
+    "tokens",
+    "hidden",
+    "width",
+    "experts",
+    "top-k",
+    "num-sms",
+    "ranks-per-node",
+    "spare-slots",
+)
 _TUNING = ("dispatch-ring-bytes", "combine-ring-bytes", "message-bytes")
 _LINK = {"link-rate": "gb_per_s", "link-delay": "latency_us", "link-queues": "queues"}
 _CHOICES: dict[str, dict[str, dict[str, Any]]] = {
@@ -50,7 +59,7 @@ def _changes(base: Case, name: str, value: str) -> dict[str, Any]:
             )
         return _CHOICES[name][value]
     if name in _SIZES:
-        return {field: _number(name, value, int, 1)}
+        return {field: _number(name, value, int, 0 if name == "spare-slots" else 1)}
     if name in _TUNING:
         return {"tuning": {field: _number(name, value, int, MAX_SLOT_BYTES)}}
     if base.simulation is None:

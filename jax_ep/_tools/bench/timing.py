@@ -1,5 +1,6 @@
 """Times a call on all ranks at once."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -58,8 +59,10 @@ class Timer:
         *chains: list[Any],
         in_turn: bool = True,
         late_rank: int | None = None,
+        apart: bool = False,
     ) -> Loop:
         arguments = list(zip(*chains, strict=True))
+        batches = [[each] for each in arguments] if apart else [arguments]
         # Results overwrite the previous run's, so that addresses stay the same, as in a loop.
         program = self._work.on_ranks(
             lambda each, _: _in_turn(call, each) if in_turn else [call(*one) for one in each],
@@ -68,16 +71,16 @@ class Timer:
         )
         is_late = late_rank is not None and jax.devices()[late_rank] in jax.local_devices()
 
-        def step(results: Any) -> Any:
+        def step(results: Any, batch: list[Any]) -> Any:
             # XLA:CPU deadlocks when queued programs fill its thread pool.
             if is_late or jax.default_backend() == "cpu":
                 jax.block_until_ready(results)
             if is_late:
-                time.sleep(_LATENESS_SECONDS * len(arguments))
-            return program(arguments, results)
+                time.sleep(_LATENESS_SECONDS * len(batch))
+            return program(batch, results)
 
-        results = self._work.zeros_like(jax.eval_shape(program, arguments, None))
-        return Loop(step, results, self._rendezvous)
+        results = self._work.zeros_like(jax.eval_shape(program, batches[0], None))
+        return Loop(functools.partial(functools.reduce, step, batches), results, self._rendezvous)
 
 
 def _in_turn(call: Callable[..., Any], arguments: list[Any]) -> list[Any]:

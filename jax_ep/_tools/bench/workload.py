@@ -40,6 +40,7 @@ class Case:
     tuning: dict[str, int] = dataclasses.field(default_factory=dict)
     late_rank: int | None = None
     width: int = 2048  # Of an expert, for the calls that time `expert_mlp`.
+    spare_slots: int = 0  # Only those calls lend.
 
     def __post_init__(self) -> None:
         routing.check(self.routing, self)

@@ -44,6 +44,7 @@ def command(
         float | None, typer.Option(min=0, help="Simulate a network with this delay, in us.")
     ] = None,
     num_sms: Annotated[int | None, count("As in Group.")] = None,
+    spare_slots: options.SpareSlotsOption = 0,
     zero_tail: Annotated[bool, typer.Option("--zero-tail", help="As in dispatch.")] = False,
     slow_link: Annotated[
         tuple[int, int] | None,
@@ -91,6 +92,7 @@ def command(
             _calls(call or []),
             late_rank=late_rank,
             width=width,
+            spare_slots=spare_slots,
         )
         sweep.cases(case, sweeps or [])  # To refuse a bad one before any process starts.
         if share_gpu:  # The benchmark divides the SMs itself.

@@ -24,6 +24,7 @@ RoutingOption = Annotated[
     Routing,
     typer.Option("--routing", help="group-limited is DeepSeek-V3's gate; recorded is Granite's."),
 ]
+SpareSlotsOption = Annotated[int, typer.Option(min=0, help="As in Group.")]
 JsonOption = Annotated[
     Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")
 ]

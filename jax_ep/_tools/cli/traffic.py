@@ -37,6 +37,8 @@ def command(
         float, typer.Option(help="GB/s of each rank's NVLink, in each direction.")
     ] = 450,
     num_sms: Annotated[int, typer.Option(min=1, max=1024, help="As in Group.")] = grids.NARROW_SMS,
+    spare_slots: options.SpareSlotsOption = 0,
+    width: Annotated[int, count("Of an expert, for --spare-slots. By default 2048.")] = 2048,
     json_path: options.JsonOption = None,
 ) -> None:
     """Count what a model puts on a cluster's links, and bound its time. It needs no GPU."""
@@ -52,7 +54,8 @@ def command(
         options.check_writable("--json", json_path)
         usual = routing.RECORDED_EXPERTS if kind is Routing.RECORDED else round_up(256, ranks)
         per_node = ranks_per_node or min(ranks, 8)
-        case = Case(ranks, per_node, tokens, hidden, experts or usual, top_k, fp8, num_sms)
+        sizes = tokens, hidden, experts or usual, top_k
+        case = Case(ranks, per_node, *sizes, fp8, num_sms, width, spare_slots)
         results = traffic.analyse(case, kind, {"nvlink": nvlink_rate, "network": link_rate})
         report.show(results, Console(highlight=False, markup=False))
         if json_path:

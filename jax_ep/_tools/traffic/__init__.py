@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_ep._tools.bench import routing
 from jax_ep._tools.bench.routing import Routing
-from jax_ep._tools.traffic import demand, schemes
+from jax_ep._tools.traffic import copies, demand, schemes
 from jax_ep._tools.traffic.case import Case
 
 MAX_RANKS = 2048
@@ -22,7 +22,7 @@ def analyse(case: Case, kind: Routing, gb_per_s: dict[str, float]) -> dict[str, 
     routing.check(kind, case)
     case.config()
     wanted = demand.count(case, demand.sample(case, kind))
-    rows = wanted.assignments.sum(0)
+    rows = wanted.loads.sum(1)
     return {
         "case": dataclasses.asdict(case) | {"routing": kind, "gb_per_s": gb_per_s},
         "note": BOUND,
@@ -31,6 +31,7 @@ def analyse(case: Case, kind: Routing, gb_per_s: dict[str, float]) -> dict[str, 
             "rows": int(rows.max()),
             "over_mean": float(rows.max() / rows.mean()),
         },
+        "lending": copies.count(case, wanted.loads) if case.spare_slots else None,
         "schemes": {
             name: {call: _call(scheme(case, wanted, call), gb_per_s) for call in schemes.CALLS}
             for name, scheme in schemes.SCHEMES.items()

@@ -26,6 +26,7 @@ class Case:
     fp8: bool = False  # Dispatch with `dispatch_fp8`.
     num_sms: int = grids.NARROW_SMS
     width: int = 2048  # Of an expert.
+    spare_slots: int = 0
 
     @property
     def nodes(self) -> int:
@@ -52,13 +53,14 @@ class Case:
             dtype=DTYPE,
             num_sms=self.num_sms,
             timeout=DEFAULT_TIMEOUT,
+            spare_slots=self.spare_slots,
         )
 
     def buffers(self, mode: str) -> tuning.Buffers:
         return tuning.current().buffers(self.config(mode), nodes=self.nodes, channels=self.num_sms)
 
     def buffer_bytes(self, mode: str) -> int:
-        """As `Group.buffer_bytes`. Only the CUDA module knows the layout."""
+        """As `Group.buffer_bytes` with no spare slots. Only the CUDA module knows the layout."""
         if not extension.is_built():
             raise RuntimeError("This one figure needs the CUDA build of jax_ep, though no GPU.")
         gpus = grids.Gpus(self.num_sms, _SHARED_BYTES)

@@ -20,13 +20,16 @@ class Demand(NamedTuple):
     tokens_by_rank: Matrix  # [source, rank]: the tokens that chose it at least once.
     tokens_by_node: Matrix  # [source, node]
     messages_by_node: Matrix  # [source, node]: that throughput mode fills with those tokens.
+    loads: Matrix  # [rank, local expert]: the rows from all sources.
 
 
 def count(case: Case, expert_ids: Iterable[NDArray[np.int32]]) -> Demand:
     """`expert_ids` has each rank's [tokens, top_k] in turn."""
     rows, message_rows = [], case.buffers("throughput").round_tokens
+    loads = np.zeros(case.experts, np.int64)
     for ids in expert_ids:
         valid = (ids >= 0) & (ids < case.experts)
+        loads += np.bincount(ids[valid], minlength=case.experts)
         holders = np.sort(np.where(valid, ids // (case.experts // case.ranks), -1))
         by_channel = np.split(holders // case.ranks_per_node, np.cumsum(case.channel_tokens)[:-1])
         visits = np.stack([_count_once_a_token(each, case.nodes) for each in by_channel])
@@ -38,7 +41,7 @@ def count(case: Case, expert_ids: Iterable[NDArray[np.int32]]) -> Demand:
                 np.maximum(-(-visits // message_rows), 1).sum(0),  # As in pipe_messages.h.
             )
         )
-    return Demand(*(np.stack(each) for each in zip(*rows, strict=True)))
+    return Demand._make([*map(np.stack, zip(*rows, strict=True)), loads.reshape(case.ranks, -1)])
 
 
 def _count_once_a_token(targets: NDArray[np.int32], size: int) -> Matrix:

@@ -23,6 +23,8 @@ def show(report: dict[str, Any], console: Console) -> None:
         f"Routing {case['routing']}. Rank {most['rank']} gets the most rows: {most['rows']:,}, "
         f"or {most['over_mean']:.2f} x the mean.\n"
     )
+    if report["lending"]:
+        _show_lending(report["lending"], case, console)
     for call in CALLS:
         console.print(_table(report["schemes"], call))
     console.print(
@@ -33,6 +35,20 @@ def show(report: dict[str, Any], console: Console) -> None:
     _show_bounds(report["schemes"], console)
     _show_buffers(report["buffers"], console)
     console.print(report["note"])
+
+
+def _show_lending(lending: dict[str, Any], case: dict[str, Any], console: Console) -> None:
+    console.print(
+        f"With {case['spare_slots']} spare slot(s), it is {lending['over_mean']:.2f} x the mean. "
+        f"All ranks together send {lending['copies']} copies of experts of width {case['width']}."
+    )
+    for what, sent in lending["bytes"].items():
+        sizes = ", ".join(f"{name} {decimal(sent[link])}" for link, name in _LINKS.items())
+        console.print(f"Their {what}, in bfloat16: {sizes}.")
+    console.print(
+        "The figures below leave lending out: every row goes to its expert's own rank, no copy is "
+        "counted, and spare slots would about double the buffers.\n"
+    )
 
 
 def _table(schemes: dict[str, Any], call: str) -> Table:
