@@ -12,7 +12,7 @@ from pages import ragged_all_to_all
 from typer.testing import CliRunner
 
 import jax_ep
-from jax_ep._tools.bench import baseline, gpus, routing, stragglers, verify, ways
+from jax_ep._tools.bench import Benchmark, baseline, gpus, routing, stragglers, sweep, verify, ways
 from jax_ep._tools.bench.routing import Routing
 from jax_ep._tools.bench.workload import Case, Workload
 from jax_ep._tools.cli import app
@@ -54,6 +54,12 @@ def test_bench_reports_every_call_and_writes_json(where, tmp_path):
         (["--sweep=tokens=8,0"], "tokens=0, but it must be a whole number of at least 1"),
         (["--sweep=model=llama"], "Choose from deepseek-v3, qwen3"),
         (["--sweep=width=8,999999"], "--width is 999999, but may be at most 262144"),
+        (
+            ["--sweep=spare-slots=0,-1"],
+            "spare-slots=-1, but it must be a whole number of at least 0",
+        ),
+        (["--spare-slots=9999"], "--spare-slots is 9999, but may be at most 1024"),
+        (["--spare-slots=1", "--ranks-per-node=3", "--platform=cpu"], "`ranks_per_node` is 3"),
         (["--call=gather"], "--call has 'gather'"),
         (["--share-gpu"], "Add -n 8"),
         (["--link-rate=50", "--ranks-per-node=4", "--platform=cpu"], "needs the cuda back end"),
@@ -131,6 +137,24 @@ def test_a_whole_layer_is_timed_against_its_gemms(tmp_path):
     assert flops == pytest.approx([passes * 6 * 128 * 32 * 16 for passes in (1, 3, 1)])
     assert all(row["floor_multiple"] > 0 for row in rows)
     assert "TFLOP/s" in output
+
+
+def test_the_step_meets_every_routing_on_a_group_with_the_spare_slots(monkeypatch):
+    seen, devices = set(), jax.devices()[:2]
+
+    def watched(x, ids, *rest, group):
+        jax.debug.callback(lambda ids: seen.add((group._config.spare_slots, ids.tobytes())), ids)
+        return jax_ep.expert_mlp(x, ids, *rest, group)
+
+    monkeypatch.setattr(ways, "expert_mlp", watched)
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    base = dataclasses.replace(SMALL, calls=("mlp-step",), width=8)
+    cases = sweep.cases(base, ["spare-slots=0,1"])
+    assert [case.spare_slots for case in cases.values()] == [0, 1]
+    report = Benchmark(announce=print).run(cases["spare-slots=1"], baselines=False)
+    jax.effects_barrier()
+    chain = [routing.sample(base.routing, (2, 6, 2), 8, n) for n in range(report["chained_calls"])]
+    assert seen == {(1, ids.tobytes()) for ranks in chain for ids in ranks}
 
 
 def causes(arrival=None, rows=None, loads=None):

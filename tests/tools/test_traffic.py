@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from jax_ep._runtime import extension, tuning
 from jax_ep._tools.bench.routing import Routing
 from jax_ep._tools.cli import app
-from jax_ep._tools.traffic import demand, schemes
+from jax_ep._tools.traffic import copies, demand, schemes
 from jax_ep._tools.traffic.case import Case
 
 
@@ -130,6 +130,34 @@ def test_the_hierarchy_halves_the_network_bytes_under_deepseeks_gate(tmp_path):
     assert "flat sends 2.0" in text
 
 
+@pytest.mark.parametrize(
+    ("per_node", "tokens", "width", "link"),
+    [(2, 32768, 8, "nvlink"), (1, 32768, 8, "network"), (2, 256, 8, None), (2, 32768, 2**18, None)],
+    ids=["within a node", "across nodes", "too few rows", "too large an expert"],
+)
+def test_a_copy_is_counted_on_its_link_if_it_is_made(per_node, tokens, width, link):
+    case = Case(2, per_node, tokens, hidden=2**15, experts=2, top_k=1, width=width, spare_slots=1)
+    sent = {name: 3 * 2**15 * width * 2 * (name == link) for name in ("nvlink", "network")}
+    assert copies.count(case, np.array([[7], [1]]) * tokens // 4) == {
+        "copies": 1 if link else 0,
+        "over_mean": 1 if link else 1.75,
+        "bytes": {"weights": sent, "gradients": sent},
+    }
+
+
+def test_spare_slots_even_out_the_recorded_routing_and_change_no_other_figure(tmp_path):
+    shape = ["--ranks=8", "--routing=recorded", "--tokens=16384", "--hidden=1000", "--width=500"]
+    plain, plain_text = traffic(tmp_path, *shape)
+    report, text = traffic(tmp_path, *shape, "--spare-slots=2")
+    lending = report["lending"]
+    assert lending["over_mean"] < 1.03 < 1.3 < report["most_rows"]["over_mean"]
+    assert f"send {lending['copies']} copies" in text
+    assert f"gradients, in bfloat16: NVLink {3 * lending['copies']}.0 MB, network 0" in text
+    assert "The figures below leave lending out" in text
+    assert "lending" not in plain_text
+    assert (report["schemes"], report["buffers"]) == (plain["schemes"], plain["buffers"])
+
+
 def test_without_cuda_only_the_buffers_are_unknown(tmp_path, monkeypatch):
     monkeypatch.setattr(extension, "is_built", lambda: False)
     report, text = traffic(tmp_path, "--ranks=16", "--routing=recorded", "--tokens=8")
@@ -163,6 +191,7 @@ def test_buffers_come_from_the_layout_or_the_limit_is_named(tmp_path):
         (["--ranks=8", "--tokens=16000000"], "--tokens is 16000000, but may be at most 262144"),
         (["--ranks=8", f"--hidden={10**17}"], "but may be at most 262144"),
         (["--experts=512", "--top-k=256"], "--top-k is 256, but may be at most 255"),
+        (["--spare-slots=9999"], "--spare-slots is 9999, but may be at most 1024"),
         (["--json=no/such/folder.json"], "cannot write in no/such"),
     ],
 )

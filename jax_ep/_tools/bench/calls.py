@@ -30,40 +30,32 @@ class Timed(NamedTuple):
 
 
 def dispatch(work: Workload, way: Way) -> Timed:
-    return Timed(
-        "plan + dispatch",
-        work.floor_bytes(),
-        lambda x, ids: way.dispatch(x, way.plan(ids)),
-        [_tokens(work), work.expert_ids],
-    )
+    def run(x: Any, ids: jax.Array) -> Any:
+        return way.dispatch(x, way.plan(ids))
+
+    return Timed("plan + dispatch", work.floor_bytes(), run, [_tokens(work), work.expert_ids])
 
 
 def fp8(work: Workload, way: Way) -> Timed:
-    return Timed(
-        "plan + FP8",
-        work.floor_bytes(fp8=True),
-        lambda x, ids: api.dispatch_fp8(x, way.plan(ids), zero_tail=work.case.zero_tail),
-        [_tokens(work), work.expert_ids],
-    )
+    def run(x: jax.Array, ids: jax.Array) -> Any:
+        return api.dispatch_fp8(x, way.plan(ids), zero_tail=work.case.zero_tail)
+
+    return Timed("plan + FP8", work.floor_bytes(fp8=True), run, [_tokens(work), work.expert_ids])
 
 
 def quantized(work: Workload, way: Way) -> Timed:
     to_fp8 = work.on_ranks(functools.partial(quantize, power_of_two=False))
-    return Timed(
-        "plan + quantised",
-        (work.case.tokens + work.assignments) * work.fp8_row_bytes,
-        lambda x, ids: way.dispatch(x, way.plan(ids)),
-        [list(map(to_fp8, _tokens(work))), work.expert_ids],
-    )
+    _, _, run, (tokens, ids), *_ = dispatch(work, way)
+    floor = (work.case.tokens + work.assignments) * work.fp8_row_bytes
+    return Timed("plan + quantised", floor, run, [list(map(to_fp8, tokens)), ids])
 
 
 def combine(work: Workload, way: Way) -> Timed:
-    return Timed(
-        "combine",
-        work.floor_bytes(),
-        lambda rows, plan, weights: way.combine(rows, _unpack(plan), weights),
-        [_rows(work), _plans(work, way), _weights(work)],
-    )
+    def run(rows: jax.Array, plan: Any, weights: jax.Array) -> jax.Array:
+        return way.combine(rows, _unpack(plan), weights)
+
+    chains = [_rows(work), _plans(work, way), _weights(work)]
+    return Timed("combine", work.floor_bytes(), run, chains)
 
 
 def plan(work: Workload, way: Way) -> Timed:
@@ -108,12 +100,10 @@ def backward(work: Workload, way: Way) -> Timed:
 
 
 def experts(work: Workload, way: Way) -> Timed:
-    def run(kernels: Any, rows: jax.Array, plan: Any, _: jax.Array) -> jax.Array:
+    def run(kernels: Any, rows: jax.Array, plan: Any) -> jax.Array:
         return _apply(kernels, rows, _unpack(plan))
 
-    return Timed(
-        "experts", 0, run, [_kernels(work), _rows(work), _plans(work, way), _weights(work)]
-    )
+    return Timed("experts", 0, run, [_kernels(work), _rows(work), _plans(work, way)])
 
 
 def layer(work: Workload, way: Way) -> Timed:
@@ -134,12 +124,8 @@ def mlp(work: Workload, way: Way) -> Timed:
     def run(kernels: Any, x: jax.Array, weights: jax.Array, ids: jax.Array) -> jax.Array:
         return way.expert_mlp(x, ids, weights, *kernels)
 
-    chains: list[list[Any]] = [
-        [list(map(scale, kernels))] * work.chain,
-        _tokens(work),
-        _weights(work),
-        work.expert_ids,
-    ]
+    scaled: list[Any] = [list(map(scale, kernels))] * work.chain
+    chains = [scaled, _tokens(work), _weights(work), work.expert_ids]
     size = 3 * hidden * width
     return Timed("mlp", experts * size * DTYPE.itemsize, run, chains, 2 * size * work.assignments)
 
@@ -152,7 +138,7 @@ def mlp_fp8(work: Workload, way: Way) -> Timed:
 
 
 def mlp_step(work: Workload, way: Way) -> Timed:
-    """Forward and backward. Each call's gradients are as large as the kernels, so they run apart."""
+    """Forward and backward. The gradients are as large as the kernels, so calls run apart."""
     _, floor_bytes, forward, chains, flops, _ = mlp(work, way)
 
     def run(kernels: Any, x: jax.Array, weights: jax.Array, ids: jax.Array) -> Any:

@@ -4,6 +4,7 @@ import json
 import math
 from typing import Annotated
 
+import jax
 import typer
 from rich.console import Console
 
@@ -56,6 +57,8 @@ def command(
         per_node = ranks_per_node or min(ranks, 8)
         sizes = tokens, hidden, experts or usual, top_k
         case = Case(ranks, per_node, *sizes, fp8, num_sms, width, spare_slots)
+        if spare_slots:  # Or the planner would take the memory of a GPU.
+            jax.config.update("jax_platforms", "cpu")
         results = traffic.analyse(case, kind, {"nvlink": nvlink_rate, "network": link_rate})
         report.show(results, Console(highlight=False, markup=False))
         if json_path:

@@ -46,7 +46,7 @@ def launch(
             for sink in sinks:
                 stack.callback(os.close, sink)
             supervisor = Supervisor(output)
-            stack.callback(supervisor.end)
+            stack.callback(supervisor.keep, 0)  # In the end, every host is let go.
             offers = supervisor.connect(hosts, ssh, os.getcwd(), variables, sinks)
 
             chosen = placement.choose_platform(platform, offers, share_gpu)

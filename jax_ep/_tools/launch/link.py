@@ -23,7 +23,7 @@ _SSH_OPTIONS = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15")
 _BOOT = (
     "import sys; package = sys.modules['jax_ep'] = type(sys)('jax_ep'); "
     "package.__path__ = [sys.argv[1]]; sys.path.append(sys.argv[1] + '/_tools/launch'); "
-    "from agent import keeper; keeper.main()"
+    "from agent import keeper; keeper.Keeper().run()"
 )
 _EXIT_SECONDS = 5.0  # Of silence, from an agent that was told to end.
 

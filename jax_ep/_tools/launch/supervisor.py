@@ -72,7 +72,10 @@ class Supervisor:
     def keep(self, count: int) -> None:
         """Lets the hosts after the first `count` go."""
         spare, self.links = self.links[count:], self.links[:count]
-        _end(spare)
+        for link in spare:
+            link.dismiss()
+        for link in spare:
+            link.wait()
 
     def watch(self, verdict: Verdict) -> Failure | None:
         """Returns once all ranks have exited, or soon after the first failure."""
@@ -94,9 +97,6 @@ class Supervisor:
             if failure:
                 deadline = min(deadline, time.monotonic() + _OWN_EXIT_SECONDS)
         return failure
-
-    def end(self) -> None:
-        _end(self.links)
 
     def _ask(self, kind: str, **fields: Any) -> list[dict[str, Any]]:
         for link in self.links:
@@ -138,13 +138,6 @@ class Supervisor:
             where = "" if event.link.host.is_local else f"On {event.link.host.name}: "
             raise ValueError(where + event.fields["text"])
         return event if event.link in self.links else None
-
-
-def _end(links: list[Link]) -> None:
-    for link in links:
-        link.dismiss()
-    for link in links:
-        link.wait()
 
 
 def _lost(link: Link, how: str) -> Failure:

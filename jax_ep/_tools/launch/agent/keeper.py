@@ -177,7 +177,3 @@ def _in_thread(target: Callable[..., None], *arguments: Any) -> threading.Thread
     thread = threading.Thread(target=target, args=arguments, daemon=True)
     thread.start()
     return thread
-
-
-def main() -> None:
-    Keeper().run()
