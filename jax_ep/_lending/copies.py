@@ -1,7 +1,8 @@
 """Sends lent experts to their borrowers, and brings their gradients home.
 
 A lender stages its experts in an outbox, cut into tokens whose ids name the borrowers' slots. So a
-dispatch delivers the copies, and a combine sums their gradients in a fixed order.
+dispatch delivers the copies, and a combine sums their gradients in a fixed order. The entries'
+tokens alternate, so that every SM has a share of each.
 """
 
 import functools
@@ -12,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ep._core.checks import round_up
 from jax_ep._core.constants import MAX_SLOT_BYTES, VECTOR_BYTES
 from jax_ep._core.jax_compat import StageAxes, vary_together
 from jax_ep._core.vmap import one_by_one
@@ -40,15 +40,16 @@ class Carrier(NamedTuple):
     stages: StageAxes
 
     def plan(self, outbox: Outbox) -> Plan:
-        ids = jnp.repeat(outbox.slots, self.tokens, axis=0)
+        ids = jnp.tile(outbox.slots, (self.tokens, 1))
         return api.plan(ids, self.slots, capacity=self.spare_slots * self.tokens)
 
-    def as_tokens(self, experts: Array) -> Array:
+    def cut(self, experts: Array) -> Array:
+        """From [n, ...] to [n, tokens, width]."""
         flat = experts.reshape(len(experts), -1)
-        size = round_up(flat.shape[1], self.tokens * VECTOR_BYTES)
-        return jnp.pad(flat, [(0, 0), (0, size - flat.shape[1])]).reshape(-1, size // self.tokens)
+        padded = jnp.pad(flat, [(0, 0), (0, -flat.shape[1] % (self.tokens * VECTOR_BYTES))])
+        return padded.reshape(len(experts), self.tokens, -1)
 
-    def as_experts(self, tokens: Array, like: Array) -> Array:
+    def join(self, tokens: Array, like: Array) -> Array:
         flat = tokens.reshape(len(tokens) // self.tokens, -1)
         return flat[:, : math.prod(like.shape[1:])].reshape(-1, *like.shape[1:])
 
@@ -65,18 +66,19 @@ def borrow(carrier: Carrier, outbox: Outbox, home: Any) -> Any:
     def run(outbox: Outbox, home: Any) -> Any:
         def stage(x: Array) -> Array:
             def add(entry: Array, staged: Array) -> Array:
-                return staged.at[entry].set(x[outbox.experts[entry]])
+                return staged.at[:, entry].set(carrier.cut(x[outbox.experts[entry]][None])[0])
 
-            return lax.fori_loop(0, outbox.used, add, _new(len(outbox.experts), x, lax.empty))
+            shape = carrier.tokens, len(outbox.experts), jax.eval_shape(carrier.cut, x).shape[2]
+            return lax.collapse(lax.fori_loop(0, outbox.used, add, _new(lax.empty, shape, x)), 0, 2)
 
         def send() -> Any:
-            tokens = jax.tree.map(lambda x: carrier.as_tokens(stage(x)), home)
+            tokens = jax.tree.map(stage, home)
             arrived = api.dispatch(tokens, carrier.plan(outbox), zero_tail=carrier.zero_unused)
-            return jax.tree.map(carrier.as_experts, arrived, home)
+            return jax.tree.map(carrier.join, arrived, home)
 
         def unused() -> Any:
             fill = jnp.zeros if carrier.zero_unused else lax.empty
-            return jax.tree.map(lambda x: _new(carrier.spare_slots, x, fill), home)
+            return jax.tree.map(lambda x: _new(fill, (carrier.spare_slots, *x.shape[1:]), x), home)
 
         return lax.cond(outbox.is_any_lent, send, unused)
 
@@ -98,11 +100,14 @@ def _backward(carrier: Carrier, outbox: Outbox, gradients: tuple[Any, Any]) -> t
     @one_by_one
     def run(outbox: Outbox, d_home: Any, d_borrowed: Any) -> Any:
         def collect(plan: Plan, total: Array, borrowed: Array) -> Array:
-            returned = carrier.as_experts(api.combine(carrier.as_tokens(borrowed), plan), total)
+            returned = api.combine(lax.collapse(carrier.cut(borrowed), 0, 2), plan)
+            returned = returned.reshape(carrier.tokens, len(outbox.experts), -1)
 
             def add(entry: Array, total: Array) -> Array:
                 expert = outbox.experts[entry]
-                return total.at[expert].set(total[expert] + returned[entry])
+                return total.at[expert].set(
+                    total[expert] + carrier.join(returned[:, entry], total)[0]
+                )
 
             return lax.fori_loop(0, outbox.used, add, total)
 
@@ -121,5 +126,5 @@ def _backward(carrier: Carrier, outbox: Outbox, gradients: tuple[Any, Any]) -> t
 borrow_with_gradient.defvjp(_forward, _backward)
 
 
-def _new(count: int, like: Array, fill: Any) -> Array:
-    return vary_together([fill((count, *like.shape[1:]), like.dtype), like], ())[0]
+def _new(fill: Any, shape: tuple[int, ...], like: Array) -> Array:
+    return vary_together([fill(shape, like.dtype), like], ())[0]

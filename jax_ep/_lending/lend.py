@@ -5,6 +5,7 @@ There each rank has its L own experts and then its spare slots, which hold what 
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -34,7 +35,8 @@ def lend(
     """Returns the same three for the slots, or as they are if no loan could ever be made."""
     if (slots := group._slots) is None:
         return experts, ids, group
-    config, limits = group._config, limits_for(group._config, *group._links, capacity)
+    config, weights = group._config, sum(math.prod(x.shape[1:]) for x in experts[:2])
+    limits = limits_for(config, *group._links, capacity, weights)
     size = max(x.nbytes // len(x) for x in jax.tree.leaves(experts))
     if not (tokens := carrying_tokens(config, limits, len(ids), size)):
         return experts, ids, group
@@ -55,7 +57,7 @@ def carrying_tokens(config: Config, limits: Limits, num_tokens: int, size: int) 
     most_rows = make_sizes(config, num_tokens, None, 1, "ragged").capacity
     tokens = count_tokens(size, config.max_tokens // limits.outbox)
     is_too_slow = size > _MOST_LAUNCHES * tokens * MAX_SLOT_BYTES
-    return 0 if is_too_slow or most_rows <= min(limits.capacity, limits.copy_rows[0]) else tokens
+    return 0 if is_too_slow or most_rows <= min(limits.capacity, limits.start_rows) else tokens
 
 
 def _join(home: Any, borrowed: Any) -> Any:

@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ep._core.config import Config
+from jax_ep._core.config import MAX_ROWS, Config
 
 _MOST_PASSES = 12
-# A training step spends 18 H W operations on a row, at about 700 TFLOP/s. A copy and its gradient
-# are 12 H W bytes, at about 400 GB/s on NVLink and 50 on a network.
-_COPY_ROWS = 1170, 9300
+# What lending costs, in the time of a training step's rows. A row takes six operations for each of
+# an expert's weights. A copy and its gradient take four bytes for each.
+_OPERATIONS_PER_SECOND = 700e12
+_BYTES_PER_SECOND = 400e9, 50e9  # On NVLink, and across nodes.
+_START_SECONDS = 1e-3  # For the plan, the staging and the launches of any loans.
 
 
 class Limits(NamedTuple):
@@ -26,6 +28,7 @@ class Limits(NamedTuple):
     fan_out: int  # The ranks that one staged copy can go to.
     node_size: int
     capacity: int  # The rows of one round.
+    start_rows: int  # The rows that take as long as it takes to lend at all.
     copy_rows: tuple[int, int]  # The rows that take as long as a copy, within a node and across.
 
 
@@ -54,17 +57,22 @@ class _State(NamedTuple):
     load: Array  # [R]
 
 
-def limits_for(config: Config, node_size: int, ranks_per_gpu: int, capacity: int) -> Limits:
+def limits_for(config: Config, node_size: int, sharing: int, capacity: int, size: int) -> Limits:
+    """`sharing` counts the ranks on one GPU, and `size` an expert's weights."""
     passes, fan_out = min(config.num_ranks, _MOST_PASSES), config.top_k
     outbox = min(max(config.spare_slots + 1, -(-passes // fan_out)), config.max_tokens)
-    near, far = (rows // ranks_per_gpu for rows in _COPY_ROWS)  # Part of a GPU multiplies slower.
-    return Limits(passes, config.spare_slots, outbox, fan_out, node_size, capacity, (near, far))
+    row_seconds = 6 * size * sharing / _OPERATIONS_PER_SECOND
+    start = min(int(_START_SECONDS / row_seconds), MAX_ROWS // 2)
+    near, far = (int(4 * size / rate / row_seconds) for rate in _BYTES_PER_SECOND)
+    return Limits(
+        passes, config.spare_slots, outbox, fan_out, node_size, capacity, start, (near, far)
+    )
 
 
 def may_pay(loads: Array, limits: Limits) -> Array:
     """Whether any loan could. `loads` is [R, L]."""
     busiest, mean = loads.sum(1).max(), loads.sum() // len(loads)
-    return (busiest > limits.capacity) | (busiest - mean > limits.copy_rows[0])
+    return (busiest > limits.capacity) | (busiest - mean > limits.start_rows + limits.copy_rows[0])
 
 
 def plan_loans(loads: Array, limits: Limits) -> Loans:
@@ -91,24 +99,24 @@ def _greedy(loads: Array, limits: Limits, size: int) -> tuple[Loans, Array, Arra
         )
         return is_before.sum(2, dtype=jnp.int32).ravel()
 
-    def one_pass(state: _State, _: None) -> tuple[_State, tuple[Loans, Array]]:
+    def one_pass(state: _State, _: None) -> tuple[_State, Array]:
         can_send = (state.borrowers % limits.fan_out > 0) | (state.entries < limits.outbox)[:, None]
         offers = jnp.where(can_send, state.kept, 0)
         expert, offer = offers.argmax(1).astype(jnp.int32), offers.max(1)
         surplus = jnp.where(offer > 0, state.load - level, 0)
         room = jnp.where(state.slots < limits.spare_slots, level - state.load, 0)
 
-        first = ranks // size * size
-        by_room = jnp.zeros_like(state.load).at[first + place(-room)].set(ranks)
-        borrower = by_room[first + place(-surplus)]
+        is_pair = (place(-surplus)[:, None] == place(-room)) & (
+            ranks[:, None] // size == ranks // size
+        )
         # A rank that is nearly even waits, or it would take a slot that a busier one needs.
         is_due = surplus > jnp.repeat(surplus.reshape(-1, size).max(1), size) // 2
-        rows = jnp.where(is_due & (surplus > 0), jnp.clip(room[borrower], 0, offer), 0)
+        rows = jnp.where(is_due & (surplus > 0), jnp.clip(_picked(is_pair, room), 0, offer), 0)
 
         is_lent = (jnp.arange(loads.shape[1]) == expert[:, None]) & (rows > 0)[:, None]
-        end, lane = state.kept[ranks, expert], state.borrowers[ranks, expert] % limits.fan_out
-        entry = jnp.where(lane == 0, state.entries, state.entry[ranks, expert])
-        taken = jnp.zeros_like(rows).at[borrower].add(rows)
+        end, lane = _picked(is_lent, state.kept), _picked(is_lent, state.borrowers) % limits.fan_out
+        entry = jnp.where(lane == 0, state.entries, _picked(is_lent, state.entry))
+        taken = _picked(is_pair.T, rows)
         after = _State(
             state.kept - is_lent * rows[:, None],
             state.borrowers + is_lent,
@@ -117,13 +125,20 @@ def _greedy(loads: Array, limits: Limits, size: int) -> tuple[Loans, Array, Arra
             state.slots + (taken > 0),
             state.load - rows + taken,
         )
-        loan = Loans(expert, end - rows, end, borrower, state.slots[borrower], entry, lane)
-        return after, (loan, after.load.max())
+        borrower, slot = _picked(is_pair, ranks), _picked(is_pair, state.slots)
+        return after, jnp.stack([expert, end - rows, end, borrower, slot, entry, lane, after.load])
 
     start = _State(loads, 0 * loads, 0 * loads, 0 * totals, 0 * totals, totals)
-    _, (loans, busiest) = lax.scan(one_pass, start, length=limits.passes)
+    *fields, after = lax.scan(one_pass, start, length=limits.passes)[1].swapaxes(0, 1)
+    loans = Loans(*fields)
     crosses = loans.borrower // limits.node_size != ranks // limits.node_size
     sent = loans.exists * jnp.where(crosses, *limits.copy_rows[::-1])
     received = jnp.zeros_like(sent).at[jnp.arange(limits.passes)[:, None], loans.borrower].add(sent)
     copying = jnp.maximum(sent.cumsum(0), received.cumsum(0)).max(1)  # On the busiest link.
-    return loans, jnp.append(totals.max(), busiest), jnp.pad(copying, (1, 0))
+    copying += limits.start_rows
+    return loans, jnp.append(totals.max(), after.max(1)), jnp.pad(copying, (1, 0))
+
+
+def _picked(is_wanted: Array, values: Array) -> Array:
+    """The one value that each row wants. Unlike a gather or a scatter, XLA fuses it."""
+    return (is_wanted * values).sum(1, dtype=jnp.int32)

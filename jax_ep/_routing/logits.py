@@ -36,7 +36,7 @@ def _logits(x: jax.Array, router: jax.Array) -> jax.Array:
 
 
 _logits.defjvps(
-    lambda d_x, _, x, router: _dot(d_x, router),
+    lambda d_x, _, x, router: _dot(d_x, router.astype(x.dtype)),
     lambda d_router, _, x, router: _dot(x, d_router),
 )
 
@@ -49,7 +49,8 @@ def _in_three_terms(x: jax.Array, router: jax.Array) -> jax.Array:
     high = _truncated(router)
     middle = _truncated(router - high)
     terms = [term.astype(jnp.bfloat16) for term in (high, middle, router - high - middle)]
-    large, medium, small = jnp.split(_dot(x, jnp.concatenate(terms, axis=1)), 3, axis=1)
+    side_by_side = lax.optimization_barrier(jnp.hstack(terms))  # Or XLA joins them in its GEMM.
+    large, medium, small = jnp.split(_dot(x, side_by_side), 3, axis=1)
     # An infinite operand makes the smaller products NaN.
     return jnp.where(jnp.isfinite(large), large + (medium + small), large)
 

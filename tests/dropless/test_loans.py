@@ -10,7 +10,7 @@ import pytest
 import jax_ep
 from jax_ep._lending.planner import Limits, may_pay, plan_loans
 
-FREE = Limits(8, 2, 3, 8, node_size=8, capacity=10**6, copy_rows=(0, 0))
+FREE = Limits(8, 2, 3, 8, node_size=8, capacity=10**6, start_rows=0, copy_rows=(0, 0))
 
 
 @functools.cache
@@ -77,7 +77,7 @@ def test_no_loan_breaks_a_limit_or_makes_the_busiest_rank_busier():
 def test_a_copy_is_made_only_where_it_pays(surplus, capacity, borrowers):
     loads = np.full((8, 2), 2500)
     loads[:2, 0] += surplus, -surplus
-    limits = FREE._replace(capacity=capacity, copy_rows=(1000, 8000))
+    limits = FREE._replace(capacity=capacity, start_rows=300, copy_rows=(300, 8000))
     loans, _ = plan(loads, limits)
     assert loans.borrower[loans.exists].tolist() == borrowers
     assert may_pay(loads, limits) == bool(borrowers)

@@ -132,7 +132,12 @@ def test_the_hierarchy_halves_the_network_bytes_under_deepseeks_gate(tmp_path):
 
 @pytest.mark.parametrize(
     ("per_node", "tokens", "width", "link"),
-    [(2, 32768, 8, "nvlink"), (1, 32768, 8, "network"), (2, 256, 8, None), (2, 32768, 2**18, None)],
+    [
+        (2, 32768, 512, "nvlink"),
+        (1, 32768, 512, "network"),
+        (2, 256, 512, None),
+        (2, 32768, 2**18, None),
+    ],
     ids=["within a node", "across nodes", "too few rows", "too large an expert"],
 )
 def test_a_copy_is_counted_on_its_link_if_it_is_made(per_node, tokens, width, link):
@@ -146,13 +151,13 @@ def test_a_copy_is_counted_on_its_link_if_it_is_made(per_node, tokens, width, li
 
 
 def test_spare_slots_even_out_the_recorded_routing_and_change_no_other_figure(tmp_path):
-    shape = ["--ranks=8", "--routing=recorded", "--tokens=16384", "--hidden=1000", "--width=500"]
+    shape = ["--ranks=8", "--routing=recorded", "--tokens=16384", "--hidden=5000", "--width=1000"]
     plain, plain_text = traffic(tmp_path, *shape)
     report, text = traffic(tmp_path, *shape, "--spare-slots=2")
     lending = report["lending"]
     assert lending["over_mean"] < 1.03 < 1.3 < report["most_rows"]["over_mean"]
     assert f"send {lending['copies']} copies" in text
-    assert f"gradients, in bfloat16: NVLink {3 * lending['copies']}.0 MB, network 0" in text
+    assert f"gradients, in bfloat16: NVLink {30 * lending['copies']}.0 MB, network 0" in text
     assert "The figures below leave lending out" in text
     assert "lending" not in plain_text
     assert (report["schemes"], report["buffers"]) == (plain["schemes"], plain["buffers"])

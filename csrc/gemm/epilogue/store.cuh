@@ -18,9 +18,8 @@ struct Store {
   const float* bias_factors;  // [M]: how much of the bias each row gets.
 
   static Store of(const Call& call) {
-    const Joined result = call.joined("result");
-    return {GroupMatrices<T>(result), result.home.size(result.home.shape.size() - 1),
-            call.optional("bias.values"), call.optional("bias.factors")};
+    const GroupMatrices<T> result(call.joined("result"));
+    return {result, result.columns(), call.optional("bias.values"), call.optional("bias.factors")};
   }
 
   __device__ void prefetch(const Place&) const {}
@@ -36,7 +35,7 @@ struct Store {
       for (int i = 0; i < vector.kSize; ++i) values[i] = fmaf(factor, addend[i], vector[i]);
       vector = Vector<T>::round(values);
     }
-    vector.store(result[at.group] + int64_t{at.row} * width + at.column);
+    vector.store(result.at(at.group, at.row, at.column));
   }
 };
 

@@ -118,13 +118,13 @@ __global__ __launch_bounds__(kThreads, 2) void portable_kernel(
   if (!tile.exists() || tile.column_tile == tiling.column_tiles) return;
 
   const int inner = tiling.left_columns;
-  const T* weights = right[tile.group];
+  const T* matrix = right.at(tile.group, 0, 0);
   Window<T> lefts{left, inner, tile.row + tile.skip, tile.row + kSide};
-  Window<T> rights{weights, columns, 0, inner};
-  if (kLayout == Layout::kTransposedWeights) rights = {weights, inner, 0, columns};
+  Window<T> rights{matrix, columns, 0, inner};
+  if (kLayout == Layout::kTransposedWeights) rights = {matrix, inner, 0, columns};
   if (kLayout == Layout::kOuter) {
     lefts = {left, inner, tile.first, tile.end};
-    rights = {right[0], columns, tile.first, tile.end};
+    rights = {matrix, columns, tile.first, tile.end};
   }
 
   extern __shared__ __align__(128) std::byte memory[];

@@ -15,7 +15,8 @@ from jax_ep._tools.traffic.demand import Matrix
 def count(case: Case, loads: Matrix) -> dict[str, Any]:
     """For one call of `expert_mlp`, on all ranks together. `loads` is [rank, local expert]."""
     config, node = case.config(), case.ranks_per_node
-    limits = limits_for(config, node, 1, default_capacity(case.tokens * case.top_k, config))
+    capacity = default_capacity(case.tokens * case.top_k, config)
+    limits = limits_for(config, node, 1, capacity, 3 * case.hidden * case.width)
     matrix_bytes = case.hidden * case.width * DTYPE.itemsize  # `gate_up` has two, and `down` one.
     can_lend = carrying_tokens(config, limits, case.tokens, 2 * matrix_bytes) > 0
     loans = jax.device_get(jax.jit(plan_loans, static_argnums=1)(loads.astype(np.int32), limits))
