@@ -89,10 +89,18 @@ def unchecked_types() -> contextlib.AbstractContextManager[None]:
     return config._check_vma(False)
 
 
-def lower_unchecked(function: Callable[..., Any], context: Any, *values: Any) -> Any:
-    """Lowers a function of arrays, in which nothing is typed as varying over mesh axes."""
+def lower_unchecked(
+    function: Callable[..., Any], mesh: AbstractMesh | None, context: Any, *values: Any
+) -> Any:
+    """Lowers a function of arrays, in which nothing is typed as varying over mesh axes.
+
+    Given a mesh, the function sees that in context, and its arrays whole on it.
+    """
     avals = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in context.avals_in]
-    with unchecked_types():
+    if mesh is not None:
+        avals = [x.update(sharding=jax.NamedSharding(mesh, PartitionSpec())) for x in avals]
+    in_context = jax.sharding.get_abstract_mesh() if mesh is None else mesh
+    with unchecked_types(), jax.sharding.use_abstract_mesh(in_context):
         return mlir.lower_fun(function)(context.replace(avals_in=avals), *values)
 
 

@@ -68,7 +68,8 @@ class Operation(Generic[Operands, Results]):
 
     def __call__(self, *operands: Operands.args, **options: Operands.kwargs) -> Results:
         leaves, tree = jax.tree.flatten(operands)
-        traced_in = jax_compat.matmul_precision(), _context.get().yields
+        mesh = jax.sharding.get_abstract_mesh()
+        traced_in = jax_compat.matmul_precision(), _context.get().yields, mesh
         arrays = self.bind(*leaves, tree=tree, traced_in=traced_in, stage_dims=0, **options)
         return jax.tree.unflatten(
             jax.tree.structure(self._types(leaves, tree, 0, **options)), arrays
@@ -98,13 +99,17 @@ class Operation(Generic[Operands, Results]):
     def _lower(self, for_cuda: bool, lowering: Any, *values: Any, **params: Any) -> Any:
         devices = jax_compat.lowering_devices(lowering) if for_cuda else []
         run = functools.partial(self._run, devices, params)
-        return jax_compat.lower_unchecked(run, lowering, *values)
+        # The loop over stages makes their axes manual. A `Closure` runs only where it was traced.
+        mesh = params["traced_in"][2]
+        is_in_loop = set(jax.sharding.get_abstract_mesh().manual_axes) > set(mesh.manual_axes)
+        mesh = mesh if is_in_loop and not params["stage_dims"] else None
+        return jax_compat.lower_unchecked(run, mesh, lowering, *values)
 
     def _run(self, devices: list[jax.Device], params: dict[str, Any], *leaves: jax.Array) -> Any:
         if stage_dims := (options := dict(params)).pop("stage_dims"):
             one = functools.partial(self.bind, stage_dims=stage_dims - 1, **options)
             return map_own_stages(one, leaves, [True] * len(leaves))
-        (precision, yields), tree = options.pop("traced_in"), options.pop("tree")
+        (precision, yields, _), tree = options.pop("traced_in"), options.pop("tree")
         launch = Launch(devices, _context.get().record, precision, yields)
         operands, types = tree.unflatten(leaves), self._types(leaves, tree, 0, **options)
         with jax.default_matmul_precision(precision), operations_with(yields=yields):
