@@ -83,8 +83,9 @@ def make_config(mesh: Mesh, axis_name: Any, **options: Any) -> Config:
     if config.num_experts % ranks:
         raise ValueError(
             f"`num_experts` is {config.num_experts}, but must be a multiple of the {ranks} ranks. "
-            f"Pad to {round_up(config.num_experts, ranks)} with experts that no token chooses, "
-            "or use `jax_ep.balance`."
+            f"Pad to {round_up(config.num_experts, ranks)} with experts that no token chooses. "
+            f"`moe.Layer(group, width, num_experts={config.num_experts})` keeps them idle if the "
+            "group has `spare_slots`, which also give their ranks work."
         )
     check_ranks_per_node(config.ranks_per_node, ranks)
     if ranks * config.max_tokens * config.top_k >= MAX_ROWS:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_ep._core import fp8
 from jax_ep._core.checks import as_array
 from jax_ep._core.constants import SCALE_BLOCK
+from jax_ep._core.no_gradient import refuse_gradient
 from jax_ep._core.quantized import FP8_WEIGHTS, Matrix, Quantized
 
 
@@ -23,19 +24,14 @@ class Experts(NamedTuple):
     down_bias: jax.Array | None = None  # [H]
 
 
-@jax.custom_jvp
 def frozen(weights: Quantized) -> Quantized:
     """The same weights. Asking for their gradient is an error."""
-    return weights
-
-
-@frozen.defjvp
-def _refuse_gradient(primals: tuple[Quantized], _: object) -> NoReturn:
-    raise TypeError(
-        f"A gradient was asked for in {primals[0].format.name} weights of shape {primals[0].shape},"
-        " but quantised values and scales have none. Train weights in bfloat16 or float32, or keep "
+    message = (
+        f"A gradient was asked for in {weights.format.name} weights of shape {weights.shape}, but "
+        "quantised values and scales have none. Train weights in bfloat16 or float32, or keep "
         "these out of the gradient with `lax.stop_gradient`."
     )
+    return refuse_gradient(weights, message)
 
 
 def transpose_fp8(values: ArrayLike, scales: ArrayLike) -> Quantized:

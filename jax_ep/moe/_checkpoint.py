@@ -12,7 +12,7 @@ from jax_ep._routing.choice import needs_bias
 from jax_ep.balance._slots import check_placement_dtype
 from jax_ep.moe._layout import PLACEMENT, Arrays, Entry, check_dtype, layout
 from jax_ep.moe._options import Options
-from jax_ep.moe._placement import check_experts, first_placement
+from jax_ep.moe._placement import check_experts, first_placement, in_order
 
 
 def export(layer: Options, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -23,10 +23,12 @@ def export(layer: Options, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 def load(layer: Options, weights: Mapping[str, Any], placement: Any, bias: Any = None) -> Arrays:
     """`bias` serves if the weights have no `router_bias`."""
-    config, (plain, first_slots) = layer._config, _read(layer, weights, bias)
-    if (placement := first_placement(layer, placement)) is not None:
-        plain[PLACEMENT] = placement
-    sources = first_slots if placement is None else np.append(first_slots, -1)[placement]
+    config, (plain, slots) = layer._config, _read(layer, weights, bias)
+    if weights.get(PLACEMENT) is None:
+        _check_idle(layer, plain)
+    if (placement := first_placement(layer, placement)) is None:
+        placement = in_order(layer._num_experts, config.num_experts)
+    plain[PLACEMENT], sources = placement, np.append(slots, -1)[placement]
     return {
         name: _put(plain[name], entry, sources, config.mesh)
         for name, entry in layout(layer).items()
@@ -39,24 +41,42 @@ def _read(
     """The arrays in their plain shapes, and where each expert first lies in them."""
     entries = {name: entry for name, entry in layout(layer).items() if name != PLACEMENT}
     given = {name: _unboxed(value) for name, value in weights.items() if value is not None}
-    if "router_bias" not in given:
+    experts = count = layer._num_experts
+    if "router_bias" in given:  # Without anything of `state`, further experts may be replicas.
+        count = max((experts, *np.shape(given.get("gate_up", 0))[:1]))
+    else:
         if PLACEMENT not in given:
             _refuse_bare_params(layer)
         given["router_bias"] = _default_bias(layer) if bias is None else bias
     if PLACEMENT in given:
         check_placement_dtype(PLACEMENT, given[PLACEMENT])
-    held = on_host(given.pop(PLACEMENT, np.arange(layer._num_experts))).ravel()
+    held = on_host(given.pop(PLACEMENT, in_order(experts, count))).ravel()
     if given.keys() != entries.keys():
         raise ValueError(
             f"The weights lack {sorted(entries.keys() - given.keys())}, and have "
             f"{sorted(given.keys() - entries.keys())} too many. Make the layer with the model's "
             "`shared_width`, `use_bias` and `quantized`."
         )
-    check_experts(PLACEMENT, held, layer._num_experts)
+    check_experts(PLACEMENT, held, experts)
     plain = {
         name: _as_plain(name, given[name], entry, len(held)) for name, entry in entries.items()
     }
-    return plain, (held == np.arange(layer._num_experts)[:, None]).argmax(1)
+    return plain, first_slots(held, experts)
+
+
+def first_slots(placement: np.ndarray, experts: int) -> np.ndarray:
+    return (placement == np.arange(experts)[:, None]).argmax(1)
+
+
+def _check_idle(layer: Options, plain: dict[str, np.ndarray]) -> None:
+    experts = layer._num_experts
+    for name, entry in layout(layer).items():
+        if entry.slot_axes and plain[name][experts:].any():
+            raise ValueError(
+                f"`{name}` holds {len(plain[name])} experts, and those beyond the model's "
+                f"{experts} are not idle zeros, so they may lie by slot. Pass their `{PLACEMENT}`, "
+                f"or if they lie by expert, only the first {experts}."
+            )
 
 
 def _refuse_bare_params(layer: Options) -> None:
@@ -92,7 +112,7 @@ def _as_plain(name: str, value: Any, entry: Entry, slots: int) -> np.ndarray:
     if array.shape not in (shape, (*leading, *entry.in_halves)):
         raise ValueError(
             f"`{name}` has shape {array.shape}, but the layer needs {shape}. Expert weights "
-            "are [in, out], or in FP8 [out, in], and a stack goes a layer at a time."
+            "are [in, out], or in FP8 [out, in]. Pass `params | state`, and of a stack one layer."
         )
     check_dtype(name, array, entry)
     return array.reshape(shape)

@@ -10,6 +10,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax_ep._backends import scheduling
 from jax_ep._core.collectives import pmax, psum
 from jax_ep._core.jax_compat import checks_varying_axes
+from jax_ep._core.no_gradient import refuse_gradient
 from jax_ep._core.quantized import FP8_WEIGHTS, Quantized
 from jax_ep._dropless.expert_mlp import (
     choose_split,
@@ -24,10 +25,16 @@ from jax_ep._routing.choice import choose, weigh
 from jax_ep._routing.logits import router_logits
 from jax_ep._routing.routers import OWN_ROUTERS, Choice
 from jax_ep.balance import route
-from jax_ep.balance._tie import tie_replicas
 from jax_ep.moe._layout import PLACEMENT, SCALES, Arrays, layout
 from jax_ep.moe._options import Axes, Options
 from jax_ep.moe._unchecked import nan_where_tokens_differ, sum_within_stage
+
+_PLACED_GRADIENT = (
+    "A gradient was asked for in experts that lie by a stored placement, which is for serving "
+    "only: an optimiser would take each replica for a parameter of its own. To train them, make "
+    "the group with `spare_slots=2`, give the layer no placement, and pass any checkpoint through "
+    "`jax_ep.moe.slots_to_experts`. To train only the rest, apply `lax.stop_gradient` to them."
+)
 
 
 class Stats(NamedTuple):
@@ -71,8 +78,7 @@ def forward(
 ) -> tuple[jax.Array, Stats, Routing]:
     """The devices along a tensor axis have the same tokens, and each adds its part of W."""
     config, mask = group._config, tokens.mask[:, None]
-    placement = shards[PLACEMENT].reshape(config.num_ranks, -1) if layer._is_placed else None
-    arrays = _for_use(layer, group, shards, placement)
+    arrays = _for_use(layer, shards)
 
     x = jnp.where(mask, tokens.x, 0)
     logits = router_logits(x, arrays["router_kernel"])
@@ -81,7 +87,7 @@ def forward(
     ids = jnp.where(mask, ids, -1)
 
     mlp = layer._mlp
-    slots = ids if placement is None else route(ids, placement, group)
+    slots = _slots(layer, group, ids, arrays)
     capacity = default_capacity(ids.size, config, layer.capacity_factor)
     experts = _expert_weights(arrays, "")
     split = choose_split(layer.parts, mlp, experts, x, group)
@@ -101,13 +107,20 @@ def forward(
     return psum(y, layer._tensor), stats, routing
 
 
-def _for_use(layer: Options, group: Group, shards: Arrays, placement: jax.Array | None) -> Arrays:
+def _slots(layer: Options, group: Group, ids: jax.Array, arrays: Arrays) -> jax.Array:
+    """The group's ids for the model's. That of an idle expert becomes invalid."""
+    if layer._is_placed:
+        return route(ids, arrays[PLACEMENT].reshape(group.num_ranks, -1), group)
+    if layer._num_experts == (slots := group._config.num_experts):
+        return ids
+    return jnp.where(ids < layer._num_experts, ids, slots)
+
+
+def _for_use(layer: Options, shards: Arrays) -> Arrays:
     entries = layout(layer)
-    if placement is not None:
-        trained = {
-            name: shards[name] for name, e in entries.items() if e.slot_axes and e.is_trained
-        }
-        shards = shards | tie_replicas(trained, placement, group)
+    if layer._is_placed:
+        routed = {name: shards[name] for name, e in entries.items() if e.slot_axes and e.is_trained}
+        shards = shards | refuse_gradient(routed, _PLACED_GRADIENT)
     arrays = {name: entry.for_use(shards[name], layer._fsdp) for name, entry in entries.items()}
     if layer.use_bias and layer._tensor:  # The sum over the parts of W must hold it once.
         arrays["down_bias"] = jnp.where(lax.axis_index(layer._tensor) == 0, arrays["down_bias"], 0)

@@ -17,14 +17,15 @@ from jax_ep._core.quantized import FP8_WEIGHTS
 from jax_ep.moe._layout import PLACEMENT, SCALES, Arrays, Entry, layout
 from jax_ep.moe._mesh import pinned, with_auto_axes
 from jax_ep.moe._options import Initializer, Options
-from jax_ep.moe._placement import first_placement, move_slots
+from jax_ep.moe._placement import first_placement, in_order, move_slots
 
 
 def draw(layer: Options, new_key: Callable[[], jax.Array], placement: Any) -> Arrays:
     config, entries = layer._config, layout(layer)
     arrays: Arrays = {}
     placement = first_placement(layer, placement)
-    count = round_up(layer._num_experts, config.num_ranks)
+    experts = layer._num_experts
+    count = round_up(experts, config.num_ranks) if layer._is_placed else config.num_experts
     bias_init = layer.bias_init or jax.nn.initializers.zeros
     initializers = {
         "router_kernel": layer.router_init,
@@ -33,24 +34,27 @@ def draw(layer: Options, new_key: Callable[[], jax.Array], placement: Any) -> Ar
     }
     for name in (name for name in entries if name in initializers):
         names = [each for each in (name, name + SCALES) if each in entries]
-        program = _program(initializers[name], config.mesh, count, *map(entries.get, names))
+        program = _program(
+            initializers[name], config.mesh, experts, count, *map(entries.get, names)
+        )
         key = new_key()
         with mesh_context(config.mesh):
             arrays |= dict(zip(names, program(key), strict=True))
-    arrays["router_bias"] = pinned(np.zeros(layer._num_experts, np.float32), config.mesh, P())
+    arrays["router_bias"] = pinned(np.zeros(experts, np.float32), config.mesh, P())
     if placement is None:
         return arrays
-    drawn = np.where(np.arange(count) < layer._num_experts, np.arange(count), -1)
     slots = {name: arrays[name] for name, entry in entries.items() if entry.slot_axes}
     specs = {name: entries[name].spec for name in slots}
-    moved = move_slots(layer.group, slots, specs, drawn, placement)
+    moved = move_slots(layer.group, slots, specs, in_order(experts, count), placement)
     arrays |= {name: pinned(value, config.mesh, specs[name]) for name, value in moved.items()}
     return arrays | {PLACEMENT: pinned(placement, config.mesh, P())}
 
 
 @functools.lru_cache(256)
-def _program(init: Initializer | None, mesh: Mesh, count: int, entry: Entry, *scales: Entry) -> Any:
-    """Gives the entry and any scales, for `count` experts. No device draws more than its own."""
+def _program(
+    init: Initializer | None, mesh: Mesh, experts: int, count: int, entry: Entry, *scales: Entry
+) -> Any:
+    """Gives the entry and any scales, padded with zeros to `count`. A device draws only its own."""
     entries, leading = (entry, *scales), (count,) if entry.slot_axes else ()
     shape = entry.plain_shape[:: -1 if scales else 1]  # [in, out]
     # A draw in half precision has a skewed mean, and few distinct values.
@@ -68,6 +72,9 @@ def _program(init: Initializer | None, mesh: Mesh, count: int, entry: Entry, *sc
 
     def stored(key: jax.Array) -> list[jax.Array]:
         parts = FP8_WEIGHTS.encode(values(key).mT) if scales else [values(key)]
+        if leading and experts < count:
+            is_used = jnp.arange(count) < experts
+            parts = [jnp.where(is_used.reshape(-1, *[1] * len(shape)), x, 0) for x in parts]
         return [
             lax.with_sharding_constraint(x.reshape(*leading, *e.shape).astype(e.dtype), e.spec)
             for x, e in zip(parts, entries, strict=True)

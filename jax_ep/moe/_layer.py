@@ -1,8 +1,8 @@
 """The layer. E is the number of experts, H the hidden size, and W an expert's width."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from jax_ep.moe._layout import PLACEMENT, Arrays, layout
 from jax_ep.moe._options import Options
 from jax_ep.moe._placement import rebalance
 from jax_ep.moe._shard_map import call
-
-Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +39,9 @@ class Layer(Options):
         weigh_inputs: As in `expert_mlp`.
         fsdp_axis: Mesh axes over which the weights' H is split in storage, and gathered for use.
         tensor_axis: Mesh axes over which W is split. `gate_up` then ends in [2, W], not [2 * W].
-        num_experts: E, for a layer with a placement. The group's `num_experts` then counts slots.
+        num_experts: E, where the group's is larger or counts slots. If the group has
+            `spare_slots`, its experts beyond E are idle zeros. If it has none, the layer has a
+            placement, which is for serving only.
         capacity_factor: The rows of one round, over the mean rows of a rank.
         parts: As in `expert_mlp`.
         wire: As in `dispatch`.
@@ -112,24 +112,16 @@ class Layer(Options):
         return flat.reshape(*flat.shape[:-1], self.group.num_ranks, -1)
 
     def rebalance(
-        self,
-        params: Tree,
-        state: Arrays,
-        placement: ArrayLike,
-        optimizer_state: Any = None,
-        *,
-        path: Sequence[str | int] | None = None,
-    ) -> tuple[Tree, Arrays, Any]:
-        """Returns `params`, `state` and `optimizer_state` as they lie under a new placement.
+        self, params: Arrays, state: Arrays, placement: ArrayLike
+    ) -> tuple[Arrays, Arrays, None]:
+        """Returns `params` and `state` as they lie under a new placement, and None.
 
         Args:
-            params: This layer's, or those of a whole model that holds them.
-            state: This layer's.
-            placement: [R, S]. If the arrays are a stack of layers, each may have its own.
-            optimizer_state: Any pytree that holds trees like `params`.
-            path: The keys that lead to this layer's part of `params`, if that holds several.
+            params: This layer's, or those of a stack of layers.
+            state: The same.
+            placement: [R, S]. In a stack, each layer may have its own.
         """
-        return rebalance(self, params, dict(state), placement, optimizer_state, path)
+        return *rebalance(self, dict(params), dict(state), placement), None
 
     def load(
         self, weights: Mapping[str, Any], placement: ArrayLike | None = None
@@ -145,7 +137,7 @@ class Layer(Options):
         return self._split(_checkpoint.load(self, weights, placement))
 
     def export(self, params: Arrays, state: Arrays) -> dict[str, np.ndarray]:
-        """The arrays in NumPy, as a layer with no placement and no tensor axis has them."""
+        """The arrays in NumPy, with E experts in their order and no axis in halves."""
         return _checkpoint.export(self, {**params, **state})
 
     def _split(self, arrays: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -97,11 +97,12 @@ class Options:
 
     @property
     def _is_placed(self) -> bool:
-        return self.num_experts is not None
+        """With spare slots, the group's experts beyond the model's are idle instead."""
+        return self.num_experts is not None and not self._config.spare_slots
 
     @property
     def _num_experts(self) -> int:
-        """The model's. The group's `num_experts` counts slots."""
+        """The model's. The group's `num_experts` also counts replicas and idle experts."""
         return self._config.num_experts if self.num_experts is None else self.num_experts
 
     @property
@@ -125,7 +126,8 @@ class Options:
         if positive_int("num_experts", self._num_experts) > config.num_experts:
             raise ValueError(
                 f"The model has {self._num_experts} experts, but the group only "
-                f"{config.num_experts} slots. Make the group with `num_experts=placement.size`."
+                f"{config.num_experts} slots. Make the group with the next multiple of its ranks "
+                "as `num_experts`, or for a placement with `num_experts=placement.size`."
             )
         if config.top_k > self._num_experts:
             raise ValueError(

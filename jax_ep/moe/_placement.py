@@ -17,7 +17,11 @@ from jax_ep.moe._layout import PLACEMENT, Arrays, layout
 from jax_ep.moe._mesh import pinned, shard_map_on, with_auto_axes
 from jax_ep.moe._options import Options
 from jax_ep.moe._programs import jit_once
-from jax_ep.moe._trees import names_of_leaves, slots_spec
+
+
+def in_order(experts: int, slots: int) -> np.ndarray:
+    """The flat placement that has expert `e` in slot `e`, and the other slots empty."""
+    return np.where(np.arange(slots) < experts, np.arange(slots), -1)
 
 
 def first_placement(layer: Options, placement: Any) -> Any:
@@ -32,6 +36,11 @@ def first_placement(layer: Options, placement: Any) -> Any:
 
 def as_flat_placement(layer: Options, value: Any, stack: tuple[int, ...]) -> Any:
     """From [R, S], or one for each layer of a stack, to int32[*stack, R * S]."""
+    if spare := layer._config.spare_slots:
+        raise ValueError(
+            f"The group has `spare_slots={spare}`, so each call balances itself, and the layer "
+            "takes no placement. Leave it out, or to serve with it use a group with no spare slots."
+        )
     if not layer._is_placed:
         raise ValueError(
             "The layer was made without a placement, so its experts cannot move. Make `nnx.MoE` "
@@ -68,8 +77,8 @@ def check_experts(name: str, placement: np.ndarray, experts: int) -> None:
 
 
 def rebalance(
-    layer: Options, params: Any, state: Arrays, placement: Any, optimizer_state: Any, path: Any
-) -> tuple[Any, Arrays, Any]:
+    layer: Options, params: Arrays, state: Arrays, placement: Any
+) -> tuple[Arrays, Arrays]:
     if layer._is_placed and PLACEMENT not in state:
         raise ValueError(f"`state` holds {sorted(state)}, but no `{PLACEMENT}`. Pass the layer's.")
     stack = state[PLACEMENT].shape[:-1] if layer._is_placed else ()
@@ -80,20 +89,18 @@ def rebalance(
         is_known = ((new >= -1) & (new < layer._num_experts)).all(-1)
         new = jnp.where((is_whole & is_known)[..., None], new, old)
 
-    names = [*names_of_leaves(params, optimizer_state, entries, path), *sorted(state)]
-    leaves, structure = jax.tree.flatten((params, optimizer_state, state))
-    slots = layer._config.num_experts
-    specs = {
-        number: spec
-        for number, (name, leaf) in enumerate(zip(names, leaves, strict=True))
-        if name and (spec := slots_spec(name, jnp.shape(leaf)[len(stack) :], entries[name], slots))
-    }
-    moved = move_slots(layer.group, {number: leaves[number] for number in specs}, specs, old, new)
-    moved |= {number: new for number, name in enumerate(names) if name == PLACEMENT}
-    params, optimizer_state, state = jax.tree.unflatten(
-        structure, [_laid_out_as(moved[i], x) if i in moved else x for i, x in enumerate(leaves)]
-    )
-    return params, state, optimizer_state
+    arrays, leading = params | state, (*stack, layer._config.num_experts)
+    specs = {name: entry.spec for name, entry in entries.items() if entry.slot_axes}
+    for name in specs:
+        found = jnp.shape(arrays[name]) if name in arrays else None
+        if found != (wanted := (*leading, *entries[name].shape)):
+            raise ValueError(
+                f"`{name}` has shape {found}, but must have {wanted}. Pass this layer's own "
+                "`params` and `state`, and not a whole model's."
+            )
+    moved = move_slots(layer.group, arrays, specs, old, new) | {PLACEMENT: new}
+    arrays |= {name: _laid_out_as(value, arrays[name]) for name, value in moved.items()}
+    return {name: arrays[name] for name in params}, {name: arrays[name] for name in state}
 
 
 def _laid_out_as(value: Any, before: Any) -> Any:
@@ -103,15 +110,12 @@ def _laid_out_as(value: Any, before: Any) -> Any:
     return value if isinstance(before, jax.core.Tracer) else jax.device_put(value, before.sharding)
 
 
-def move_slots(
-    group: Group, arrays: dict[Any, Any], specs: dict[Any, P], old: Any, new: Any
-) -> Any:
+def move_slots(group: Group, arrays: Arrays, specs: dict[str, P], old: Any, new: Any) -> Arrays:
     """`balance.move` on global arrays, and flat placements. All may have a stack's leading axes."""
-    # Without their keys, the arrays of identical layers share one program.
-    in_order = tuple(specs.values())
-    program = jit_once(functools.partial(_move_slots, group, in_order), in_order, group)
+    key = tuple(specs.values())
+    program = jit_once(functools.partial(_move_slots, group, key), key, group)
     with mesh_context(group._config.mesh):
-        moved = program(tuple(arrays[key] for key in specs), old, new)
+        moved = program(tuple(arrays[name] for name in specs), old, new)
     return dict(zip(specs, moved, strict=True))
 
 

@@ -156,6 +156,11 @@ def _check_arrays(layer: Options, arrays: Arrays, is_manual: bool) -> None:
             NamedSharding(layer._config.mesh, entry.spec).shard_shape(whole) if is_manual else whole
         )
 
+    if PLACEMENT in arrays and not layer._is_placed:
+        raise ValueError(
+            f"The arrays hold a `{PLACEMENT}`, so they lie by slot, but the layer has no placement."
+            " Pass them through `load`, or with an optimiser's state through `slots_to_experts`."
+        )
     wanted = {name: shape(entry) for name, entry in layout(layer).items()}
     found = {name: jnp.shape(value) for name, value in arrays.items()}
     for name in sorted(wanted.keys() | found.keys()):

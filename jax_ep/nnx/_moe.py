@@ -13,7 +13,6 @@ from jax_ep.moe import Layer
 from jax_ep.moe._checkpoint import load, on_host
 from jax_ep.moe._init import draw
 from jax_ep.moe._layout import PLACEMENT, Arrays, layout
-from jax_ep.nnx._optimizer import variables_of
 from jax_ep.nnx._sharding import mesh_axes, sharded
 
 # These are attributes, so that they may be modules with variables of their own.
@@ -45,7 +44,7 @@ class MoE(nnx.Module):
         width: The inner width of an expert.
         fsdp_axis: As in `Layer`, or a name in Flax's logical axis rules.
         tensor_axis: The same.
-        placement: From `balance.place`. The group's `num_experts` then counts slots.
+        placement: From `balance.place`, for serving. The group's `num_experts` then counts slots.
         rngs: Draws the parameters.
         **options: The other options of `Layer`.
     """
@@ -90,28 +89,9 @@ class MoE(nnx.Module):
         """DeepSeek-V3's balancing without a loss: steps the bias towards the idle experts."""
         self._set(self._layer.update_bias({"router_bias": self.router_bias[...]}, loads, rate))
 
-    def rebalance(
-        self,
-        placement: ArrayLike,
-        optimizer: Any = None,
-        *,
-        model: nnx.Module | None = None,
-    ) -> None:
-        """Moves the experts to a new placement, and the optimiser's state with them.
-
-        Args:
-            placement: [R, S]. In a stack of layers, each may have its own.
-            optimizer: An `nnx.Optimizer`, an `nnx.EMA` or a state, or a list of them.
-            model: What they were made for, unless they can hold no other layer's experts.
-        """
-        names = [name for name, entry in layout(self._layer).items() if entry.slot_axes]
-        holders = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        holders = [each for each in holders if each is not None]
-        found = [pair for each in holders for pair in variables_of(each, self, names, model)]
-        values = [{name: variable.get_value()} for name, variable in found]
-        params, state, moved = self._layer.rebalance(*self._arrays(), placement, values)
-        for (name, variable), value in zip(found, moved, strict=True):
-            variable.set_value(value[name])
+    def rebalance(self, placement: ArrayLike) -> None:
+        """Moves the experts to a new placement [R, S]. In a stack, each layer may have its own."""
+        params, state, _ = self._layer.rebalance(*self._arrays(), placement)
         self._set(params | state)
 
     def load(self, weights: Mapping[str, Any]) -> None:
@@ -132,8 +112,9 @@ class MoE(nnx.Module):
         return Layer(**{name: getattr(self, name) for name in _ATTRIBUTES}, **dict(self._options))
 
     def _arrays(self) -> tuple[Arrays, Arrays]:
-        layer = self._layer
-        return layer._split({name: getattr(self, name).get_value() for name in layout(layer)})
+        """All as `state`. A placement that the layer does not expect goes too, to be refused."""
+        names = [name for name in (*layout(self._layer), PLACEMENT) if hasattr(self, name)]
+        return {}, {name: getattr(self, name).get_value() for name in names}
 
     def _set(self, arrays: Arrays) -> None:
         for name, value in arrays.items():

@@ -50,7 +50,7 @@ def assert_page_has(name, rows):
 def test_what_balancing_gains(routed):
     rows = []
     splits = {"Every other token": EVERY_OTHER, "Four other passages": OTHER_PASSAGES}
-    placements = {"Experts in order": None, "No spare slot": 4, "One spare slot on each rank": 5}
+    placements = {"Experts in order": None, "No extra slot": 4, "One extra slot on each rank": 5}
     for split, measured in splits.items():
         for placement, slots in placements.items():
             loads = [np.bincount(ids.ravel() // local) for ids, local in routed(measured, slots)]

@@ -14,13 +14,13 @@ from moe_models import (
     SHARDED,
     WIDTH,
     assert_close,
+    compilations,
     make_group,
     make_layer,
     make_mesh,
     normal,
 )
 
-from jax_ep import balance
 from jax_ep.moe import Layer
 
 KEY = jax.random.key(0)
@@ -76,42 +76,31 @@ def test_a_quantised_layer_is_near_the_plain_one_on_any_mesh():
 
 
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
-def test_a_run_that_rebalances_follows_one_that_does_not(axis_type):
+def test_rebalancing_changes_no_output_and_compiles_once(axis_type):
     mesh, x = make_mesh(axis_type, data=2, fsdp=2, ep=2, tensor=2), normal(40, HIDDEN)
-
-    def train(layer):
-        traces, losses, placements = [], [], set()
-
-        @jax.jit(out_shardings=(*[layer.shardings()[0]] * 2, None))
-        def step(params, momentum, state):
-            def loss(params):
-                y, stats = layer(params, state, x)
-                return ((y - x) ** 2).mean(), stats.loads
-
-            traces.append(None)
-            results, grads = jax.value_and_grad(loss, has_aux=True)(params)
-            momentum = jax.tree.map(lambda m, g: 0.9 * m + g, momentum, grads)
-            return jax.tree.map(lambda p, m: p - 0.1 * m, params, momentum), momentum, results
-
-        params, state = layer.init(KEY)
-        momentum = jax.device_put(jax.tree.map(np.zeros_like, params), layer.shardings()[0])
-        for number in range(5):
-            params, momentum, (loss, loads) = step(params, momentum, state)
-            losses.append(float(loss))
-            if layer.num_experts:
-                slots = np.asarray(layer.placement(state)).ravel()
-                assert_same(np.asarray(params["down"]), layer.export(params, state)["down"][slots])
-                new = balance.place(np.roll(loads, number), num_ranks=2, slots_per_rank=4)
-                params, state, momentum = layer.rebalance(params, state, new, momentum)
-                placements.add(new.tobytes())
-        assert (len(traces), step._cache_size()) == (1, 1)
-        return losses, len(placements)
-
     with jax.set_mesh(mesh):
-        losses, placements = train(make_layer(mesh, slots=8, **SHARDED))
-        assert_close(losses, train(make_layer(mesh, **SHARDED))[0])
-    assert placements > 2
-    assert losses[-1] < 0.9 * losses[0]
+        layer = make_layer(mesh, slots=8, use_bias=True, **SHARDED)
+        first, second = (layer.init(key, PLACEMENTS[0]) for key in (KEY, jax.random.key(1)))
+        before = layer(*second, x)
+        moved = layer.rebalance(*first, PLACEMENTS[1])
+        assert_same(moved, (*layer.init(KEY, PLACEMENTS[1]), None))
+        with compilations() as compiled:
+            params, state, _ = layer.rebalance(*second, PLACEMENTS[1, ::-1])
+            after = layer(params, state, x)
+    assert not compiled
+    assert_close(after, before)
+
+
+@pytest.mark.parametrize("name", ["gate_up", "down", "gate_up_bias", "down_bias"])
+def test_experts_that_lie_by_a_placement_have_no_gradient(name):
+    layer = make_layer(make_mesh(ep=2), slots=8, use_bias=True)
+    params, state = jax.eval_shape(layer.init, KEY)
+
+    def loss(own, params, state):
+        return jax.checkpoint(layer)(params | {name: own}, state, normal(4, HIDDEN))[0].sum()
+
+    with pytest.raises(TypeError, match=r"`spare_slots=2`.*`jax_ep.moe.slots_to_experts`"):
+        jax.eval_shape(jax.grad(loss), params[name], params, state)
 
 
 def test_each_layer_of_a_stack_moves_to_its_own_traced_placement_if_that_is_whole():
@@ -121,22 +110,6 @@ def test_each_layer_of_a_stack_moves_to_its_own_traced_placement_if_that_is_whol
     moved = jax.jit(layer.rebalance)(*jax.vmap(layer.init, (0, None))(keys, PLACEMENTS[0]), new)
     for i, wanted in enumerate(PLACEMENTS[::-1]):
         assert_same(jax.tree.map(lambda x, i=i: x[i], moved[:2]), layer.init(keys[i], wanted))
-
-
-def test_only_the_layer_at_the_path_moves_in_a_model_and_its_optimiser():
-    layer = make_layer(make_mesh(ep=2), slots=8)
-    (before, state), (after, _) = (layer.init(KEY, each) for each in PLACEMENTS)
-
-    def model(own):
-        return {"moe": own, "blocks": [{"moe": before}], "down": np.arange(8)}
-
-    moments = {"mean": model(before), "count": 3}
-    params, _, moved = layer.rebalance(model(before), state, PLACEMENTS[1], moments, path=["moe"])
-    assert_same((params, moved), (model(after), {"mean": model(after), "count": 3}))
-    with pytest.raises(ValueError, match=r"layers at the paths .*'blocks', '0', 'moe'.* is None"):
-        layer.rebalance(model(before), state, PLACEMENTS[1])
-    with pytest.raises(ValueError, match=r"lacks the layer's \['down'\]"):
-        layer.rebalance(before | {"down": None}, state, PLACEMENTS[1])
 
 
 @pytest.mark.parametrize(
@@ -177,5 +150,8 @@ def test_wrong_uses_are_refused():
         layer.rebalance(params, state, PLACEMENTS[0])
     with pytest.raises(ValueError, match=r"`down` has shape \(1, 6, 14, 20\)"):
         layer(params | {"down": params["down"][None]}, state, normal(4, HIDDEN))
+    placed = make_layer(make_mesh(ep=2), slots=8)
+    with pytest.raises(ValueError, match="and not a whole model's"):
+        placed.rebalance({"moe": params}, placed.init(KEY)[1], PLACEMENTS[0])
     with pytest.raises(ValueError, match="has 7 experts, but the group only 6 slots"):
         make_layer(make_mesh(ep=2), num_experts=7)

@@ -107,9 +107,9 @@ def unchecked(layer, tokens):
     return jax.shard_map(layer, mesh=layer.group._config.mesh, **options)
 
 
-@pytest.mark.parametrize("slots", [None, 8])
-def test_a_shard_map_need_not_check_its_types(slots):
-    layer = make_layer(make_mesh(data=2, fsdp=2, ep=2, tensor=2), slots, **FULL, **SHARDED)
+@pytest.mark.parametrize(("slots", "spare"), [(None, 0), (8, 1)])
+def test_a_shard_map_need_not_check_its_types(slots, spare):
+    layer = make_layer(make_mesh(data=2, fsdp=2, ep=2, tensor=2), slots, spare, **FULL, **SHARDED)
     params, state = layer.init(KEY)
     found = with_gradients(unchecked(layer, P(("data", "fsdp", "ep"))), params, state, X)
     assert_close(by_expert(layer, state, found), on_one_device())
@@ -177,13 +177,3 @@ def test_a_closed_group_is_refused_and_its_programs_are_freed():
         assert count_programs() == before - 1
         with pytest.raises(ValueError, match="closed"):
             layer(*arrays, X, group=group)
-
-
-def test_identical_layers_are_rebalanced_by_one_program():
-    layer = make_layer(make_mesh(ep=2), slots=8)
-    params, state = layer.init(KEY)
-    model, new = {"first": params, "second": params}, np.arange(8).reshape(2, 4) % 6
-    layer.rebalance(model, state, new, path=["first"])
-    with compilations() as compiled:
-        layer.rebalance(model, state, new, path=["second"])
-    assert not compiled

@@ -130,7 +130,7 @@ def test_a_shard_map_that_cannot_work_is_refused(mapping, words):
 
 
 def test_axes_of_one_device_may_be_left_out_of_the_types():
-    layer = make_layer(make_mesh(fsdp=1, ep=1, tensor=1), slots=8, **FULL, **SHARDED)
+    layer = make_layer(make_mesh(fsdp=1, ep=1, tensor=1), slots=8, spare_slots=1, **FULL, **SHARDED)
     option = "jax_remove_size_one_mesh_axis_from_type"
     jax.config.update(option, True)
     try:
@@ -152,58 +152,83 @@ def test_a_callback_may_share_a_program_with_the_layer_on_explicit_axes():
 
 
 def in_stages(layer, how):
-    """A function of two layers' arrays, and of an input for each."""
+    """A function of two layers' arrays, and of an input for each. It also gives the rounds."""
+
+    def call(*own):
+        y, stats, routing = layer(*own, return_routing=True)
+        return y, stats, routing.num_rounds
+
     if how == "scan":
-        return lambda *stacks: lax.map(jax.checkpoint(lambda own: layer(*own)), stacks)
+        return lambda *stacks: lax.map(jax.checkpoint(lambda own: call(*own)), stacks)
     if how == "shard_map":
         specs = jax.tree.map(lambda each: P("stage", *each.spec), layer.shardings())
         tokens = P("stage", ("fsdp", "ep"))
 
-        @jax.shard_map(in_specs=(*specs, tokens), out_specs=(tokens, P("stage")))
+        @jax.shard_map(in_specs=(*specs, tokens), out_specs=(tokens, P("stage"), P("stage")))
         def stages(*stacks):
-            return jax.tree.map(lambda y: y[None], layer(*jax.tree.map(lambda x: x[0], stacks)))
+            return jax.tree.map(lambda y: y[None], call(*jax.tree.map(lambda x: x[0], stacks)))
 
         return stages
-    return jax.vmap(layer, spmd_axis_name="stage" if how == "spmd" else None)
+    return jax.vmap(call, spmd_axis_name="stage" if how == "spmd" else None)
 
 
 def with_gradients(stages, params, state, x):
     def loss(params, x):
-        y, stats = stages(params, state, x)
-        return jnp.sin(y).sum() + stats.balance_loss.sum(), (y, stats)
+        y, stats, rounds = stages(params, state, x)
+        return jnp.sin(y).sum() + stats.balance_loss.sum(), (y, stats, rounds)
 
     return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, x)
 
 
+STAGES_X = normal(2, 8 * 160, HIDDEN)
+
+
 @functools.cache
 def two_layers_on_one_device():
-    layer = make_layer(make_mesh(ep=1), shared_width=6)
+    layer = Layer(make_group(make_mesh(ep=1), max_tokens=8 * 160), WIDTH, shared_width=6)
     arrays = jax.vmap(layer.init)(jax.random.split(KEY))
-    return jax.device_get(with_gradients(in_stages(layer, "scan"), *arrays, normal(2, 12, HIDDEN)))
+    return jax.device_get(with_gradients(in_stages(layer, "scan"), *arrays, STAGES_X))
 
 
 @pytest.mark.parametrize(
-    ("how", "axis_type"),
-    [("scan", EXPLICIT), ("spmd", AUTO), ("vmap", EXPLICIT), ("shard_map", AUTO)],
+    ("how", "axis_type", "spare_slots"),
+    [
+        ("scan", EXPLICIT, 1),
+        ("spmd", AUTO, 1),
+        ("vmap", EXPLICIT, 1),
+        ("shard_map", AUTO, 1),
+        ("vmap", EXPLICIT, 0),
+    ],
 )
-def test_stacks_and_pipeline_stages(how, axis_type):
+def test_stacks_and_pipeline_stages(how, axis_type, spare_slots):
+    """With spare slots, rank 0 holds four of the six experts, so only a loan makes it one round.
+
+    With none, the layer has a placement, and all but the routed experts have gradients.
+    """
     mesh = make_mesh(axis_type, stage=2, fsdp=2, ep=2, tensor=2)
     # A router of the user's own has a derivative rule round it, which `vmap` must type too.
     router = SoftmaxRouter() if how == "scan" else SoftmaxRouter().__call__
-    layer = make_layer(mesh, slots=8, shared_width=6, router=router, **SHARDED)
-    stage = None if how == "scan" else "stage"
+    group = make_group(mesh, num_experts=8, max_tokens=320, spare_slots=spare_slots)
+    options = {"shared_width": 6, "router": router, "capacity_factor": 1.15 if spare_slots else 1.5}
+    layer = Layer(group, WIDTH, num_experts=6, **options, **SHARDED)
+    stage, frozen = None if how == "scan" else "stage", () if spare_slots else ("gate_up", "down")
+
+    def stages(params, *others):
+        params = params | {name: lax.stop_gradient(params[name]) for name in frozen}
+        return in_stages(layer, how)(params, *others)
+
     with jax.set_mesh(mesh):
         arrays = jax.vmap(layer.init)(jax.random.split(KEY))
         specs = jax.tree.map(lambda each: P(stage, *each.spec), layer.shardings())
-        params, state, x = jax.device_put((*arrays, normal(2, 12, HIDDEN)), (*specs, P(stage)))
-        (grads, of_x), results = jax.device_get(
-            with_gradients(in_stages(layer, how), params, state, x)
-        )
+        params, state, x = jax.device_put((*arrays, STAGES_X), (*specs, P(stage)))
+        (grads, of_x), results = jax.device_get(with_gradients(stages, params, state, x))
     (wanted, wanted_of_x), wanted_results = two_layers_on_one_device()
     assert_close((of_x, results), (wanted_of_x, wanted_results))
+    assert results[1].loads[:, :4].sum(1).min() > 1.15 * STAGES_X.shape[1]
     for i in range(2):
         found = layer.export(*jax.tree.map(lambda x, i=i: np.asarray(x)[i], (grads, state)))
-        assert_close({name: found[name] for name in wanted}, {n: x[i] for n, x in wanted.items()})
+        names = wanted.keys() - frozen
+        assert_close([found[name] for name in names], [wanted[name][i] for name in names])
 
 
 @pytest.mark.parametrize(

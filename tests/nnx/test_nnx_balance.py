@@ -1,14 +1,22 @@
 """`nnx.MoE` with a placement, and on more mesh axes."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from moe_models import EXPLICIT, HIDDEN, SHARDED, WIDTH, assert_close, make_group, make_mesh, normal
+from moe_models import (
+    EXPLICIT,
+    HIDDEN,
+    SHARDED,
+    WIDTH,
+    assert_close,
+    compilations,
+    make_group,
+    make_mesh,
+    normal,
+)
 
 from jax_ep import balance
 from jax_ep.nnx import MoE
@@ -19,119 +27,21 @@ X = normal(16, HIDDEN)
 output = nnx.jit(lambda layer: layer(X)[0])
 
 
-class Model(nnx.Module):
-    def __init__(self, group, **options):
-        rngs = nnx.Rngs(0)
-        self.layers = nnx.List(MoE(group, WIDTH, rngs=rngs, **options) for _ in range(2))
-        self.down = nnx.Param(jnp.ones((8, 1)))  # It only looks like an array of experts.
-
-    def __call__(self, x):
-        for layer in self.layers:
-            x += self.down[...].mean() * layer(x)[0]
-        return x
-
-
-def test_an_optimiser_s_state_moves_with_the_experts():
-    """With no replica, which would sway Adafactor: it scales its steps by whole arrays."""
-    rule = optax.chain(optax.adafactor(0.03, min_dim_size_to_factor=9), optax.trace(0.9))
-    group = make_group(make_mesh(fsdp=2, ep=2))
-    placements = np.array([[[0, 1, 2], [3, 4, 5]], [[5, 2, 4], [1, 3, 0]]])
-
-    def train(rebalances):
-        model = Model(group, placement=placements[0], fsdp_axis="fsdp")
-        optimizer, losses = nnx.Optimizer(model, rule, wrt=nnx.Param), []
-        for number in range(4):
-            losses.append(float(step(model, optimizer)))
-            if rebalances:
-                model.layers[number % 2].rebalance(placements[1], optimizer, model=model)
-        return losses, model.layers[0].placement
-
-    @nnx.jit
-    def step(model, optimizer):
-        loss, grads = nnx.value_and_grad(lambda model: (model(X) ** 2).mean())(model)
-        optimizer.update(model, grads)
-        return loss
-
-    losses, placement = train(True)
-    assert_close(losses, train(False)[0])
-    np.testing.assert_array_equal(placement, placements[1])
-    assert losses[-1] < 0.9 * losses[0]
-
-
-def test_replicas_stay_identical_and_nothing_is_compiled_again():
-    mesh, compilations = make_mesh(EXPLICIT, fsdp=2, ep=2, tensor=2), []
-    layer = MoE(
-        make_group(mesh, num_experts=8), WIDTH, placement=FIRST, rngs=nnx.Rngs(0), **SHARDED
-    )
-
-    @nnx.jit
-    def step(layer, optimizer):
-        grads, stats = nnx.grad(lambda m: ((r := m(X))[0].sum(), r[1]), has_aux=True)(layer)
-        optimizer.update(layer, grads)
-        return stats.loads
-
-    def count(event, *_, **__):
-        compilations.append(event.endswith("backend_compile_duration"))
-
+def test_a_layer_with_a_placement_serves_and_does_not_train():
+    mesh = make_mesh(EXPLICIT, fsdp=2, ep=2, tensor=2)
+    group = make_group(mesh, num_experts=8)
     with jax.set_mesh(mesh):
-        optimizer = nnx.Optimizer(layer, optax.adam(0.01), wrt=nnx.Param)
-        for number in range(4):
-            if number == 2:
-                jax.monitoring.register_event_duration_secs_listener(count)
-            loads = np.roll(np.asarray(step(layer, optimizer)) ** 3, number)
-            slots, before = np.ravel(layer.placement), output(layer)
-            held = np.asarray(layer.down[...])[slots >= 0]
-            np.testing.assert_array_equal(held, layer.export()["down"][slots[slots >= 0]])
-            new = balance.place(loads, num_ranks=2, slots_per_rank=4, previous=layer.placement)
-            layer.rebalance(new, optimizer)
+        layer = MoE(group, WIDTH, placement=FIRST, rngs=nnx.Rngs(0), **SHARDED)
+        before = output(layer)
+        layer.rebalance(FIRST[::-1])
+        output(layer)
+        with compilations() as compiled:
+            layer.rebalance(SECOND)
             assert_close(output(layer), before)
-    jax.monitoring.unregister_event_duration_listener(count)
-    assert not any(compilations)
-
-
-def test_an_optimiser_of_several_layers_needs_its_model():
-    model = Model(make_group(make_mesh(ep=2), num_experts=8), placement=FIRST)
-    optimizer, layer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param), model.layers[0]
-    with pytest.raises(ValueError, match="Pass the module that it was made for as `model`"):
-        layer.rebalance(SECOND, optimizer)
-    with pytest.raises(ValueError, match="`model` does not hold this layer"):
-        layer.rebalance(SECOND, optimizer, model=Model(layer.group, placement=FIRST))
-    with pytest.raises(ValueError, match="`model` has none there"):
-        layer.rebalance(SECOND, optimizer, model=layer)
-    np.testing.assert_array_equal(layer.placement, FIRST)
-
-
-def test_a_frozen_layer_moves_no_other_s_state_and_an_average_follows():
-    model = Model(make_group(make_mesh(ep=2), num_experts=8), placement=FIRST)
-    frozen, trained = model.layers
-    rule = optax.ema(0.5)._replace(init=lambda params: params)  # Its state is the parameters.
-    optimizer = nnx.Optimizer(model, rule, wrt=nnx.All(nnx.Param, nnx.PathContains(1)))
-    holders = [optimizer, average := nnx.EMA(model, 0.9, only=nnx.Param)]
-    with pytest.raises(ValueError, match="as `model`"):
-        frozen.rebalance(SECOND, optimizer)
-    for layer, placement in ((frozen, SECOND), (trained, FIRST[::-1])):
-        layer.rebalance(placement, holders, model=model)
-    assert_close(optimizer.opt_state["layers"][1], nnx.state(trained, nnx.Param), tolerance=0)
-    assert_close(average.params, nnx.state(model, nnx.Param), tolerance=0)
-
-
-@pytest.mark.parametrize(
-    ("rule", "words"),
-    [
-        (optax.flatten(optax.adam(1)), "without `optax.flatten`"),
-        (optax.scale_by_lbfgs(3), r"shape \(3, 14, "),
-        (optax.adafactor(1, min_dim_size_to_factor=2), r"shape \(14, 20\)"),
-    ],
-    ids=["flat", "slots second", "as many slots as the width"],
-)
-def test_state_whose_slots_cannot_be_found_is_refused(rule, words):
-    first = balance.place(np.ones(8), num_ranks=2, slots_per_rank=7)
-    layer = MoE(
-        make_group(make_mesh(ep=2), num_experts=14), WIDTH, placement=first, rngs=nnx.Rngs(0)
-    )
-    with pytest.raises(ValueError, match=words):
-        layer.rebalance(first[::-1], nnx.Optimizer(layer, rule, wrt=nnx.Param))
-    np.testing.assert_array_equal(layer.placement, first)
+        assert not compiled
+        np.testing.assert_array_equal(layer.placement, SECOND)
+        with pytest.raises(TypeError, match="`spare_slots=2`"):
+            nnx.grad(lambda layer: layer(X)[0].sum())(layer)
 
 
 def test_a_checkpoint_holds_its_placement_and_opens_on_other_ranks(tmp_path):
@@ -163,9 +73,7 @@ def test_a_stack_is_rebalanced_and_scanned():
     stack = make(jax.random.split(jax.random.key(0)))
     run = nnx.jit(nnx.scan(lambda x, layer: x + layer(x)[0], out_axes=nnx.Carry))
     before = run(X, stack)
-    stack.rebalance(
-        np.stack([SECOND, FIRST[::-1]]), nnx.Optimizer(stack, optax.adam(1), wrt=nnx.Param)
-    )
+    stack.rebalance(np.stack([SECOND, FIRST[::-1]]))
     np.testing.assert_array_equal(stack.placement, [SECOND, FIRST[::-1]])
     assert_close(run(X, stack), before)
 

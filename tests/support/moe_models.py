@@ -23,9 +23,9 @@ def make_group(mesh, **sizes):
     return jax_ep.Group(mesh, "ep", **defaults | sizes)
 
 
-def make_layer(mesh, slots=None, **options):
+def make_layer(mesh, slots=None, spare_slots=0, **options):
     placed = {"num_experts": EXPERTS} if slots else {}
-    group = make_group(mesh, num_experts=slots or EXPERTS)
+    group = make_group(mesh, num_experts=slots or EXPERTS, spare_slots=spare_slots)
     return jax_ep.moe.Layer(group, WIDTH, **placed | options)
 
 

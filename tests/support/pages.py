@@ -83,10 +83,9 @@ def _dense_mlp(x, ids, weights, gate_up, down):
 @contextlib.contextmanager
 def _balance(names):
     yield
-    w, experts = np.asarray(names["w"]), names["placement"].ravel()
-    by_expert = w[np.unique(experts, return_index=True)[1]]
-    np.testing.assert_array_equal(w, by_expert[experts])
-    assert 0 < np.abs(by_expert - names["by_expert"].astype(np.float32)).max() < 1
+    by_expert, (x, ids) = np.float32(names["by_expert"]), jax.device_get(names["batch"])
+    np.testing.assert_array_equal(names["w"], by_expert[names["placement"].ravel()])
+    np.testing.assert_allclose(names["y"], np.einsum("th,tkhf->tf", x, by_expert[ids]), atol=1e-4)
 
 
 @contextlib.contextmanager
