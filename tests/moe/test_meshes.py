@@ -231,6 +231,23 @@ def test_stacks_and_pipeline_stages(how, axis_type, spare_slots):
         assert_close([found[name] for name in names], [wanted[name][i] for name in names])
 
 
+def test_stages_on_an_explicit_axis_take_traced_functions_in_half_precision():
+    """On CPUs, XLA aborts on a `psum` of bfloat16 in a `shard_map` over only some axes."""
+    options = {"activation": jnp.tanh, "shared_width": 6}
+    x = normal(2, 12, HIDDEN).astype(jnp.float16)
+
+    def run(mesh, how, stage):
+        layer = make_layer(mesh, **options)
+        with jax.set_mesh(mesh):
+            arrays = jax.vmap(layer.init)(jax.random.split(KEY))
+            specs = jax.tree.map(lambda each: P(stage, *each.spec), layer.shardings())
+            given = jax.device_put((*arrays, x), (*specs, P(stage)))
+            return jax.device_get(with_gradients(in_stages(layer, how), *given))
+
+    found = run(make_mesh(EXPLICIT, stage=2, ep=2), "vmap", "stage")
+    assert_close(found, run(make_mesh(ep=1), "scan", None), tolerance=0.01)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
