@@ -1,6 +1,7 @@
 """Functions whose closed-over arrays are in the open, as `custom_vjp` needs them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,18 @@ class Closure:
 
     arrays: list[Any]
     jaxpr: Jaxpr = jax.tree.static()
+    is_typed: bool = jax.tree.static(default=True)  # Whether it tracks the mesh axes that vary.
 
     @classmethod
     def trace(cls, function: Callable[..., jax.Array], *examples: Any) -> "Closure":
         """The result takes only arguments of the examples' types."""
-        traced = jax.make_jaxpr(function)(*examples)
+        traced = jax.make_jaxpr(functools.partial(function))(*examples)  # JAX has not cached this.
         return cls(list(traced.consts), traced.jaxpr)
 
     def __call__(self, *arguments: Any) -> jax.Array:
         return jax.core.eval_jaxpr(self.jaxpr, self.arrays, *jax.tree.leaves(arguments))[0]
+
+
+def closures_in(tree: Any) -> list[Closure]:
+    leaves = jax.tree.leaves(tree, lambda x: isinstance(x, Closure))
+    return [leaf for leaf in leaves if isinstance(leaf, Closure)]

@@ -89,19 +89,20 @@ def unchecked_types() -> contextlib.AbstractContextManager[None]:
     return config._check_vma(False)
 
 
-def lower_unchecked(
-    function: Callable[..., Any], mesh: AbstractMesh | None, context: Any, *values: Any
-) -> Any:
-    """Lowers a function of arrays, in which nothing is typed as varying over mesh axes.
-
-    Given a mesh, the function sees that in context, and its arrays whole on it.
-    """
+def lower_unchecked(function: Callable[..., Any], context: Any, *values: Any) -> Any:
+    """Lowers a function of arrays, in which nothing is typed as varying over mesh axes."""
     avals = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in context.avals_in]
-    if mesh is not None:
-        avals = [x.update(sharding=jax.NamedSharding(mesh, PartitionSpec())) for x in avals]
-    in_context = jax.sharding.get_abstract_mesh() if mesh is None else mesh
-    with unchecked_types(), jax.sharding.use_abstract_mesh(in_context):
+    with unchecked_types():
         return mlir.lower_fun(function)(context.replace(avals_in=avals), *values)
+
+
+def result_varying_axes(jaxpr: Any) -> frozenset[Hashable]:
+    return jaxpr.outvars[0].aval.manual_axis_type.varying
+
+
+def uses_mesh_axes(jaxpr: Any) -> bool:
+    """Whether it has a collective, or asks for a device's index."""
+    return any(isinstance(effect, core.NamedAxisEffect) for effect in jaxpr.effects)
 
 
 def matmul_precision() -> str | None:

@@ -125,9 +125,10 @@ def run_experts(
     x, ids, weights = batch
     one_of("wire", wire, (None, "fp8"))
     capacity = positive_int("capacity", capacity)
-    experts, ids, group = lend(experts, ids, group, capacity, zero_unused=bool(mlp.down_gemm))
     # Cast here, their gradients are summed over a tensor axis by token, and not by row.
     x, weights = vary_together([x, weights.astype(jnp.float32)], varying_axes(experts))
+    if group._slots and mlp.is_same_everywhere(experts, capacity, x):
+        experts, ids, group = lend(experts, ids, group, capacity, zero_unused=bool(mlp.down_gemm))
 
     def one_round(experts: Experts, plans: Sequence[Plan]) -> jax.Array:
         return mlp_round(mlp, plans, split, wire, experts, x, weights)

@@ -49,13 +49,15 @@ def mlp_round(
     mlp: MLP, plans: Sequence[Plan | None], split: Split, wire: Wire, *operands: Any
 ) -> Array:
     """The operands are the experts, the tokens and their routing weights."""
-    x = operands[1]
-    rows = [plan._sizes.capacity if plan else len(x) for plan in plans]
-    sizes = [plan.group_sizes if plan else jnp.int32([len(x)]) for plan in plans]
-    mlps = [mlp.traced(operands[0], each, x.dtype) for each in rows]
-    leaves, tree = jax.tree.flatten((mlps, *operands))
-    mlps, *varying = jax.tree.unflatten(tree, vary_together(leaves, varying_axes(plans)))
-    return _round((split, wire, stage_axes()), list(map(_Part, plans, sizes, mlps)), *varying)
+    leaves, tree = jax.tree.flatten(operands)
+    experts, x, weights = jax.tree.unflatten(tree, vary_together(leaves, varying_axes(plans)))
+
+    def part(plan: Plan | None) -> _Part:
+        rows = plan._sizes.capacity if plan else len(x)
+        sizes = plan.group_sizes if plan else jnp.int32([rows])
+        return _Part(plan, vary_together([sizes, x], ())[0], mlp.traced(experts, rows, x))
+
+    return _round((split, wire, stage_axes()), list(map(part, plans)), experts, x, weights)
 
 
 def _forward(options: _Options, parts: list[_Part], experts: Experts, *tokens: Array) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Device
 from jax.typing import DTypeLike
 
-from jax_ep._core.closures import Closure
+from jax_ep._core.closures import closures_in
 from jax_ep._core.constants import VECTOR_BYTES
 from jax_ep._core.quantized import Quantized
 from jax_ep._experts.activations import Activation, ClampedSwiGLU
@@ -99,9 +99,8 @@ class Launch(NamedTuple):
         return jax.tree.unflatten(jax.tree.structure([*results.values()]), arrays)
 
     def _find_obstacle(self, operands: object, arrays: dict[str, Type], dtype: DTypeLike) -> str:
-        for own in jax.tree.leaves(operands, lambda x: isinstance(x, Closure)):
-            if isinstance(own, Closure):
-                return f"The kernels do not have `{own.jaxpr.debug_info.func_name}`."
+        if own := closures_in(operands):
+            return f"The kernels do not have `{own[0].jaxpr.debug_info.func_name}`."
         if dtype == np.float32 and self.precision not in _MET_BY_TF32:
             return f"The kernels round float32 to TF32, but the precision is {self.precision!r}."
         for name, x in arrays.items():

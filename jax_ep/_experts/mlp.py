@@ -3,10 +3,18 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax.numpy as jnp
+from jax import Array
 from jax.typing import DTypeLike
 
-from jax_ep._core.closures import Closure
-from jax_ep._core.jax_compat import unchecked_types
+from jax_ep._core.closures import Closure, closures_in
+from jax_ep._core.jax_compat import (
+    result_varying_axes,
+    unchecked_types,
+    uses_mesh_axes,
+    vary_together,
+    varying_axes,
+)
 from jax_ep._core.quantized import Matrix
 from jax_ep._experts import gemm
 from jax_ep._experts.activations import Activation, AnyActivation
@@ -30,21 +38,35 @@ class MLP(NamedTuple):
         own = None if grouped_gemm is gemm.grouped_gemm else grouped_gemm
         return cls(Activation.of(activation, weigh_inputs), own, own)
 
-    def traced(self, experts: Experts, num_rows: int, dtype: DTypeLike) -> "MLP":
-        """The same for so many rows, as a pytree of the arrays that its functions close over.
+    def traced(self, experts: Experts, num_rows: int, x: Array) -> "MLP":
+        """The same for so many rows like `x`, as a pytree of the arrays that it closes over."""
 
-        Kernel libraries do not say which mesh axes their results vary over, so nothing checks it.
-        """
+        def like_x(*shape: int, dtype: DTypeLike = x.dtype) -> Array:
+            return vary_together([jnp.zeros(shape, dtype), x], ())[0]
 
-        def product(gemm: GroupedGemm | None, weights: Matrix) -> Closure | None:
-            rows, sizes = Type((num_rows, weights.shape[1]), dtype), Type(weights.shape[:1], "i4")
-            return Closure.trace(gemm, rows, Type(weights.shape, dtype), sizes) if gemm else None
+        def product(gemm: GroupedGemm, weights: Matrix) -> Closure:
+            groups, depth, _ = weights.shape
+            operands = like_x(num_rows, depth), like_x(*weights.shape), like_x(groups, dtype="i4")
+            closure = Closure.trace(gemm, *operands)
+            if varying_axes(x) <= result_varying_axes(closure.jaxpr):
+                return closure
+            # Kernel libraries type their results as replicated, so their types cannot be used.
+            with unchecked_types():
+                closure = Closure.trace(gemm, *(Type(each.shape, each.dtype) for each in operands))
+            return Closure(vary_together([*closure.arrays, x], ())[:-1], closure.jaxpr, False)
 
-        with unchecked_types():
-            if (activation := self.activation).name is None:
-                halves = [Type((num_rows, experts.down.shape[1]), "f4")] * (
-                    1 + bool(activation.clamp)
-                )
-                function = Closure.trace(activation.function, *halves)
-                activation = dataclasses.replace(activation, function=function)
-            return MLP(activation, *map(product, self[1:], experts[:2]))
+        if (activation := self.activation).name is None:
+            halves = [like_x(num_rows, experts.down.shape[1], dtype="f4")] * (
+                1 + bool(activation.clamp)
+            )
+            function = Closure.trace(activation.function, *halves)
+            activation = dataclasses.replace(activation, function=function)
+        gemms = zip(self[1:], experts[:2], strict=True)
+        return MLP(
+            activation, *(product(gemm, weights) if gemm else None for gemm, weights in gemms)
+        )
+
+    def is_same_everywhere(self, experts: Experts, num_rows: int, x: Array) -> bool:
+        """Whether its functions are sure to depend on neither the rank nor an expert's index."""
+        own = closures_in(self.traced(experts, num_rows, x))
+        return not any(each.arrays or uses_mesh_axes(each.jaxpr) for each in own)

@@ -9,31 +9,26 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import AbstractMesh
 
 from jax_ep._core import jax_compat
+from jax_ep._core.closures import closures_in
 from jax_ep._core.vmap import batch_by_looping, map_own_stages
 from jax_ep._experts.kernels import Choice, Launch, Refused, Type
 
 Operands = ParamSpec("Operands")
 Results = TypeVar("Results")
+_OWN = "The activation is a function of your own."
 
 
 class _Context(NamedTuple):
     # Whether the products give SMs to a transfer that starts just after them. Hopper's kernels
     # otherwise hold all SMs until they end. Yielding costs each product some microseconds.
     yields: bool = False
+    part_of: Choice | None = None  # An operation that a user's function kept from its kernel.
     record: Callable[[Choice], None] = lambda _: None
 
 
 _context = contextvars.ContextVar("jax_ep.operations", default=_Context())  # noqa: B039
-
-
-class _TracedIn(NamedTuple):
-    precision: str | None
-    yields: bool
-    # The loop over stages makes their axes manual, but a `Closure` runs only on its own mesh.
-    mesh: AbstractMesh
 
 
 @contextlib.contextmanager
@@ -75,30 +70,29 @@ class Operation(Generic[Operands, Results]):
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
 
     def __call__(self, *operands: Operands.args, **options: Operands.kwargs) -> Results:
+        if any(own.is_typed for own in closures_in(operands)):  # It needs the caller's context.
+            with operations_with(part_of=Choice(self._definition.__name__, None, (_OWN,))):
+                return self._definition(*operands, **options)
         leaves, tree = jax.tree.flatten(operands)
-        mesh = jax.sharding.get_abstract_mesh()
-        traced_in = _TracedIn(jax_compat.matmul_precision(), _context.get().yields, mesh)
+        traced_in = jax_compat.matmul_precision(), *_context.get()[:2]
         arrays = self.bind(*leaves, tree=tree, traced_in=traced_in, stage_dims=0, **options)
         return jax.tree.unflatten(
-            jax.tree.structure(self._types(mesh, leaves, tree, 0, **options)), arrays
+            jax.tree.structure(self._types(leaves, tree, 0, **options)), arrays
         )
 
     def bind(self, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
         """`stage_dims` counts leading axes of every leaf, from `vmap` on explicit mesh axes."""
         return self.primitive.bind(*jax_compat.vary_together(leaves, ()), **params)
 
-    def _types(
-        self, mesh: AbstractMesh, leaves: Any, tree: Any, stage_dims: int, **options: Any
-    ) -> Any:
+    def _types(self, leaves: Any, tree: Any, stage_dims: int, **options: Any) -> Any:
         types = tree.unflatten(Type(x.shape[stage_dims:], x.dtype) for x in leaves)
-        with jax_compat.unchecked_types(), jax.sharding.use_abstract_mesh(mesh):
+        with jax_compat.unchecked_types():
             return jax.jit(self._definition, static_argnames=[*options]).eval_shape(
                 *types, **options
             )
 
-    def _abstract_eval(self, *avals: Any, traced_in: _TracedIn, **params: Any) -> list[Any]:
-        types = jax.tree.leaves(self._types(traced_in.mesh, avals, **params))
-        dims = params["stage_dims"]
+    def _abstract_eval(self, *avals: Any, traced_in: Any, **params: Any) -> list[Any]:
+        types, dims = jax.tree.leaves(self._types(avals, **params)), params["stage_dims"]
         return [jax_compat.aval_like(avals[0], x.shape, x.dtype, dims) for x in types]
 
     def _batch(self, leaves: Any, axes: Any, *, stage_dims: int, **params: Any) -> Any:
@@ -110,18 +104,17 @@ class Operation(Generic[Operands, Results]):
     def _lower(self, for_cuda: bool, lowering: Any, *values: Any, **params: Any) -> Any:
         devices = jax_compat.lowering_devices(lowering) if for_cuda else []
         run = functools.partial(self._run, devices, params)
-        mesh = params["traced_in"].mesh
-        is_in_loop = set(jax.sharding.get_abstract_mesh().manual_axes) > set(mesh.manual_axes)
-        mesh = mesh if is_in_loop and not params["stage_dims"] else None
-        return jax_compat.lower_unchecked(run, mesh, lowering, *values)
+        return jax_compat.lower_unchecked(run, lowering, *values)
 
     def _run(self, devices: list[jax.Device], params: dict[str, Any], *leaves: jax.Array) -> Any:
         if stage_dims := (options := dict(params)).pop("stage_dims"):
             one = functools.partial(self.bind, stage_dims=stage_dims - 1, **options)
             return map_own_stages(one, leaves, [True] * len(leaves))
-        (precision, yields, mesh), tree = options.pop("traced_in"), options.pop("tree")
+        (precision, yields, part_of), tree = options.pop("traced_in"), options.pop("tree")
         launch = Launch(devices, _context.get().record, precision, yields)
-        operands, types = tree.unflatten(leaves), self._types(mesh, leaves, tree, 0, **options)
+        if part_of:
+            launch.record(part_of)
+        operands, types = tree.unflatten(leaves), self._types(leaves, tree, 0, **options)
         with jax.default_matmul_precision(precision), operations_with(yields=yields):
             with contextlib.suppress(Refused):
                 return jax.tree.leaves(self._kernel(launch, types, *operands, **options))

@@ -25,6 +25,7 @@ from jax_ep._lending.planner import Limits, Loans, limits_for, may_pay, plan_loa
 from jax_ep._ops import api
 from jax_ep._ops.group import Group
 from jax_ep._routing.remat import keep_choice
+from jax_ep._runtime.tuning import slot_bytes
 
 _MOST_LAUNCHES = 64  # For one copy. A group for a few tokens would need thousands.
 
@@ -33,14 +34,14 @@ def lend(
     experts: Experts, ids: Array, group: Group, capacity: int, zero_unused: bool
 ) -> tuple[Experts, Array, Group]:
     """Returns the same three for the slots, or as they are if no loan could ever be made."""
-    if (slots := group._slots) is None:
-        return experts, ids, group
     config, weights = group._config, sum(math.prod(x.shape[1:]) for x in experts[:2])
     limits = limits_for(config, *group._links, capacity, weights)
     size = max(x.nbytes // len(x) for x in jax.tree.leaves(experts))
-    if not (tokens := carrying_tokens(config, limits, len(ids), size)):
+    slots, tokens = group._slots, carrying_tokens(config, limits, len(ids), size)
+    if not (slots and tokens):
         return experts, ids, group
 
+    (ids,) = vary_together([ids], config.axis_name)
     ids, outbox = keep_choice(one_by_one(functools.partial(_decide, group, limits))(ids))
     carrier = Carrier(slots, config.spare_slots, tokens, zero_unused, stage_axes())
     leaves, tree = jax.tree.flatten(experts)
@@ -56,7 +57,8 @@ def carrying_tokens(config: Config, limits: Limits, num_tokens: int, size: int) 
     """How many carry an expert whose largest array has `size` bytes, or 0 if no loan can pay."""
     most_rows = make_sizes(config, num_tokens, None, 1, "ragged").capacity
     tokens = count_tokens(size, config.max_tokens // limits.outbox)
-    is_too_slow = size > _MOST_LAUNCHES * tokens * MAX_SLOT_BYTES
+    row_bytes = MAX_SLOT_BYTES if limits.node_size == config.num_ranks else slot_bytes(config)
+    is_too_slow = size > _MOST_LAUNCHES * tokens * row_bytes
     return 0 if is_too_slow or most_rows <= min(limits.capacity, limits.start_rows) else tokens
 
 

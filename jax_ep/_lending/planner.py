@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax_ep._core.config import MAX_ROWS, Config
 
 _MOST_PASSES = 12
+_MOST_STAGED = 4  # With a small `top_k`, an outbox for all passes would take much memory.
 # What lending costs, in the time of a training step's rows. A row takes six operations for each of
 # an expert's weights. A copy and its gradient take four bytes for each.
 _OPERATIONS_PER_SECOND = 700e12
@@ -60,7 +61,9 @@ class _State(NamedTuple):
 def limits_for(config: Config, node_size: int, sharing: int, capacity: int, size: int) -> Limits:
     """`sharing` counts the ranks on one GPU, and `size` an expert's weights."""
     passes, fan_out = min(config.num_ranks, _MOST_PASSES), config.top_k
-    outbox = min(max(config.spare_slots + 1, -(-passes // fan_out)), config.max_tokens)
+    outbox = min(
+        max(config.spare_slots + 1, min(-(-passes // fan_out), _MOST_STAGED)), config.max_tokens
+    )
     row_seconds = 6 * size * sharing / _OPERATIONS_PER_SECOND
     start = min(int(_START_SECONDS / row_seconds), MAX_ROWS // 2)
     near, far = (int(4 * size / rate / row_seconds) for rate in _BYTES_PER_SECOND)

@@ -74,12 +74,12 @@ class Tuning:
         if config.overlap:
             return most
         sums = min(config.top_k, config.num_ranks) * ranks_per_gpu
-        return min(most, self.latency_sum_bytes // (sums * _row_bytes(config)))
+        return min(most, self.latency_sum_bytes // (sums * slot_bytes(config)))
 
     def buffers(
         self, config: Config, *, nodes: int, channels: int, ranks_per_gpu: int = 1
     ) -> Buffers:
-        row, max_tokens = _row_bytes(config), config.max_tokens
+        row, max_tokens = slot_bytes(config), config.max_tokens
         latency = self.latency_tokens(config, nodes=nodes, ranks_per_gpu=ranks_per_gpu)
         pipes = 2 * channels * max(nodes - 1, 1)  # Leaving and arriving.
         pipe_rows = self.pipe_budget_bytes // (pipes * row)
@@ -97,7 +97,7 @@ class Tuning:
         )
 
 
-def _row_bytes(config: Config) -> int:
+def slot_bytes(config: Config) -> int:
     return _clamp(round_up(config.hidden * config.dtype.itemsize, LINE_BYTES), 1024, MAX_SLOT_BYTES)
 
 

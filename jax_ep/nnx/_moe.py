@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jax_ep._experts.activations import Ungated
 from jax_ep._ops.group import Group, config_of
 from jax_ep.moe import Layer
 from jax_ep.moe._checkpoint import load, on_host
@@ -66,7 +67,9 @@ class MoE(nnx.Module):
         fsdp, tensor = mesh_axes(fsdp_axis, config), mesh_axes(tensor_axis, config)
         layer = Layer(group, width, fsdp_axis=fsdp, tensor_axis=tensor, **options)
         for name in _ATTRIBUTES:
-            setattr(self, name, getattr(layer, name))
+            value = getattr(layer, name)
+            has_module = isinstance(value, Ungated) and isinstance(value.function, nnx.Module)
+            setattr(self, name, nnx.data(value) if has_module else value)
         self._options = tuple(each for each in vars(layer).items() if each[0] not in _ATTRIBUTES)
 
         arrays = draw(layer, rngs.params, placement)

@@ -164,6 +164,38 @@ def test_fp8_experts_are_lent_too_and_invalid_ids_still_give_nan():
     assert_close(*(np.nan_to_num(y) for y in (found, wanted)))
 
 
+@pytest.mark.parametrize("knows", ["its rank", "an array"])
+def test_no_expert_is_lent_to_a_rank_whose_activation_may_differ(knows):
+    x, ids, weights, experts = inputs()
+
+    def results(spare_slots):
+        mesh, group = make_group(spare_slots=spare_slots)
+
+        @jax.shard_map(mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
+        def layer(x, ids, weights, experts):
+            def activation(gate):
+                return gate * (lax.axis_index("ep") + 1 if knows == "its rank" else x[0, 0])
+
+            options = {"activation": activation, "capacity": 12}
+            return jax_ep.expert_mlp(x, ids, weights, group=group, **experts | options)
+
+        return jax.jit(layer)(x, crowded(ids), weights, experts)
+
+    assert_close(results(2), results(0))
+
+
+def test_experts_are_lent_for_ids_that_every_rank_makes_alike():
+    (mesh, group), (x, ids, weights, experts) = make_group(spare_slots=1), inputs()
+
+    @jax.shard_map(mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
+    def layer(x, weights, experts):
+        return jax_ep.expert_mlp(
+            x, np.zeros((6, 2), int), weights, group=group, capacity=12, **experts
+        )
+
+    assert_close(jax.jit(layer)(x, weights, experts), dense(x, 0 * ids, weights, experts))
+
+
 def test_spare_slots_do_not_raise_the_limit_on_tokens():
     with pytest.raises(ValueError, match="max_tokens=7"):
         jax.eval_shape(on_ranks(spare_slots=1), *inputs(tokens=28))
@@ -264,6 +296,41 @@ def test_own_functions_have_gradients_in_what_they_close_over():
         )
 
     assert_close(*(with_gradients(f, x, ids, weights, (experts, own)) for f in (layer, wanted)))
+
+
+def test_an_own_gemm_is_traced_again_for_each_program():
+    gain, (x, ids, weights, experts) = [1], inputs()
+
+    def gemm(*operands):
+        return gain[0] * lax.ragged_dot(*operands)
+
+    assert jax.jit(on_ranks(grouped_gemm=gemm))(x, ids, weights, experts).any()
+    gain[0] = 0
+    assert not jax.jit(on_ranks(grouped_gemm=gemm))(x, ids, weights, experts).any()
+
+
+def test_an_activation_s_collective_has_the_gradient_that_its_types_say():
+    mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("ep", "tensor"))
+    group = jax_ep.Group(mesh, "ep", num_experts=EXPERTS, top_k=TOP_K, hidden=8, max_tokens=12)
+    specs = {"gate_up": P("ep", None, "tensor"), "down": P("ep", "tensor")}
+
+    def normalized(gate):
+        whole = lax.all_gather(gate, "tensor", axis=1, tiled=True, to="invarying")
+        return gate / (1 + (whole**2).sum(1, keepdims=True))
+
+    @jax.shard_map(mesh=mesh, in_specs=(*[P("ep")] * 3, specs), out_specs=P("ep"))
+    def layer(x, ids, weights, experts):
+        activation = jax_ep.Ungated(normalized)
+        y = jax_ep.expert_mlp(x, ids, weights, group=group, activation=activation, **experts)
+        return lax.psum(y, "tensor")
+
+    def wanted(x, ids, weights, experts):
+        twice = experts | {"gate_up": jnp.tile(experts["gate_up"], 2)}
+        return dense(x, ids, weights, twice, lambda a, _: a / (1 + (a**2).sum(-1, keepdims=True)))
+
+    *batch, experts = inputs(width=4)
+    experts["gate_up"] = experts["gate_up"][..., :4]
+    assert_close(*(with_gradients(f, *batch, experts) for f in (layer, wanted)))
 
 
 def test_gradients_through_fp8_weights_are_near_the_plain_ones():

@@ -84,8 +84,8 @@ def test_every_product_has_a_kernel_on_hopper(name, fp8, card):
         ("9.0", {"width": 12}, "`inner` has shape (4, 12), whose last axis is no multiple of 8."),
         ("9.0", {"fp8": ("gate_up",)}, "different formats.\n`multiply_fp8` runs on the hopper"),
         ("9.0", {"bias": True, "weigh_inputs": True}, "lack `weigh_inputs` with `gate_up_bias`"),
-        ("9.0", {"activation": jnp.tanh}, "do not have `tanh`.\n`multiply` runs on the hopper"),
-        ("9.0", {"grouped_gemm": jax.lax.ragged_dot}, "The kernels do not have `ragged_dot`."),
+        ("9.0", {"activation": jnp.tanh}, "function of your own.\n`multiply` runs on the hopper"),
+        ("9.0", {"grouped_gemm": jax.lax.ragged_dot}, "It has none of jax_ep's products."),
     ],
     indirect=["card"],
 )

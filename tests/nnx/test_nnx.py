@@ -184,3 +184,10 @@ def test_the_manual_s_layer_runs_at_a_smaller_size():
     gradients = names["step"](layer, x)
     assert all(np.asarray(gradient).any() for gradient in jax.tree.leaves(gradients))
     assert np.asarray(layer.router_bias[...]).any()
+
+
+def test_an_ungated_activation_may_be_a_module_that_is_trained():
+    layer = MoE(make_group(), 4, activation=jax_ep.Ungated(nnx.PReLU()), rngs=nnx.Rngs(0))
+    gradients = nnx.jit(nnx.grad(lambda layer: layer(normal(6, HIDDEN))[0].sum()))(layer)
+    (slope,) = jax.tree.leaves(gradients["activation"])
+    assert slope != 0

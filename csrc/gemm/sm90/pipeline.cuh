@@ -237,6 +237,7 @@ inline int count_sms() {
 template <typename Product>
 void launch(const Call& call, const Product& product, const Tiling& tiling) {
   constexpr int kBytes = sizeof(Shared<typename Product::Scratch>);
+  static_assert(kBytes <= 227 * 1024, "more shared memory than a block can have");
   const int pairs = std::min(count_sms() / kPair, tiling.most_tickets());
   // A transfer that is launched a moment too late would wait for the whole product. So some pairs
   // end after one tile, and as many more wait for their SMs, behind any kernel of higher priority.
