@@ -39,9 +39,9 @@ class _Part(NamedTuple):
         zero_tail = self.mlp.down_gemm is not None  # A GEMM of the user's own may read the tail.
         if weights is None or not (format := row_format(weights)):
             return self.move(api.dispatch, x, wire=wire, zero_tail=zero_tail)
-        pair = (
-            api.dispatch_fp8(x, self.plan, zero_tail=zero_tail) if self.plan else format.encode(x)
-        )
+        if self.plan is None:
+            return Quantized(*format.encode(x), format, x.dtype)
+        pair = api.dispatch_fp8(x, self.plan, zero_tail=zero_tail)
         return Quantized(*pair, format, x.dtype)
 
 
@@ -110,18 +110,12 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
         d_preactivation = yield Stage.GATE_UP, d_preactivation
         downs.append((back._replace(rows=inner), d_y))
         ups.append((Product(sizes, rows, experts.gate_up, mlp.gate_up_gemm), d_preactivation))
+        d_rows = steps.rows_gradient(*ups[-1])
         # The routing weights' call waits behind all barriers, or it would come between products.
-        d_rows, d_weights = yield (
-            Stage.COMBINE,
-            (steps.rows_gradient(*ups[-1]), d_gate.routing_weights),
-        )
+        d_rows, d_weights = yield Stage.COMBINE, (d_rows, d_gate.routing_weights)
         d_x, d_weights = yield Stage.END, (part.move(api.combine, d_rows), d_weights)
-        return (
-            d_x,
-            part.move(api.collect_weights, d_weights),
-            d_gate.activation,
-            (d_gate.bias, d_bias),
-        )
+        d_weights = part.move(api.collect_weights, d_weights)
+        return d_x, d_weights, d_gate.activation, (d_gate.bias, d_bias)
 
     def weight_gradient(weights: Matrix, products: list[tuple[Product, Array]]) -> Job:
         yield Stage.WEIGHT_GRADIENT, None

@@ -80,20 +80,17 @@ class Launch(NamedTuple):
         self.record(choice := choose(operation, dtype.name, self.devices, obstacle))
         if choice.architecture is None:
             raise Refused
-        constants = jax.tree.map(
-            np.float32, dataclasses.asdict(activation.clamp or ClampedSwiGLU())
-        )
+        constants = dataclasses.asdict(activation.clamp or ClampedSwiGLU())
+        types = [Type((1,), np.int32), *outputs.values()]
         with jax.named_scope(scope := f"jax_ep_gemm_{choice.architecture}"):
-            _, *arrays = jax.ffi.ffi_call(
-                f"{scope}_{operation}", [Type((1,), "i4"), *outputs.values()]
-            )(
+            _, *arrays = jax.ffi.ffi_call(f"{scope}_{operation}", types)(
                 *inputs.values(),
                 kernel=f"{choice.architecture}_{operation}_{dtype.name}",
                 names=" ".join([*inputs, "scratch", *outputs]),
                 yields=self.yields,
                 zero_tail=self.zero_tail,
                 function=activation.name,
-                constants=constants,
+                constants=jax.tree.map(np.float32, constants),
                 weighs_inputs=activation.weighs_inputs,
             )
         return jax.tree.unflatten(jax.tree.structure([*results.values()]), arrays)

@@ -7,14 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_ep._core import jax_compat
 from jax_ep._core.closures import Closure, closures_in
-from jax_ep._core.jax_compat import (
-    result_varying_axes,
-    unchecked_types,
-    uses_mesh_axes,
-    vary_together,
-    varying_axes,
-)
+from jax_ep._core.jax_compat import unchecked_types, vary_together, varying_axes
 from jax_ep._core.quantized import Matrix
 from jax_ep._experts import gemm
 from jax_ep._experts.activations import Activation, AnyActivation
@@ -44,11 +39,13 @@ class MLP(NamedTuple):
         def like_x(*shape: int, dtype: DTypeLike = x.dtype) -> Array:
             return vary_together([jnp.zeros(shape, dtype), x], ())[0]
 
-        def product(gemm: GroupedGemm, weights: Matrix) -> Closure:
+        def product(gemm: GroupedGemm | None, weights: Matrix) -> Closure | None:
+            if gemm is None:
+                return None
             groups, depth, _ = weights.shape
             operands = like_x(num_rows, depth), like_x(*weights.shape), like_x(groups, dtype="i4")
             closure = Closure.trace(gemm, *operands)
-            if varying_axes(x) <= result_varying_axes(closure.jaxpr):
+            if varying_axes(x) <= jax_compat.result_varying_axes(closure.jaxpr):
                 return closure
             # Kernel libraries type their results as replicated, so their types cannot be used.
             with unchecked_types():
@@ -56,17 +53,12 @@ class MLP(NamedTuple):
             return Closure(vary_together([*closure.arrays, x], ())[:-1], closure.jaxpr, False)
 
         if (activation := self.activation).name is None:
-            halves = [like_x(num_rows, experts.down.shape[1], dtype="f4")] * (
-                1 + bool(activation.clamp)
-            )
-            function = Closure.trace(activation.function, *halves)
+            half = like_x(num_rows, experts.down.shape[1], dtype=jnp.float32)
+            function = Closure.trace(activation.function, *[half] * (2 if activation.clamp else 1))
             activation = dataclasses.replace(activation, function=function)
-        gemms = zip(self[1:], experts[:2], strict=True)
-        return MLP(
-            activation, *(product(gemm, weights) if gemm else None for gemm, weights in gemms)
-        )
+        return MLP(activation, *map(product, self[1:], experts[:2]))
 
     def is_same_everywhere(self, experts: Experts, num_rows: int, x: Array) -> bool:
         """Whether its functions are sure to depend on neither the rank nor an expert's index."""
         own = closures_in(self.traced(experts, num_rows, x))
-        return not any(each.arrays or uses_mesh_axes(each.jaxpr) for each in own)
+        return not any(each.arrays or jax_compat.uses_mesh_axes(each.jaxpr) for each in own)

@@ -30,9 +30,8 @@ class Product(NamedTuple):
     gemm: GroupedGemm | None  # The user's own, if any.
 
     def dense(self) -> Any:
-        fields: list[Any] = [
-            x.dequantize(self.rows.dtype) if isinstance(x, Quantized) else x for x in self
-        ]
+        dtype = self.rows.dtype
+        fields: Any = (x.dequantize(dtype) if isinstance(x, Quantized) else x for x in self)
         return Product(*fields)
 
     def __call__(self) -> Array:
@@ -59,6 +58,7 @@ class Gate(NamedTuple):
     format: Format | None = None  # Of its result, whose scales then hold the routing weights.
 
     def weight_on(self, inputs: bool) -> Array:
+        """What scales the activation's inputs, or else its output: the routing weight, or 1."""
         return jnp.where(inputs == self.activation.weighs_inputs, self.routing_weights, 1)
 
     def __call__(self, sizes: Array, preactivation: Array) -> Rows:
@@ -66,10 +66,8 @@ class Gate(NamedTuple):
         inputs = self.weight_on(inputs=True)[:, None] * jnp.where(is_row, preactivation, 0)
         if self.bias is not None:
             inputs += Bias(self.bias, jnp.ones_like(self.routing_weights)).by_row(sizes)
-        inner, weights = (
-            jnp.where(is_row, self.activation(inputs), 0),
-            self.weight_on(False)[:, None],
-        )
+        inner = jnp.where(is_row, self.activation(inputs), 0)
+        weights = self.weight_on(inputs=False)[:, None]
         if self.format is None:
             return (weights * inner).astype(dtype)
         values, scales = self.format.encode(inner)
@@ -149,10 +147,10 @@ def rows_gradient(product: Product, cotangent: Rows) -> Array:
     return _gradients(Product.__call__, cotangent, product.dense())[0].rows
 
 
-def _weight_gradient(launch: Launch, types: Any, *parts: tuple[Product, Array]) -> Any:
+def _weight_gradient(launch: Launch, types: list[Type], *parts: tuple[Product, Array]) -> object:
     sizes, left, _, gemms, right = zip(*((*each.dense(), d_y) for each, d_y in parts), strict=True)
     name, operands = "multiply_outer", {"sizes": sizes[0], "left": left[0], "right": right[0]}
-    if len(parts) > 1:
+    if len(parts) > 1:  # The kernel sums a group's rows in each part, in whole steps.
         lengths = jnp.array(list(map(len, left)), jnp.int32)
         ends = jnp.stack(sizes, axis=1).clip(0, lengths).cumsum(0, dtype=jnp.int32)
         bounds = jnp.pad(jnp.minimum(ends, lengths), [(1, 0), (0, 0)])

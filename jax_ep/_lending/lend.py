@@ -33,7 +33,7 @@ _MOST_LAUNCHES = 64  # For one copy. A group for a few tokens would need thousan
 def lend(
     experts: Experts, ids: Array, group: Group, capacity: int, zero_unused: bool
 ) -> tuple[Experts, Array, Group]:
-    """Returns the same three for the slots, or as they are if no loan could ever be made."""
+    """Returns the experts, the ids and the group for the slots, if any loan could be made."""
     config, weights = group._config, sum(math.prod(x.shape[1:]) for x in experts[:2])
     limits = limits_for(config, *group._links, capacity, weights)
     size = max(x.nbytes // len(x) for x in jax.tree.leaves(experts))
@@ -54,7 +54,7 @@ def lend(
 
 
 def carrying_tokens(config: Config, limits: Limits, num_tokens: int, size: int) -> int:
-    """How many carry an expert whose largest array has `size` bytes, or 0 if no loan can pay."""
+    """The tokens for an expert whose largest array has `size` bytes, or 0 if no loan can pay."""
     most_rows = make_sizes(config, num_tokens, None, 1, "ragged").capacity
     tokens = count_tokens(size, config.max_tokens // limits.outbox)
     row_bytes = MAX_SLOT_BYTES if limits.node_size == config.num_ranks else slot_bytes(config)
@@ -90,21 +90,20 @@ def _decide(group: Group, limits: Limits, ids: Array) -> tuple[Array, Outbox]:
         expert, begin, end, to = (x[:, experts // local] for x in (*loans[:3], slot))
         is_lent = is_expert & (expert == experts % local) & (begin <= ordinal) & (ordinal < end)
         slots = jnp.where(is_lent.any(0), (is_lent * to).sum(0, dtype=jnp.int32), at_home)
-        return slots, _outbox(Loans(*(x[:, me] for x in loans)), slot[:, me], loans.exists.any())
+        mine = Loans(*(x[:, me] for x in loans))
+        return slots, _filled(empty, mine, slot[:, me], loans.exists.any())
 
-    def without() -> tuple[Array, Outbox]:
-        none = Loans(*[jnp.zeros(1, jnp.int32)] * len(Loans._fields))
-        return at_home, _outbox(none, none.slot, jnp.bool(False))
+    to_nowhere = jnp.full((limits.outbox, limits.fan_out), -1, jnp.int32)
+    fields = jnp.bool(False), jnp.int32(0), 0 * to_nowhere[:, 0], to_nowhere
+    empty = Outbox(*vary_together([*fields, ids], ())[:-1])
+    return lax.cond(may_pay(loads, limits), with_loans, lambda: (at_home, empty))
 
-    def _outbox(mine: Loans, slots: Array, is_any_lent: Array) -> Outbox:
-        entry = jnp.where(mine.exists, mine.entry, limits.outbox)
-        lent = jnp.zeros(limits.outbox, jnp.int32).at[entry].set(mine.expert, mode="drop")
-        to = jnp.full((limits.outbox, limits.fan_out), -1, jnp.int32)
-        to = to.at[entry, mine.lane].set(slots, mode="drop")
-        used = (to[:, 0] >= 0).sum(dtype=jnp.int32)
-        return Outbox(*vary_together([is_any_lent, used, lent, to, at_home], ())[:-1])
 
-    return lax.cond(may_pay(loads, limits), with_loans, without)
+def _filled(empty: Outbox, mine: Loans, slots: Array, is_any_lent: Array) -> Outbox:
+    entry = jnp.where(mine.exists, mine.entry, len(empty.experts))
+    experts = empty.experts.at[entry].set(mine.expert, mode="drop")
+    slots = empty.slots.at[entry, mine.lane].set(slots, mode="drop")
+    return Outbox(is_any_lent, (slots[:, 0] >= 0).sum(dtype=jnp.int32), experts, slots)
 
 
 def _from_every_rank(row: Array, group: Group) -> Array:
