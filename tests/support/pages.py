@@ -53,13 +53,14 @@ def run_python(page):
 @contextlib.contextmanager
 def _readme(names):
     mesh = jax.make_mesh((8,), ("ep",))
-    names.update(jax=jax, jax_ep=jax_ep, P=P, mesh=mesh)
+    names.update(jax=jax, jax_ep=jax_ep, mesh=mesh)
     yield
     random = np.random.default_rng(0)
     x, weights = random.normal(size=(16, 4)), random.random((16, 8))
     ids = random.integers(256, size=(16, 8))
     up, down = random.normal(size=(256, 4, 6)), random.normal(size=(256, 3, 4))
-    y = names["moe"](*jax.device_put((x, ids, weights, up, down), jax.NamedSharding(mesh, P("ep"))))
+    arrays = jax.device_put((x, ids, weights, up, down), jax.NamedSharding(mesh, P("ep")))
+    y = names["experts"](*arrays)
     np.testing.assert_allclose(y, _dense_mlp(x, ids, weights, up, down), atol=1e-4)
 
 
