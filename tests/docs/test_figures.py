@@ -49,7 +49,7 @@ def assert_page_has(name, rows):
 
 def test_what_balancing_gains(routed):
     rows = []
-    splits = {"Every other token": EVERY_OTHER, "Four other passages": OTHER_PASSAGES}
+    splits = {"Even-numbered tokens": EVERY_OTHER, "The first four passages": OTHER_PASSAGES}
     placements = {"Experts in order": None, "No extra slot": 4, "One extra slot on each rank": 5}
     for split, measured in splits.items():
         for placement, slots in placements.items():
