@@ -39,8 +39,12 @@ target_include_directories(engine PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(engine SYSTEM PUBLIC
   ${nvshmem}/include ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(engine PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -maxrregcount=64>)
-target_link_libraries(engine PUBLIC
-  ${nvshmem}/lib/libnvshmem_device.a ${nvshmem}/lib/libnvshmem_host.so.3)
+# Host libraries before 3.6 lack this variable. The module must load beside them too, for groups
+# that need no NVSHMEM.
+set(nvshmem_device ${PROJECT_BINARY_DIR}/libnvshmem_device.a)
+execute_process(COMMAND ${CMAKE_OBJCOPY} --weaken-symbol=nvshmem_selected_device_transport
+                ${nvshmem}/lib/libnvshmem_device.a ${nvshmem_device} COMMAND_ERROR_IS_FATAL ANY)
+target_link_libraries(engine PUBLIC ${nvshmem_device} ${nvshmem}/lib/libnvshmem_host.so.3)
 
 nanobind_add_module(_cuda NOMINSIZE STABLE_ABI ${module_sources})
 target_include_directories(_cuda SYSTEM PRIVATE ${jaxlib}/include)

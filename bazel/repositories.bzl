@@ -15,6 +15,12 @@ def _local_deps_impl(ctx):
         for package in ("cuda", "nvshmem"):
             for folder in ("include", "lib"):
                 ctx.symlink("%s/%s" % (found[package], folder), "%s/%s" % (package, folder))
+
+        # CMakeLists.txt says why.
+        weaken = "--weaken-symbol=nvshmem_selected_device_transport"
+        result = ctx.execute(["objcopy", weaken, "nvshmem/lib/libnvshmem_device.a", "libnvshmem_device.a"])
+        if result.return_code:
+            fail(result.stderr)
         if found["why_no_hopper"]:
             print("jax_ep: building WITHOUT the experts' kernels for Hopper (%s)" % found["why_no_hopper"])  # buildifier: disable=print
     else:

@@ -31,7 +31,7 @@ class Doubled(SoftmaxRouter):
     ("names", "options", "gives_ids"),
     [
         (MANUAL, {}, False),
-        (MANUAL, {"router": SigmoidRouter(), "slots": 8}, False),
+        (MANUAL, {"router": SigmoidRouter(), "slots": 8, "spare_slots": 1}, False),
         (MANUAL, {"router": GroupLimitedRouter(num_groups=2, top_groups=2)}, False),
         (MANUAL, {"router": own_router}, False),
         (MANUAL, {"router": Doubled()}, False),

@@ -50,7 +50,7 @@ def test_a_router_weighs_any_ids_as_its_own(router, scores, total):
 
 
 def test_a_rollout_s_routing_is_replayed():
-    layer, x = make_layer(make_mesh(data=2, ep=2), slots=8), normal(3, 5, HIDDEN)
+    layer, x = make_layer(make_mesh(data=2, ep=2), slots=8, spare_slots=1), normal(3, 5, HIDDEN)
     (params, state), mask = layer.init(KEY), normal(3, 5) > -1
 
     @jax.jit

@@ -45,36 +45,49 @@ def get_groups_while_tracing(ranks):
             print(f"raised: {error}")
 
 
-def train_a_layer_that_rebalances(ranks):
-    """Against one that runs on the xla back end, keeps its placement and has no other axis."""
-    x = np.random.default_rng(0).standard_normal((16, 32), np.float32)
+def train_and_serve_a_layer(ranks):
+    """Against one that runs on the xla back end, lends nothing and has no other axis."""
+    x = np.random.default_rng(0).standard_normal((512, 32), np.float32)
 
-    def losses(shape, backend, rebalances, **options):
+    def layer_of(shape, backend, slots, spare_slots, **options):
         mesh = jax.sharding.Mesh(np.reshape(jax.devices(), shape), ("fsdp", "ep", "tensor"))
-        sizes = {"num_experts": 8, "top_k": 2, "hidden": 32, "max_tokens": 16, "backend": backend}
-        group = ranks.enter_context(jax_ep.Group(mesh, "ep", **sizes))
-        layer = jax_ep.moe.Layer(group, 16, num_experts=6, use_bias=True, **options)
+        sizes = {"num_experts": slots, "top_k": 2, "hidden": 32, "max_tokens": 256}
+        group = jax_ep.Group(mesh, "ep", backend=backend, spare_slots=spare_slots, **sizes)
+        return jax_ep.moe.Layer(
+            ranks.enter_context(group), 16, num_experts=6, use_bias=True, **options
+        )
 
+    def loss(layer, params, state):
+        return (layer(params, state, x)[0] - x).var()
+
+    def train(layer):
         @jax.jit
         def step(params, state):
-            value, grads = jax.value_and_grad(lambda p: (layer(p, state, x)[0] - x).var())(params)
-            return jax.tree.map(lambda p, g: p - 0.3 * g, params, grads), value
+            value, grads = jax.value_and_grad(loss, 1)(layer, params, state)
+            return jax.tree.map(lambda p, g: p - 2 * g, params, grads), value
 
-        params, state = layer.load(layer.export(*layer.init(jax.random.key(0))))
-        for number in range(4):
-            params, value = step(params, state)
-            yield float(value)
-            if rebalances:
-                loads, previous = np.roll(np.arange(6) ** 3, 2 * number), layer.placement(state)
-                new = jax_ep.balance.place(loads, num_ranks=2, slots_per_rank=4, previous=previous)
-                params, state, _ = layer.rebalance(params, state, new)
+        (params, state), losses = layer.load(layer.export(*layer.init(jax.random.key(0)))), []
+        for _ in range(4):
+            weights, (params, value) = layer.export(params, state), step(params, state)
+            losses.append(float(value))
+        return losses, weights
 
     side = 2 if ranks.size == 8 else 1
-    sharded = {"fsdp_axis": "fsdp", "tensor_axis": "tensor"}
+    shape, backend = (side, 2, side), "cuda" if on_gpu() else "xla"
+    sharded = {"fsdp_axis": "fsdp", "tensor_axis": "tensor", "capacity_factor": 1.05}
     with jax.default_matmul_precision("highest"):
-        found = list(losses((side, 2, side), "cuda" if on_gpu() else "xla", True, **sharded))
-        np.testing.assert_allclose(found, list(losses((1, -1, 1), "xla", False)), rtol=1e-4)
-    assert found[-1] < 0.9 * found[0]
+        # The first rank has four of the six experts, so it lends.
+        found, weights = train(layer_of(shape, backend, 8, 1, **sharded))
+        wanted, _ = train(layer_of((1, -1, 1), "xla", 8, 1, capacity_factor=8))
+        np.testing.assert_allclose(found, wanted, rtol=1e-4)
+        assert found[-1] < 0.9 * found[0]
+
+        server = layer_of(shape, backend, 8, 0, **sharded)
+        params, state = server.load(weights)
+        loads, previous = np.arange(6) ** 3, server.placement(state)
+        new = jax_ep.balance.place(loads, num_ranks=2, slots_per_rank=4, previous=previous)
+        served = jax.jit(loss, static_argnums=0)(server, *server.rebalance(params, state, new)[:2])
+        np.testing.assert_allclose(float(served), found[-1], rtol=1e-4)
     print("followed")
 
 

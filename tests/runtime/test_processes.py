@@ -25,7 +25,7 @@ def test_processes_get_groups_while_they_trace(platform):
     ("platform", "processes"), [("cpu", 2), pytest.param("gpu", 8, marks=pytest.mark.gpu)]
 )
 def test_a_layer_loads_trains_and_rebalances_in_a_job(platform, processes):
-    output = launch(platform, processes, SCRIPTS, "train_a_layer_that_rebalances")
+    output = launch(platform, processes, SCRIPTS, "train_and_serve_a_layer")
     assert output.count("followed") == processes
 
 
