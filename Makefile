@@ -26,7 +26,7 @@ NATIVE := $(shell find csrc jax_ep tests -name '*.h' -o -name '*.cc' -o -name '*
 .PHONY: demo maxtext test test-gpu test-gpu-quick wheel lint format bazel
 
 demo: $(DEMO)
-	TF_CPP_MIN_LOG_LEVEL=2 $(VENV)/bin/python \
+	$(VENV)/bin/python \
 	  $(if $(SHARED),-m jax_ep launch -n 8 --share-gpu) examples/train_moe.py
 
 maxtext: .tools/maxtext/installed

@@ -4,7 +4,7 @@
 # With JAX_PLATFORMS=cpu it only checks the scripts, at tiny sizes.
 set -uo pipefail
 cd "$(dirname "$0")/.."
-export PYTHONPATH="$PWD" TF_CPP_MIN_LOG_LEVEL=2
+export PYTHONPATH="$PWD"
 unset PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX="${PYTHONPYCACHEPREFIX-$PWD/build/bytecode}"
 ranks="-n 8 --share-gpu"
