@@ -18,7 +18,7 @@ from jax_ep._dropless.mlp_round import Wire, mlp_round
 from jax_ep._dropless.parts import Split, check_parts, default_parts
 from jax_ep._dropless.rounds import in_rounds, nan_for_invalid_ids
 from jax_ep._experts import gemm, kernels
-from jax_ep._experts.activations import AnyActivation
+from jax_ep._experts.activations import Activation, AnyActivation
 from jax_ep._experts.mlp import MLP
 from jax_ep._experts.steps import GroupedGemm
 from jax_ep._experts.weights import Experts, as_experts
@@ -136,15 +136,17 @@ def run_experts(
     return in_rounds(one_round, experts, split.cut(ids, -1), split.capacities(capacity), group)
 
 
-def run_shared_expert(mlp: MLP, expert: Experts, x: jax.Array) -> jax.Array:
-    """One expert on all tokens, unweighted. Its weights have no leading axis."""
+def run_shared_expert(
+    activation: Activation, expert: Experts, x: jax.Array, weights: jax.Array
+) -> jax.Array:
+    """One expert on all tokens, with routing weights [T]. Its arrays have no leading axis."""
 
     def dense_product(rows: jax.Array, weights: jax.Array, _: jax.Array) -> jax.Array:
         """It spreads a lone expert over more SMs, but would dequantise it first."""
         return rows @ weights[0]
 
     own = None if isinstance(expert.down, Quantized) else dense_product
-    mlp, weights = MLP(mlp.activation, own, own), jnp.ones(len(x), jnp.float32)
+    mlp = MLP(activation, own, own)
     experts = jax.tree.map(lambda x: x[None], expert)
     return mlp_round(mlp, [None], Split(len(x), 1), None, experts, x, weights)
 

@@ -55,7 +55,7 @@ def _read(
         raise ValueError(
             f"The weights lack {sorted(entries.keys() - given.keys())}, and have "
             f"{sorted(given.keys() - entries.keys())} too many. Make the layer with the model's "
-            "`shared_width`, `use_bias` and `quantized`."
+            "options, such as `shared_width`, `shared_gate`, `use_bias` and `quantized`."
         )
     check_experts(PLACEMENT, held, experts)
     plain = {

@@ -1,5 +1,6 @@
 """The layer on one device's tokens. E is the number of experts, and K is `top_k`."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -71,6 +72,7 @@ class Tokens(NamedTuple):
     mask: jax.Array
     expert_ids: jax.Array | None  # If the caller chose them.
     weights: jax.Array | None
+    router_input: jax.Array | None
 
 
 def forward(
@@ -81,21 +83,26 @@ def forward(
     arrays = _for_use(layer, shards)
 
     x = jnp.where(mask, tokens.x, 0)
-    logits = router_logits(x, arrays["router_kernel"])
-    logits = logits + arrays["logit_bias"].astype(jnp.float32) if layer.use_bias else logits
+    seen = x if tokens.router_input is None else jnp.where(mask, tokens.router_input, 0)
+    logits = _logits(layer, seen, arrays)
     ids, weights, probabilities = _choose(layer, logits, arrays["router_bias"], tokens)
+    if layer.routing_scale and tokens.weights is None:
+        weights *= _by_choice(arrays["routing_scale"].astype(jnp.float32), ids)
     ids = jnp.where(mask, ids, -1)
 
     mlp = layer._mlp
     slots = _slots(layer, group, ids, arrays)
     capacity = default_capacity(ids.size, config, layer.capacity_factor)
     experts = _expert_weights(arrays, "")
-    split = choose_split(layer.parts, mlp, experts, x, group)
-    y, rounds = run_experts(mlp, experts, (x, slots, weights), group, capacity, split, layer.wire)
+    batch = x @ arrays["to_latent"] if layer.outer_hidden else x, slots, weights
+    split = choose_split(layer.parts, mlp, experts, batch[0], group)
+    y, rounds = run_experts(mlp, experts, batch, group, capacity, split, layer.wire)
     if layer._is_placed or tokens.expert_ids is not None or type(layer.router) not in OWN_ROUTERS:
         y = nan_for_invalid_ids(y, slots, group)
+    if layer.outer_hidden:
+        y @= arrays["from_latent"]
     if layer.shared_width:
-        y += run_shared_expert(mlp, _expert_weights(arrays, "shared_"), x)
+        y += _shared(layer, x, arrays)
     # XLA would give these small collectives the GEMMs that hide a part's transfers.
     with set_xla_metadata(**scheduling.SHORT if split.num_parts > 1 else {}):
         rounds = pmax(rounds, tuple(dict.fromkeys(token_axes + config.axis_name)))
@@ -105,6 +112,27 @@ def forward(
         y = nan_where_tokens_differ(y, x, layer._tensor)
     routing = Routing(ids, jnp.where(ids == -1, 0, weights), logits, rounds)
     return psum(y, layer._tensor), stats, routing
+
+
+def _logits(layer: Options, x: jax.Array, arrays: Arrays) -> jax.Array:
+    logits = router_logits(x, arrays["router_kernel"])
+    if layer.router_norm:  # Applied after the product, the norm rounds no input.
+        squares = jnp.square(x.astype(jnp.float32))
+        logits *= lax.rsqrt(squares.mean(1, keepdims=True) + float(layer.router_norm))
+    return logits + arrays["logit_bias"].astype(jnp.float32) if layer.use_bias else logits
+
+
+def _by_choice(values: jax.Array, ids: jax.Array) -> jax.Array:
+    """`values[ids]`. Its gradient is a sum in a fixed order, where a gather's would use atomics."""
+    return jnp.where(ids[:, :, None] == jnp.arange(len(values)), values, 0).sum(2)
+
+
+def _shared(layer: Options, x: jax.Array, arrays: Arrays) -> jax.Array:
+    activation, gate = layer._mlp.activation, jnp.ones(len(x), jnp.float32)
+    if layer.shared_gate:  # It scales the output, whatever the routing weights scale.
+        gate = jax.nn.sigmoid(router_logits(x, arrays["shared_gate_kernel"])[:, 0])
+        activation = dataclasses.replace(activation, weighs_inputs=False)
+    return run_shared_expert(activation, _expert_weights(arrays, "shared_"), x, gate)
 
 
 def _slots(layer: Options, group: Group, ids: jax.Array, arrays: Arrays) -> jax.Array:

@@ -28,9 +28,11 @@ def draw(layer: Options, new_key: Callable[[], jax.Array], placement: Any) -> Ar
     count = round_up(experts, config.num_ranks) if layer._is_placed else config.num_experts
     bias_init = layer.bias_init or jax.nn.initializers.zeros
     initializers = {
-        "router_kernel": layer.router_init,
+        **dict.fromkeys(("router_kernel", "shared_gate_kernel"), layer.router_init),
         **dict.fromkeys(("gate_up", "down", "shared_gate_up", "shared_down"), layer.kernel_init),
         **dict.fromkeys(("logit_bias", "gate_up_bias", "down_bias"), bias_init),
+        **dict.fromkeys(("to_latent", "from_latent"), layer.kernel_init),
+        "routing_scale": jax.nn.initializers.ones,
     }
     for name in (name for name in entries if name in initializers):
         names = [each for each in (name, name + SCALES) if each in entries]

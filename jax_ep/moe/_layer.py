@@ -33,7 +33,13 @@ class Layer(Options):
         group: Gives the mesh, the number of experts, `top_k` and `hidden`.
         width: W.
         router: One of this package's routers, or a function like them.
+        router_input: Whether the router has an input of its own, which each call then passes.
+        router_norm: If given, the router's input is RMS-normalised with this epsilon.
+        routing_scale: Whether each expert has a trained factor on its routing weights.
         shared_width: The summed width of the experts that every token goes through.
+        shared_gate: Whether their output is multiplied by `sigmoid(x @ shared_gate_kernel)`.
+        outer_hidden: If given, H. Tokens are then projected to the group's `hidden` for the routed
+            experts, and their results back.
         activation: As in `expert_mlp`.
         use_bias: Whether the router's logits and the routed experts' products have biases.
         weigh_inputs: As in `expert_mlp`.
@@ -46,6 +52,7 @@ class Layer(Options):
         parts: As in `expert_mlp`.
         wire: As in `dispatch`.
         quantized: Whether the expert weights are block-scaled FP8, for serving.
+        shared_quantized: The same for the shared experts; by default, as `quantized`.
         grouped_gemm: As in `expert_mlp`.
         dtype: Of the rows and the result; by default, the input's.
         param_dtype: Of the parameters. The router's are never narrower than float32.
@@ -56,7 +63,7 @@ class Layer(Options):
 
     def init(self, key: jax.Array, placement: ArrayLike | None = None) -> tuple[Arrays, Arrays]:
         """Draws `params` and `state`. The placement is by default the one for equal loads."""
-        keys = iter(jax.random.split(key, 8))
+        keys = iter(jax.random.split(key, 12))
         return self._split(draw(self, lambda: next(keys), placement))
 
     def __call__(
@@ -69,6 +76,7 @@ class Layer(Options):
         group: Group | None = None,
         expert_ids: ArrayLike | None = None,
         weights: ArrayLike | None = None,
+        router_input: ArrayLike | None = None,
         return_routing: bool = False,
     ) -> Any:
         """Returns the output and `Stats`, and with `return_routing` a `Routing` too.
@@ -82,9 +90,10 @@ class Layer(Options):
             group: One to use in this call instead, such as a group in latency mode for decoding.
             expert_ids: [..., K], to use instead of the router's choice. The router weighs them.
             weights: Routing weights [..., K], to use with `expert_ids` instead of the router's.
+            router_input: [..., H], for the router of a layer that was made with `router_input`.
             return_routing: Whether to return a `Routing`.
         """
-        tokens = Tokens(x, mask, expert_ids, weights)  # type: ignore[arg-type]
+        tokens = Tokens(x, mask, expert_ids, weights, router_input)  # type: ignore[arg-type]
         results = call(self, self.group if group is None else group, {**params, **state}, tokens)
         return results if flag("return_routing", return_routing) else results[:2]
 

@@ -18,7 +18,8 @@ from jax_ep.moe._options import Axes, Options
 Arrays = dict[str, jax.Array]
 PLACEMENT = "flat_placement"  # Flat, so that a checkpoint's shapes do not depend on the ranks.
 SCALES = "_scales"  # Ends the name of the scales of FP8 expert weights.
-ROUTER = "router_kernel", "logit_bias"  # Rounding them would change which experts a token chooses.
+# These stay in float32. Rounding the first two would change which experts a token chooses.
+ROUTER = "router_kernel", "logit_bias", "routing_scale", "shared_gate_kernel"
 
 
 class Entry(NamedTuple):
@@ -69,33 +70,44 @@ class Entry(NamedTuple):
 def layout(layer: Options) -> dict[str, Entry]:
     """In the order in which the arrays are drawn."""
     config, dtype = layer._config, jnp.dtype(layer.param_dtype)
-    hidden, experts, fsdp, tensor = config.hidden, layer._num_experts, layer._fsdp, layer._tensor
-    halves = layer._mlp.activation.halves
+    hidden, experts, fsdp, tensor = layer._hidden, layer._num_experts, layer._fsdp, layer._tensor
+    halves, latent, slots = layer._mlp.activation.halves, config.hidden, config.axis_name
 
     def first_product(inputs: tuple[int, ...], width: int, slots: Axes) -> Entry:
         axes, gated = (*[fsdp] * len(inputs), tensor), len(inputs) if halves == 2 else None
         return Entry((*inputs, halves * width), axes, dtype, gated_axis=gated, slot_axes=slots)
 
-    def expert_weights(prefix: str, width: int, slots: Axes) -> dict[str, Entry]:
+    def expert_weights(
+        prefix: str, hidden: int, width: int, slots: Axes, quantized: bool
+    ) -> dict[str, Entry]:
         gate_up = first_product((hidden,), width, slots)
         down = Entry((width, hidden), (tensor, fsdp), dtype, slot_axes=slots)
         plain = {prefix + "gate_up": gate_up, prefix + "down": down}
-        return _quantized(plain, fsdp) if layer.quantized else plain
+        return _quantized(plain, fsdp) if quantized else plain
 
     router_dtype = dtype if dtype.itemsize > 4 else jnp.dtype(jnp.float32)
     entries = {
         "router_kernel": Entry((hidden, experts), (fsdp, ()), router_dtype),
         "router_bias": Entry((experts,), ((),), jnp.dtype(jnp.float32), is_trained=False),
-        **expert_weights("", layer.width, config.axis_name),
-        **(expert_weights("shared_", layer.shared_width, ()) if layer.shared_width else {}),
+        **expert_weights("", latent, layer.width, slots, layer.quantized),
     }
+    if layer.shared_width:
+        entries |= expert_weights(
+            "shared_", hidden, layer.shared_width, (), layer._shared_quantized
+        )
     if layer.use_bias:
-        slots = config.axis_name
         entries |= {
             "logit_bias": Entry((experts,), ((),), router_dtype),
             "gate_up_bias": first_product((), layer.width, slots),
-            "down_bias": Entry((hidden,), ((),), dtype, slot_axes=slots),
+            "down_bias": Entry((latent,), ((),), dtype, slot_axes=slots),
         }
+    if layer.shared_gate:
+        entries["shared_gate_kernel"] = Entry((hidden, 1), (fsdp, ()), router_dtype)
+    if layer.outer_hidden:
+        entries["to_latent"] = Entry((hidden, latent), (fsdp, ()), dtype)
+        entries["from_latent"] = Entry((latent, hidden), ((), fsdp), dtype)
+    if layer.routing_scale:
+        entries["routing_scale"] = Entry((experts,), ((),), router_dtype)
     if layer._is_placed:
         entries[PLACEMENT] = Entry((config.num_experts,), ((),), jnp.dtype(jnp.int32), False)
     return entries

@@ -33,7 +33,12 @@ class Options:
     width: int
     _: dataclasses.KW_ONLY
     router: Router = dataclasses.field(default=SoftmaxRouter())
+    router_input: bool = False
+    router_norm: float | None = None
+    routing_scale: bool = False
     shared_width: int = 0
+    shared_gate: bool = False
+    outer_hidden: int | None = None
     activation: AnyActivation = jax.nn.silu
     use_bias: bool = False
     weigh_inputs: bool = False
@@ -44,6 +49,7 @@ class Options:
     parts: int | None = None
     wire: Literal["fp8"] | None = None
     quantized: bool = False
+    shared_quantized: bool | None = None
     grouped_gemm: GroupedGemm = gemm.grouped_gemm
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
@@ -54,10 +60,14 @@ class Options:
     def __post_init__(self) -> None:
         config = config_of(self.group, "MoE")
         positive_int("width", self.width)
+        for name in ("router_input", "routing_scale", "shared_gate", "use_bias", "quantized"):
+            flag(name, getattr(self, name))
+        flag("shared_quantized", self._shared_quantized)
         if self.shared_width != 0:
             positive_int("shared_width", self.shared_width)
-        flag("use_bias", self.use_bias)
-        flag("quantized", self.quantized)
+        elif self.shared_gate:
+            raise ValueError("`shared_gate` is True, but `shared_width` is 0. Pass the model's.")
+        positive_int("outer_hidden", self._hidden)
         one_of("wire", self.wire, (None, "fp8"))
         check_parts(self.parts)
         _ = self._mlp  # Making it checks its options.
@@ -96,6 +106,15 @@ class Options:
         return MLP.of(self.activation, self.weigh_inputs, self.grouped_gemm)
 
     @property
+    def _hidden(self) -> int:
+        """The tokens'. With latent projections, the group's `hidden` is the latent size."""
+        return self._config.hidden if self.outer_hidden is None else self.outer_hidden
+
+    @property
+    def _shared_quantized(self) -> bool:
+        return self.quantized if self.shared_quantized is None else self.shared_quantized
+
+    @property
     def _is_placed(self) -> bool:
         """With spare slots, the group's experts beyond the model's are idle instead."""
         return self.num_experts is not None and not self._config.spare_slots
@@ -123,6 +142,13 @@ class Options:
             raise TypeError(
                 f"`router` is {self.router!r}, but must be a router such as `SoftmaxRouter()`."
             )
+        if (epsilon := self.router_norm) is True or not (
+            epsilon is None or is_positive_number(epsilon)
+        ):
+            raise ValueError(
+                f"`router_norm` is {self.router_norm!r}, but must be the norm's epsilon, such as "
+                "1e-6, or None."
+            )
         if positive_int("num_experts", self._num_experts) > config.num_experts:
             raise ValueError(
                 f"The model has {self._num_experts} experts, but the group only "
@@ -142,13 +168,14 @@ class Options:
                 f"The group has the axes {config.axis_name}, `fsdp_axis` is {fsdp} and "
                 f"`tensor_axis` is {tensor}, but a mesh axis can serve only one. Give each its own."
             )
-        for name, size, option, axes in (
-            ("hidden", config.hidden, "fsdp_axis", fsdp),
-            ("width", self.width, "tensor_axis", tensor),
-            ("shared_width", self.shared_width, "tensor_axis", tensor),
+        for name, size, option, axes, quantized in (
+            ("hidden", config.hidden, "fsdp_axis", fsdp, False),
+            ("outer_hidden", self._hidden, "fsdp_axis", fsdp, False),
+            ("width", self.width, "tensor_axis", tensor, self.quantized),
+            ("shared_width", self.shared_width, "tensor_axis", tensor, self._shared_quantized),
         ):
             parts = math.prod(config.mesh.shape[axis] for axis in axes)
-            in_blocks = self.quantized and option == "tensor_axis" and bool(axes)
+            in_blocks = quantized and bool(axes)
             if size % (unit := parts * (SCALE_BLOCK if in_blocks else 1)):
                 blocks = f" of whole FP8 blocks of {SCALE_BLOCK}" if in_blocks else ""
                 raise ValueError(

@@ -187,16 +187,16 @@ def _check_group(own: Config, given: Config) -> None:
 
 
 def _as_tokens(layer: Options, given: Tokens) -> Tokens:
-    config, (x, mask, ids, weights) = layer._config, given
+    config, (x, mask, ids, weights, router_input) = layer._config, given
     shape = jnp.shape(x)
-    if shape[-1:] != (config.hidden,) or 0 in shape:
+    if shape[-1:] != (layer._hidden,) or 0 in shape:
         raise ValueError(
-            f"`x` has shape {shape}, but must be [..., {config.hidden}], the group's `hidden`, "
-            "with at least one token."
+            f"`x` has shape {shape}, but must be [..., {layer._hidden}] with at least one token. "
+            "That size is the group's `hidden`, or any `outer_hidden` of the layer."
         )
     choices = (*shape[:-1], config.top_k)
     for name, value, wanted in zip(
-        Tokens._fields[1:], given[1:], (shape[:-1], choices, choices), strict=True
+        Tokens._fields[1:], given[1:], (shape[:-1], choices, choices, shape), strict=True
     ):
         if value is not None and jnp.shape(value) != wanted:
             raise ValueError(
@@ -206,6 +206,7 @@ def _as_tokens(layer: Options, given: Tokens) -> Tokens:
     if ids is None and weights is not None:
         raise ValueError("`weights` were given without `expert_ids`. Pass both, or only the ids.")
     check_wide_float("x", x, "Dequantise or cast it.")
+    _check_router_input(layer, router_input)
     if weights is not None:
         check_wide_float("weights", weights, "Pass the routing weights, and not the ids.")
     if (x := jnp.asarray(x, layer.dtype)).dtype not in SUMMABLE:
@@ -218,7 +219,19 @@ def _as_tokens(layer: Options, given: Tokens) -> Tokens:
         jnp.ones(shape[:-1], bool) if mask is None else keep_choice(_as_mask(mask)),
         None if ids is None else keep_choice(as_int32_ids(ids, config.num_experts)),
         None if weights is None else jnp.asarray(weights, jnp.float32),
+        None if router_input is None else jnp.asarray(router_input),
     )
+
+
+def _check_router_input(layer: Options, given: Any) -> None:
+    if layer.router_input != (given is not None):
+        raise TypeError(
+            f"The layer was made with `router_input={layer.router_input}`, but the call passes "
+            f"{'none' if given is None else 'one'}. If the model's router has an input of its "
+            "own, make the layer with `router_input=True`, and pass that input in every call."
+        )
+    if given is not None:
+        check_wide_float("router_input", given, "Dequantise or cast it.")
 
 
 def _as_mask(mask: Any) -> jax.Array:
