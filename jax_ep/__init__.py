@@ -1,6 +1,7 @@
 """Expert-parallel dispatch and combine for mixture-of-experts models in JAX."""
 
 from jax_ep import balance, moe
+from jax_ep._core.quantized import Quantized, quantize
 from jax_ep._dropless.expert_mlp import expert_mlp
 from jax_ep._dropless.rounds import apply_experts
 from jax_ep._experts.activations import ClampedSwiGLU, Ungated, squared_relu
@@ -18,6 +19,7 @@ __all__ = [
     "ClampedSwiGLU",
     "Group",
     "Plan",
+    "Quantized",
     "Ungated",
     "apply_experts",
     "balance",
@@ -33,6 +35,7 @@ __all__ = [
     "moe",
     "overlap_report",
     "plan",
+    "quantize",
     "squared_relu",
     "transpose_fp8",
 ]

@@ -1,4 +1,4 @@
-"""Block-scaled FP8 in plain JAX. csrc/device/fp8.cuh computes the same bits."""
+"""Scaled FP8 in plain JAX. For rows, csrc/device/fp8.cuh computes the same bits."""
 
 from typing import Any
 
@@ -26,13 +26,10 @@ def pad_to_blocks(x: jax.Array) -> jax.Array:
 
 def quantize(x: jax.Array, power_of_two: bool = False) -> tuple[jax.Array, jax.Array]:
     blocks = pad_to_blocks(x).astype(jnp.float32).reshape(len(x), -1, SCALE_BLOCK)
-    # As bits, NaN is the largest, whatever a device's `max` makes of it.
-    amax = (blocks.view(jnp.int32) & 0x7FFFFFFF).max(-1)
+    amax = _largest_bits(blocks)
     amax = jnp.maximum(amax, jnp.float32(SMALLEST_AMAX).view(jnp.int32)).view(jnp.float32)
     scales = _divide(amax, jnp.float32(LARGEST))
-    if power_of_two:
-        rounded = ((scales.view(jnp.int32) + 0x007FFFFF) & 0x7F800000).view(jnp.float32)
-        scales = jnp.where(jnp.isnan(scales), scales, rounded)
+    scales = _up_to_power_of_two(scales) if power_of_two else scales
     values = _divide(blocks, scales[..., None]).astype(DTYPE)
     return values.reshape(len(x), -1)[:, : x.shape[1]], scales
 
@@ -42,17 +39,15 @@ def dequantize(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
     return (values.astype(jnp.float32) * factors).astype(dtype)
 
 
-def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Weights have a scale for each square block of their last two axes."""
-    return *shape[:-2], *map(num_blocks, shape[-2:])
+def quantize_weights(weights: jax.Array, power_of_two: bool = False) -> tuple[jax.Array, jax.Array]:
+    """With a scale for each square block of the last two axes."""
 
-
-def quantize_weights(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     def block_amax(x: jax.Array) -> jax.Array:
         return pad_to_blocks(x).reshape(*x.shape[:-1], -1, SCALE_BLOCK).max(-1).mT
 
     weights = weights.astype(jnp.float32)
     scales = jnp.maximum(block_amax(block_amax(abs(weights))), SMALLEST_AMAX) / LARGEST
+    scales = _up_to_power_of_two(scales) if power_of_two else scales
     factors = dequantize_weights(jnp.ones_like(weights), scales, jnp.float32)
     return (weights / factors).astype(DTYPE), scales
 
@@ -60,6 +55,32 @@ def quantize_weights(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
 def dequantize_weights(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
     by_row = jnp.repeat(scales, SCALE_BLOCK, axis=-2)[..., : values.shape[-2], :]
     return dequantize(values, by_row, dtype)
+
+
+def quantize_channels(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """With a scale for each row of [..., out, in]."""
+    weights = weights.astype(jnp.float32)
+    scales = jnp.maximum(largest_magnitude(weights), SMALLEST_AMAX)[..., None] / LARGEST
+    return (weights / scales).astype(DTYPE), scales
+
+
+def dequantize_channels(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
+    return (values.astype(jnp.float32) * scales).astype(dtype)
+
+
+def largest_magnitude(x: jax.Array) -> jax.Array:
+    """Along the last axis of float32 values."""
+    return _largest_bits(x).view(jnp.float32)
+
+
+def _largest_bits(x: jax.Array) -> jax.Array:
+    """As bits, NaN is the largest, whatever a device's `max` makes of it."""
+    return (x.view(jnp.int32) & 0x7FFFFFFF).max(-1)
+
+
+def _up_to_power_of_two(scales: jax.Array) -> jax.Array:
+    rounded = ((scales.view(jnp.int32) + 0x007FFFFF) & 0x7F800000).view(jnp.float32)
+    return jnp.where(jnp.isnan(scales), scales, rounded)
 
 
 def _divide(x: jax.Array, divisor: jax.Array) -> jax.Array:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from jax_ep._core.formats import POW2_ROWS
 from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
-from jax_ep._core.quantized import Matrix, Quantized, Rows, row_format
+from jax_ep._core.quantized import Matrix, Quantized, Rows, row_format, rows_for
 from jax_ep._dropless.parts import Split
 from jax_ep._dropless.pipeline import BACKWARD, FORWARD, Job, Stage, run_staggered
 from jax_ep._experts import steps
@@ -40,8 +41,10 @@ class _Part(NamedTuple):
         if weights is None or not (format := row_format(weights)):
             return self.move(api.dispatch, x, wire=wire, zero_tail=zero_tail)
         if self.plan is None:
-            return Quantized(*format.encode(x), format, x.dtype)
-        pair = api.dispatch_fp8(x, self.plan, zero_tail=zero_tail)
+            return rows_for(weights, x)
+        pair = api.dispatch_fp8(
+            x, self.plan, power_of_two_scales=format == POW2_ROWS, zero_tail=zero_tail
+        )
         return Quantized(*pair, format, x.dtype)
 
 
@@ -119,7 +122,9 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
 
     def weight_gradient(weights: Matrix, products: list[tuple[Product, Array]]) -> Job:
         yield Stage.WEIGHT_GRADIENT, None
-        d_weights, d_gemms = steps.weight_gradient(*products)
+        d_weights, d_gemms = None, [None] * len(products)
+        if not isinstance(weights, Quantized) or products[0][0].gemm:
+            d_weights, d_gemms = steps.weight_gradient(*products)
         return (yield Stage.END, None if isinstance(weights, Quantized) else d_weights), d_gemms
 
     with stages.restored():

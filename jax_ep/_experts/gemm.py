@@ -1,6 +1,7 @@
 """A grouped GEMM that multiplies each row with its own group's weights only.
 
-It is one of two bilinear operations, which transpose into each other.
+It is one of two bilinear operations, which transpose into each other. With quantised weights,
+it is linear in the rows.
 """
 
 from typing import Any
@@ -12,13 +13,14 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_ep._core.checks import as_array, as_summable, check_integers, clip_to_int32
-from jax_ep._core.jax_compat import vary_together
+from jax_ep._core.jax_compat import vary_together, varying_axes
+from jax_ep._core.quantized import Quantized, as_quantized, rows_for
 from jax_ep._experts import loops
 from jax_ep._experts.kernels import Launch, Type, vector_size
 from jax_ep._experts.operation import Operation
 
 
-def grouped_gemm(rows: ArrayLike, kernels: ArrayLike, group_sizes: ArrayLike) -> Array:
+def grouped_gemm(rows: ArrayLike, kernels: ArrayLike | Quantized, group_sizes: ArrayLike) -> Array:
     """What `lax.ragged_dot` computes, with work that follows the rows and not the groups.
 
     Sums run in float32. Rows after the last group give zeros, and never reach a result or a
@@ -26,29 +28,34 @@ def grouped_gemm(rows: ArrayLike, kernels: ArrayLike, group_sizes: ArrayLike) ->
 
     Args:
         rows: [M, K] of bfloat16, float16 or float32.
-        kernels: [L, K, N] of the same dtype.
+        kernels: [L, K, N] of the same dtype, or a `Quantized`.
         group_sizes: Integers [L]. The groups are runs of rows, from the first row on.
 
     Returns:
         [M, N] in the dtype of `rows`.
     """
-    rows, kernels = as_summable("rows", rows), as_summable("kernels", kernels)
+    rows, is_plain = as_summable("rows", rows), not isinstance(kernels, Quantized)
+    check: Any = as_summable if is_plain else as_quantized
+    weights = check("kernels", kernels)
     sizes = as_array("group_sizes", group_sizes)
     check_integers("group_sizes", sizes, "Pass `Plan.group_sizes`, or cast them.")
-    if rows.dtype != kernels.dtype:
+    if is_plain and rows.dtype != weights.dtype:
         raise TypeError(
-            f"`grouped_gemm` got {rows.dtype} rows and {kernels.dtype} kernels, but both must "
+            f"`grouped_gemm` got {rows.dtype} rows and {weights.dtype} kernels, but both must "
             "have one dtype. Cast one with `astype`."
         )
-    if (rows.ndim, sizes.ndim) != (2, 1) or kernels.shape[:-1] != (len(sizes), rows.shape[1]):
+    if (rows.ndim, sizes.ndim) != (2, 1) or weights.shape[:-1] != (len(sizes), rows.shape[1]):
         raise ValueError(
-            f"`grouped_gemm` got rows {rows.shape}, kernels {kernels.shape} and group sizes "
+            f"`grouped_gemm` got rows {rows.shape}, kernels {weights.shape} and group sizes "
             f"{sizes.shape}, but needs [M, K], [L, K, N] and [L]."
         )
-    if rows.size == 0 or kernels.size == 0:
-        zeros = jnp.zeros((len(rows), kernels.shape[2]), rows.dtype)
-        return vary_together([zeros, rows, kernels, sizes], ())[0]
-    return multiply(clip_to_int32(group_sizes), rows, kernels, transposed=False)
+    if rows.size == 0 or 0 in weights.shape:
+        zeros = jnp.zeros((len(rows), weights.shape[2]), rows.dtype)
+        return vary_together([zeros, rows, sizes], varying_axes(weights))[0]
+    operands = clip_to_int32(group_sizes), rows, weights
+    if is_plain:
+        return multiply(*operands, transposed=False)
+    return multiply_quantized(*operands, transposed=False, rounds=True)
 
 
 def _padded(launch: Launch, name: str, result: Type, sizes: Array, **matrices: Array) -> Array:
@@ -72,6 +79,15 @@ def _multiply_outer(launch: Launch, result: Type, sizes: Array, left: Array, rig
     return _padded(launch, "multiply_outer", result, sizes, left=left, right=right)
 
 
+def _multiply_quantized(launch: Launch, result: Type, *operands: Any, **options: bool) -> Array:
+    sizes, rows, weights = operands
+    rows = rows_for(weights, rows) if options["rounds"] else rows
+    name = "multiply" + "_transposed" * options["transposed"]
+    (y,) = launch(name, {"result": result}, sizes=sizes, rows=rows, weights=weights)
+    return jnp.where(jnp.arange(len(y))[:, None] < loops.group_bounds(sizes, len(y))[-2], y, 0)
+
+
+multiply_quantized = Operation(_multiply_quantized, loops.multiply_quantized)
 multiply = Operation(_multiply, loops.multiply)
 multiply_outer = Operation(_multiply_outer, loops.multiply_outer)
 
@@ -108,5 +124,20 @@ def _make_bilinear(operation: Operation[..., Array], transpose: Any) -> None:
     ad.primitive_transposes[operation.primitive] = transposed
 
 
+def _quantized_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    """It ignores the rounding of the rows. The weights were frozen."""
+    (sizes, _, *weights), linear = primals, params | {"rounds": False}
+    y_dot = multiply_quantized.bind(sizes, tangents[1], *weights, **linear)
+    return multiply_quantized.bind(*primals, **params), y_dot
+
+
+def _quantized_transpose(d_y: Any, sizes: Array, _: Any, *weights: Array, **params: Any) -> Any:
+    params["transposed"] = not params["transposed"]
+    d_rows = multiply_quantized.bind(sizes, ad.instantiate_zeros(d_y[0]), *weights, **params)
+    return None, *d_rows, *[None] * len(weights)
+
+
+ad.primitive_jvps[multiply_quantized.primitive] = _quantized_jvp
+ad.primitive_transposes[multiply_quantized.primitive] = _quantized_transpose
 _make_bilinear(multiply, _transpose_multiply)
 _make_bilinear(multiply_outer, _transpose_outer)

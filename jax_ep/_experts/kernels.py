@@ -73,7 +73,8 @@ class Launch(NamedTuple):
         activation = operands.get("activation") or Activation.of(jax.nn.silu)
         operation += "_ungated" * (activation.halves == 1)
         if isinstance(weights := operands.get("weights"), Quantized):
-            operation += f"_{weights.format.name}" + "_transposed" * weights.transposed
+            format = weights.format
+            operation += f"_{format.kernel or format.name}" + "_transposed" * weights.transposed
         inputs, outputs = _by_path(operands), _by_path(results)
         dtype = next(iter(outputs.values())).dtype
         obstacle = self.obstacle or self._find_obstacle(operands, inputs | outputs, dtype)
@@ -95,7 +96,12 @@ class Launch(NamedTuple):
             )
         return jax.tree.unflatten(jax.tree.structure([*results.values()]), arrays)
 
-    def _find_obstacle(self, operands: object, arrays: dict[str, Type], dtype: DTypeLike) -> str:
+    def _find_obstacle(self, operands: Any, arrays: dict[str, Type], dtype: DTypeLike) -> str:
+        if isinstance(weights := operands.get("weights"), Quantized):
+            if not weights.format.kernel:
+                return f"No kernel reads {weights.format} weights, so XLA widens them one by one."
+            if not isinstance(operands["rows"], Quantized):
+                return "The FP8 kernels need rows in FP8."
         if own := closures_in(operands):
             return f"The kernels do not have `{own[0].jaxpr.debug_info.func_name}`."
         if dtype == np.float32 and self.precision not in _MET_BY_TF32:

@@ -2,6 +2,7 @@
 
 The number of tiles is fixed, or the host would read the loop's predicate after every GEMM. A tile
 is half a mean group high, so with large groups the loops do 1.5 times the work of one GEMM.
+Quantised weights are the exception, since dequantising an expert costs more than that read.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from jax import lax
 
 from jax_ep._core.checks import round_up
 from jax_ep._core.jax_compat import vary_together
+from jax_ep._core.quantized import Quantized, rows_for, widen
 
 _LEAST_HEIGHT = 128
 
@@ -24,6 +26,11 @@ class _Tile(NamedTuple):
     def read(self, rows: jax.Array) -> jax.Array:
         return lax.dynamic_slice_in_dim(rows, self.start, len(self.is_own))
 
+    def multiply(self, rows: jax.Array, matrix: jax.Array, result: jax.Array) -> jax.Array:
+        product = _dot(self.read(rows), matrix).astype(rows.dtype)
+        merged = jnp.where(self.is_own, product, self.read(result))
+        return lax.dynamic_update_slice_in_dim(result, merged, self.start, 0)
+
 
 def multiply(
     sizes: jax.Array, rows: jax.Array, weights: jax.Array, *, transposed: bool
@@ -32,12 +39,39 @@ def multiply(
 
     def step(result: jax.Array, tile: _Tile) -> Any:
         own = lax.dynamic_index_in_dim(weights, tile.group, keepdims=False)
-        product = _dot(tile.read(rows), own.T if transposed else own).astype(rows.dtype)
-        merged = jnp.where(tile.is_own, product, tile.read(result))
-        return lax.dynamic_update_slice_in_dim(result, merged, tile.start, 0), None
+        return tile.multiply(rows, own.T if transposed else own, result), None
 
     shape = len(rows), weights.shape[1 if transposed else 2]
     return _loop(step, _zeros(shape, rows.dtype, rows), _tiles(sizes, len(rows)))
+
+
+def multiply_quantized(
+    sizes: jax.Array, rows: jax.Array, weights: Quantized, *, transposed: bool, rounds: bool
+) -> jax.Array:
+    """The same, with each expert that has rows dequantised in turn. `rounds` quantises the rows.
+
+    All tiles have one height, so that a row's bits do not depend on the batch.
+    """
+    rows = widen(rows_for(weights, rows), rows.dtype) if rounds else rows
+    bounds, height = group_bounds(sizes, len(rows)), _LEAST_HEIGHT
+    counts = (jnp.diff(bounds[:-1]) + height - 1) // height
+    (busy,) = jnp.nonzero(counts, size=len(sizes))
+    padded = jnp.pad(rows, [(0, max(height - len(rows), 0)), (0, 0)])
+
+    def one_group(index: jax.Array, result: jax.Array) -> jax.Array:
+        own = widen(weights, rows.dtype, group := busy[index])
+
+        def step(number: jax.Array, result: jax.Array) -> jax.Array:
+            start = jnp.minimum(bounds[group] + number * height, len(padded) - height)
+            row = start + jnp.arange(height)[:, None]
+            tile = _Tile(group, start, (bounds[group] <= row) & (row < bounds[group + 1]))
+            return tile.multiply(padded, own.T if transposed else own, result)
+
+        return lax.fori_loop(0, counts[group], step, result)
+
+    zeros = _zeros((len(padded), weights.shape[1 if transposed else 2]), rows.dtype, rows)
+    with jax.named_scope("jax_ep_gemm_loops"):
+        return lax.fori_loop(0, jnp.count_nonzero(counts), one_group, zeros)[: len(rows)]
 
 
 def multiply_outer(sizes: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -72,14 +106,19 @@ def _tiles(sizes: jax.Array, length: int) -> _Tile:
 
 def _row_tiles(sizes: jax.Array, length: int, height: int) -> jax.Array:
     """[3, tiles]: each tile's group, first row and group's end. The tail is one more group."""
-    ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, length), sizes.clip(0, length))
-    bounds = jnp.pad(ends, 1, constant_values=(0, length))
+    bounds = group_bounds(sizes, length)
     counts = (jnp.diff(bounds) + height - 1) // height
     after = jnp.cumsum(counts, dtype=jnp.int32)
     tile = jnp.arange(-(-length // height) + len(sizes), dtype=jnp.int32)
     group = (tile[:, None] >= after[:-1]).sum(1, dtype=jnp.int32)
     first = bounds[group] + (tile - (after - counts)[group]) * height
     return jnp.stack([group, first, bounds[group + 1]])
+
+
+def group_bounds(sizes: jax.Array, length: int) -> jax.Array:
+    """Where each group begins, and then the tail, and `length`."""
+    ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, length), sizes.clip(0, length))
+    return jnp.pad(ends, 1, constant_values=(0, length))
 
 
 def _dot(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -14,9 +14,10 @@ from jax import Array
 
 from jax_ep._core.checks import round_up
 from jax_ep._core.constants import BOX_LINES, COLUMNS_PER_TERM
-from jax_ep._core.quantized import Format, Matrix, Quantized, Rows, in_one_array, row_format
+from jax_ep._core.formats import FP8_WEIGHTS, POW2_ROWS, Format
+from jax_ep._core.quantized import Matrix, Quantized, Rows, in_one_array, row_format, widen
 from jax_ep._experts.activations import Activation
-from jax_ep._experts.gemm import grouped_gemm, multiply_outer
+from jax_ep._experts.gemm import grouped_gemm, multiply_outer, multiply_quantized
 from jax_ep._experts.kernels import Launch, Type
 from jax_ep._experts.operation import Operation
 
@@ -30,12 +31,17 @@ class Product(NamedTuple):
     gemm: GroupedGemm | None  # The user's own, if any.
 
     def dense(self) -> Any:
-        dtype = self.rows.dtype
-        fields: Any = (x.dequantize(dtype) if isinstance(x, Quantized) else x for x in self)
-        return Product(*fields)
+        """Widens the rows, and the weights too if they are "fp8" or the GEMM is the user's."""
+        sizes, rows, weights, gemm = self
+        rows = widen(rows, rows.dtype)
+        if isinstance(weights, Quantized) and (gemm or weights.format == FP8_WEIGHTS):
+            weights = widen(weights, rows.dtype)
+        return Product(sizes, rows, weights, gemm)
 
     def __call__(self) -> Array:
         sizes, rows, weights, gemm = self.dense()
+        if isinstance(weights, Quantized):
+            return multiply_quantized(sizes, rows, weights, transposed=False, rounds=False)
         return (gemm or grouped_gemm)(rows, in_one_array(weights), sizes).astype(self.rows.dtype)
 
 
@@ -86,6 +92,8 @@ def project(product: Product, bias: Bias | None) -> Array:
 def _activate(launch: Launch, types: tuple[Type, Type], product: Product, gate: Gate) -> list[Rows]:
     if gate.format != row_format(product.weights):
         launch = launch._replace(obstacle="`gate_up` and `down` have different formats.")
+    elif gate.format == POW2_ROWS:
+        launch = launch._replace(obstacle="The kernels do not round scales to powers of two.")
     results = {"preactivation": types[0], "inner": types[1]}
     return launch("activate", results, **product._asdict(), **gate._asdict())
 
@@ -144,7 +152,8 @@ def _rows_gradient(launch: Launch, result: Type, product: Product, cotangent: Ar
 
 @functools.partial(Operation, _rows_gradient)
 def rows_gradient(product: Product, cotangent: Rows) -> Array:
-    return _gradients(Product.__call__, cotangent, product.dense())[0].rows
+    dense = product.dense()
+    return _gradients(lambda rows: dense._replace(rows=rows)(), cotangent, dense.rows)[0]
 
 
 def _weight_gradient(launch: Launch, types: list[Type], *parts: tuple[Product, Array]) -> object:

@@ -10,9 +10,8 @@ from jax.typing import ArrayLike
 
 from jax_ep._core import fp8
 from jax_ep._core.checks import as_array
-from jax_ep._core.constants import SCALE_BLOCK
-from jax_ep._core.no_gradient import refuse_gradient
-from jax_ep._core.quantized import FP8_WEIGHTS, Matrix, Quantized
+from jax_ep._core.formats import FP8_WEIGHTS
+from jax_ep._core.quantized import Matrix, Quantized, as_quantized
 
 
 class Experts(NamedTuple):
@@ -22,16 +21,6 @@ class Experts(NamedTuple):
     down: Matrix  # [W, H]
     gate_up_bias: jax.Array | None = None  # [2 * W]
     down_bias: jax.Array | None = None  # [H]
-
-
-def frozen(weights: Quantized) -> Quantized:
-    """The same weights. Asking for their gradient is an error."""
-    message = (
-        f"A gradient was asked for in {weights.format.name} weights of shape {weights.shape}, but "
-        "quantised values and scales have none. Train weights in bfloat16 or float32, or keep "
-        "these out of the gradient with `lax.stop_gradient`."
-    )
-    return refuse_gradient(weights, message)
 
 
 def transpose_fp8(values: ArrayLike, scales: ArrayLike) -> Quantized:
@@ -72,26 +61,14 @@ def _as_weights(name: str, value: Any, x: jax.Array) -> Any:
     if name.endswith("bias"):
         return None if value is None else _as_dtype_of(name, value, x)
     if isinstance(value, Quantized):
-        return _as_fp8(name, (value.values, value.scales), value.transposed)
+        return as_quantized(name, value)
     return _as_fp8(name, value) if isinstance(value, tuple | list) else _as_dtype_of(name, value, x)
 
 
-def _as_fp8(name: str, value: Sequence[Any], transposed: bool = False) -> Quantized:
+def _as_fp8(name: str, value: Sequence[Any]) -> Quantized:
     if len(value) != 2:
         raise TypeError(f"`{name}` holds {len(value)} items, but FP8 weights are (values, scales).")
-    values, scales = (as_array(f"{name}[{i}]", each) for i, each in enumerate(value))
-    if (values.dtype, scales.dtype) != (fp8.DTYPE, jnp.float32):
-        raise TypeError(
-            f"`{name}` is a pair of {values.dtype} and {scales.dtype}, but FP8 weights are "
-            "float8_e4m3fn values and float32 scales."
-        )
-    if scales.shape != fp8.scales_shape(values.shape):
-        raise ValueError(
-            f"`{name}` has values {values.shape} and scales {scales.shape}, but a scale for each "
-            f"block of {SCALE_BLOCK} by {SCALE_BLOCK} makes {fp8.scales_shape(values.shape)}. "
-            "Transpose and shard the scales as the values."
-        )
-    return frozen(Quantized(values, scales, FP8_WEIGHTS, transposed=transposed))
+    return as_quantized(name, Quantized(value[0], value[1], FP8_WEIGHTS))
 
 
 def _as_dtype_of(name: str, value: Any, x: jax.Array) -> jax.Array:

@@ -10,9 +10,10 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_ep._backends import scheduling
 from jax_ep._core.collectives import pmax, psum
+from jax_ep._core.formats import Format
 from jax_ep._core.jax_compat import checks_varying_axes
 from jax_ep._core.no_gradient import refuse_gradient
-from jax_ep._core.quantized import FP8_WEIGHTS, Quantized
+from jax_ep._core.quantized import Quantized, frozen
 from jax_ep._dropless.expert_mlp import (
     choose_split,
     default_capacity,
@@ -20,7 +21,7 @@ from jax_ep._dropless.expert_mlp import (
     run_shared_expert,
 )
 from jax_ep._dropless.rounds import nan_for_invalid_ids
-from jax_ep._experts.weights import Experts, frozen
+from jax_ep._experts.weights import Experts
 from jax_ep._ops.group import Group
 from jax_ep._routing.choice import choose, weigh
 from jax_ep._routing.logits import router_logits
@@ -93,7 +94,7 @@ def forward(
     mlp = layer._mlp
     slots = _slots(layer, group, ids, arrays)
     capacity = default_capacity(ids.size, config, layer.capacity_factor)
-    experts = _expert_weights(arrays, "")
+    experts = _expert_weights(arrays, "", layer._format)
     batch = x @ arrays["to_latent"] if layer.outer_hidden else x, slots, weights
     split = choose_split(layer.parts, mlp, experts, batch[0], group)
     y, rounds = run_experts(mlp, experts, batch, group, capacity, split, layer.wire)
@@ -132,7 +133,8 @@ def _shared(layer: Options, x: jax.Array, arrays: Arrays) -> jax.Array:
     if layer.shared_gate:  # It scales the output, whatever the routing weights scale.
         gate = jax.nn.sigmoid(router_logits(x, arrays["shared_gate_kernel"])[:, 0])
         activation = dataclasses.replace(activation, weighs_inputs=False)
-    return run_shared_expert(activation, _expert_weights(arrays, "shared_"), x, gate)
+    expert = _expert_weights(arrays, "shared_", layer._shared_format)
+    return run_shared_expert(activation, expert, x, gate)
 
 
 def _slots(layer: Options, group: Group, ids: jax.Array, arrays: Arrays) -> jax.Array:
@@ -155,11 +157,11 @@ def _for_use(layer: Options, shards: Arrays) -> Arrays:
     return arrays
 
 
-def _expert_weights(arrays: Arrays, prefix: str) -> Experts:
+def _expert_weights(arrays: Arrays, prefix: str, format: Format | None) -> Experts:
     def get(name: str) -> Any:
-        if name + SCALES not in arrays:
+        if format is None or name + SCALES not in arrays:
             return arrays.get(name)
-        return frozen(Quantized(arrays[name], arrays[name + SCALES], FP8_WEIGHTS, transposed=True))
+        return frozen(Quantized(arrays[name], arrays[name + SCALES], format, transposed=True))
 
     return Experts(*(get(prefix + name) for name in Experts._fields))
 

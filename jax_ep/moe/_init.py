@@ -7,14 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_ep._core.checks import round_up
 from jax_ep._core.jax_compat import mesh_context
-from jax_ep._core.quantized import FP8_WEIGHTS
-from jax_ep.moe._layout import PLACEMENT, SCALES, Arrays, Entry, layout
+from jax_ep.moe._layout import PLACEMENT, Arrays, Entry, as_stored, layout, with_scales
 from jax_ep.moe._mesh import pinned, with_auto_axes
 from jax_ep.moe._options import Initializer, Options
 from jax_ep.moe._placement import first_placement, in_order, move_slots
@@ -35,13 +33,11 @@ def draw(layer: Options, new_key: Callable[[], jax.Array], placement: Any) -> Ar
         "routing_scale": jax.nn.initializers.ones,
     }
     for name in (name for name in entries if name in initializers):
-        names = [each for each in (name, name + SCALES) if each in entries]
-        program = _program(
-            initializers[name], config.mesh, experts, count, *map(entries.get, names)
-        )
+        own = with_scales(entries, name)
+        program = _program(initializers[name], config.mesh, experts, count, *own.values())
         key = new_key()
         with mesh_context(config.mesh):
-            arrays |= dict(zip(names, program(key), strict=True))
+            arrays |= dict(zip(own, program(key), strict=True))
     arrays["router_bias"] = pinned(np.zeros(experts, np.float32), config.mesh, P())
     if placement is None:
         return arrays
@@ -58,7 +54,7 @@ def _program(
 ) -> Any:
     """Gives the entry and any scales, padded with zeros to `count`. A device draws only its own."""
     entries, leading = (entry, *scales), (count,) if entry.slot_axes else ()
-    shape = entry.plain_shape[:: -1 if scales else 1]  # [in, out]
+    shape = (entry.unquantized or entry).plain_shape
     # A draw in half precision has a skewed mean, and few distinct values.
     wide = entry.dtype if entry.dtype.itemsize > 4 else jnp.float32
 
@@ -73,14 +69,8 @@ def _program(
         return jax.vmap(one)(jax.random.split(key, count)) if leading else one(key)
 
     def stored(key: jax.Array) -> list[jax.Array]:
-        parts = FP8_WEIGHTS.encode(values(key).mT) if scales else [values(key)]
-        if leading and experts < count:
-            is_used = jnp.arange(count) < experts
-            parts = [jnp.where(is_used.reshape(-1, *[1] * len(shape)), x, 0) for x in parts]
-        return [
-            lax.with_sharding_constraint(x.reshape(*leading, *e.shape).astype(e.dtype), e.spec)
-            for x, e in zip(parts, entries, strict=True)
-        ]
+        is_used = jnp.arange(count) < experts if experts < count else None
+        return as_stored(values(key), is_used, *entries)
 
     specs = [each.spec for each in entries]
     shardings = [NamedSharding(mesh, spec) for spec in specs]

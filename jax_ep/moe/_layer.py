@@ -51,7 +51,7 @@ class Layer(Options):
         capacity_factor: The rows of one round, over the mean rows of a rank.
         parts: As in `expert_mlp`.
         wire: As in `dispatch`.
-        quantized: Whether the expert weights are block-scaled FP8, for serving.
+        quantized: The format of the expert weights, as in `quantize`, for serving. True is "fp8".
         shared_quantized: The same for the shared experts; by default, as `quantized`.
         grouped_gemm: As in `expert_mlp`.
         dtype: Of the rows and the result; by default, the input's.
@@ -135,7 +135,10 @@ class Layer(Options):
     def load(
         self, weights: Mapping[str, Any], placement: ArrayLike | None = None
     ) -> tuple[Arrays, Arrays]:
-        """Makes `params` and `state` from arrays by name, outside `jit`.
+        """Makes `params` and `state` from arrays by name. A quantised layer rounds plain weights.
+
+        Under `jit`, the arrays stay on their devices. Outside it, a value may be any object with
+        `shape`, `dtype` and slicing, of which each process reads its own parts, expert by expert.
 
         Args:
             weights: As `export` gives them, or `params | state` of this model on any mesh, under

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jax_ep._core import fp8
 from jax_ep._core.checks import check_wide_float, dtype_of
 from jax_ep._core.collectives import all_gather
+from jax_ep._core.formats import Format, cast
+from jax_ep._core.quantized import encode
 from jax_ep.balance._slots import check_placement_dtype
 from jax_ep.moe._options import Axes, Options
 
 Arrays = dict[str, jax.Array]
 PLACEMENT = "flat_placement"  # Flat, so that a checkpoint's shapes do not depend on the ranks.
-SCALES = "_scales"  # Ends the name of the scales of FP8 expert weights.
+SCALES = "_scales"  # Ends the name of the scales of quantised expert weights.
 # These stay in float32. Rounding the first two would change which experts a token chooses.
 ROUTER = "router_kernel", "logit_bias", "routing_scale", "shared_gate_kernel"
 
@@ -31,11 +32,13 @@ class Entry(NamedTuple):
     is_trained: bool = True
     gated_axis: int | None = None  # The axis that holds the gate, then the up projection.
     slot_axes: Axes = ()
+    format: Format | None = None  # For quantised values and their scales.
+    unquantized: Any = None  # For such values, the entry that they stand for.
 
     @property
     def shape(self) -> tuple[int, ...]:
         """As stored. A tensor axis must give each device its part of both halves."""
-        return self.in_halves if self._has_halves else self.plain_shape
+        return self.in_halves if self.has_halves else self.plain_shape
 
     @property
     def in_halves(self) -> tuple[int, ...]:
@@ -43,14 +46,14 @@ class Entry(NamedTuple):
 
     @property
     def spec(self) -> P:
-        axes = self._split(self.axes, lambda axes: ((), axes)) if self._has_halves else self.axes
+        axes = self._split(self.axes, lambda axes: ((), axes)) if self.has_halves else self.axes
         axes = (self.slot_axes, *axes) if self.slot_axes else axes
         last = max((number for number, each in enumerate(axes) if each), default=-1)
         return P(*(each or None for each in axes[: last + 1]))  # As `jit` writes it.
 
     def for_use(self, shard: jax.Array, fsdp: Axes) -> jax.Array:
         """Inside `shard_map`: gathered over `fsdp`, and with no axis in halves."""
-        if self._has_halves:
+        if self.has_halves:
             axis = bool(self.slot_axes) + (self.gated_axis or 0)
             shard = lax.collapse(shard, axis, axis + 2)
         if fsdp and fsdp in self.axes:
@@ -59,7 +62,7 @@ class Entry(NamedTuple):
         return shard
 
     @property
-    def _has_halves(self) -> bool:
+    def has_halves(self) -> bool:
         return self.gated_axis is not None and bool(self.axes[self.gated_axis])
 
     def _split(self, by_axis: tuple[Any, ...], halve: Callable[[Any], Any]) -> tuple[Any, ...]:
@@ -78,23 +81,21 @@ def layout(layer: Options) -> dict[str, Entry]:
         return Entry((*inputs, halves * width), axes, dtype, gated_axis=gated, slot_axes=slots)
 
     def expert_weights(
-        prefix: str, hidden: int, width: int, slots: Axes, quantized: bool
+        prefix: str, hidden: int, width: int, slots: Axes, format: Format | None
     ) -> dict[str, Entry]:
         gate_up = first_product((hidden,), width, slots)
         down = Entry((width, hidden), (tensor, fsdp), dtype, slot_axes=slots)
         plain = {prefix + "gate_up": gate_up, prefix + "down": down}
-        return _quantized(plain, fsdp) if quantized else plain
+        return _quantized(plain, format, fsdp) if format else plain
 
     router_dtype = dtype if dtype.itemsize > 4 else jnp.dtype(jnp.float32)
     entries = {
         "router_kernel": Entry((hidden, experts), (fsdp, ()), router_dtype),
         "router_bias": Entry((experts,), ((),), jnp.dtype(jnp.float32), is_trained=False),
-        **expert_weights("", latent, layer.width, slots, layer.quantized),
+        **expert_weights("", latent, layer.width, slots, layer._format),
     }
     if layer.shared_width:
-        entries |= expert_weights(
-            "shared_", hidden, layer.shared_width, (), layer._shared_quantized
-        )
+        entries |= expert_weights("shared_", hidden, layer.shared_width, (), layer._shared_format)
     if layer.use_bias:
         entries |= {
             "logit_bias": Entry((experts,), ((),), router_dtype),
@@ -118,34 +119,61 @@ def check_dtype(name: str, value: Any, entry: Entry) -> None:
     dtype = dtype_of(value)
     if name == PLACEMENT:
         check_placement_dtype(name, value)
-    elif entry.dtype == fp8.DTYPE:
-        if dtype != fp8.DTYPE:
-            raise TypeError(
-                f"`{name}` has dtype {dtype}, but a layer made with `quantized=True` stores "
-                f"{entry.dtype}. Quantise it to that, or make the layer without the option."
-            )
-    elif not (name.endswith(SCALES) and dtype == jnp.float8_e8m0fnu):
-        remedy = "Dequantise it, or give FP8 expert weights and scales to a `quantized=True` layer."
+    elif (format := entry.format) is None:
+        remedy = "Dequantise it, or give its scales too, to a layer with its format as `quantized`."
         check_wide_float(name, value, remedy)
+    elif not (format.takes_scales(dtype) if name.endswith(SCALES) else dtype == entry.dtype):
+        raise TypeError(
+            f"`{name}` has dtype {dtype}, but {format} weights have {entry.dtype} there. Make the "
+            "layer with the arrays' own format as `quantized`, or `load` plain weights with no "
+            "scales."
+        )
 
 
-def _quantized(plain: dict[str, Entry], fsdp: Axes) -> dict[str, Entry]:
-    """FP8 expert weights are stored as [out, in], as checkpoints and tensor cores have them.
+def with_scales(entries: dict[str, Entry], name: str) -> dict[str, Entry]:
+    return {each: entries[each] for each in (name, name + SCALES) if each in entries}
 
-    `fsdp` leaves the scales whole: they are small, and it may cut H within a block.
+
+def as_stored(plain: jax.Array, is_used: Any, entry: Entry, *scales: Entry) -> list[jax.Array]:
+    """The entry and any scales from unquantised weights, on Auto axes. Unused slots hold zeros."""
+    leading = plain.shape[: bool(entry.slot_axes)]
+    parts: Any = [plain]
+    if entry.format:  # The halves stay apart, so that each device rounds the values that it holds.
+        source = entry.unquantized
+        plain = lax.with_sharding_constraint(plain.reshape(*leading, *source.shape), source.spec)
+        parts = encode(entry.format, jnp.moveaxis(plain, len(leading), -1))
+    if leading and is_used is not None:
+        parts = [jnp.where(jnp.expand_dims(is_used, range(1, x.ndim)), x, 0) for x in parts]
+    return [
+        lax.with_sharding_constraint(cast(x.reshape(*leading, *e.shape), e.dtype), e.spec)
+        for x, e in zip(parts, (entry, *scales), strict=True)
+    ]
+
+
+def _quantized(plain: dict[str, Entry], format: Format, fsdp: Axes) -> dict[str, Entry]:
+    """Quantised weights are stored as [out, in], as checkpoints and tensor cores have them.
+
+    `fsdp` leaves the scales of FP8 whole: they are small, and it may cut H within a block.
     """
     entries = {}
     for name, entry in plain.items():
+        shapes = format.shapes(entry.plain_shape[::-1])
         entries[name] = values = entry._replace(
-            plain_shape=entry.plain_shape[::-1],
+            plain_shape=shapes[0],
             axes=entry.axes[::-1],
-            dtype=jnp.dtype(fp8.DTYPE),
+            dtype=jnp.dtype(format.values_dtype),
             is_trained=False,
             gated_axis=None if entry.gated_axis is None else 0,
+            format=format,
+            unquantized=entry,
         )
         entries[name + SCALES] = values._replace(
-            plain_shape=fp8.scales_shape(values.plain_shape),
-            axes=tuple(() if axes == fsdp else axes for axes in values.axes),
-            dtype=jnp.dtype(jnp.float32),
+            plain_shape=shapes[1],
+            axes=tuple(
+                () if block is None or (axes == fsdp and format.per_byte == 1) else axes
+                for axes, block in zip(values.axes, format.block, strict=True)
+            ),
+            dtype=jnp.dtype(format.scales_dtype),
+            unquantized=None,
         )
     return entries

@@ -65,6 +65,26 @@ def between_meshes(
     return run
 
 
+def name_finest_mesh(value: jax.Array, mesh: Mesh) -> jax.Array:
+    """Replicates it on Auto axes of prime sizes, of which each of the mesh's axes is a product.
+
+    The compiler restates all of a program's meshes on that with the most axes, and leaves a result
+    whole along any axis that has become part of another.
+    """
+    sizes = [factor for size in mesh.axis_sizes for factor in _prime_factors(size)]
+    names = tuple(f"factor_{number}" for number in range(len(sizes)))
+    finest = Mesh(mesh.devices.reshape(sizes), names).abstract_mesh
+    with jax.sharding.use_abstract_mesh(finest):
+        value = jax.sharding.reshard(value, NamedSharding(finest, P()))
+        value = jax.lax.with_sharding_constraint(value, P())
+    return jax.sharding.reshard(value, P())
+
+
+def _prime_factors(number: int) -> list[int]:
+    least = next((each for each in range(2, number) if number % each == 0), number)
+    return [least, *_prime_factors(number // least)] if least < number else [number]
+
+
 def pinned(value: Any, mesh: Mesh, spec: P) -> jax.Array:
     """Lays it out on the mesh's devices. A program then names them, even if no input does."""
     with mesh_context(mesh):

@@ -9,7 +9,7 @@ import numpy as np
 from jax_ep._experts.weights import Experts
 from jax_ep._ops.group import Group, config_of
 from jax_ep.balance._slots import check_placement_dtype
-from jax_ep.moe._checkpoint import first_slots, on_host
+from jax_ep.moe._given import first_slots, on_host
 from jax_ep.moe._layout import PLACEMENT, SCALES
 from jax_ep.moe._placement import check_experts
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jax_ep._core.checks import flag, is_positive_number, is_wide_float, one_of, positive_int
 from jax_ep._core.collectives import Axes
 from jax_ep._core.config import Config, as_axes
-from jax_ep._core.constants import SCALE_BLOCK
+from jax_ep._core.formats import FP8_WEIGHTS, Format, as_format
 from jax_ep._dropless.expert_mlp import CAPACITY_FACTOR
 from jax_ep._dropless.parts import check_parts
 from jax_ep._experts import gemm
@@ -48,8 +48,8 @@ class Options:
     capacity_factor: float = CAPACITY_FACTOR
     parts: int | None = None
     wire: Literal["fp8"] | None = None
-    quantized: bool = False
-    shared_quantized: bool | None = None
+    quantized: bool | str = False
+    shared_quantized: bool | str | None = None
     grouped_gemm: GroupedGemm = gemm.grouped_gemm
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
@@ -60,9 +60,8 @@ class Options:
     def __post_init__(self) -> None:
         config = config_of(self.group, "MoE")
         positive_int("width", self.width)
-        for name in ("router_input", "routing_scale", "shared_gate", "use_bias", "quantized"):
+        for name in ("router_input", "routing_scale", "shared_gate", "use_bias"):
             flag(name, getattr(self, name))
-        flag("shared_quantized", self._shared_quantized)
         if self.shared_width != 0:
             positive_int("shared_width", self.shared_width)
         elif self.shared_gate:
@@ -111,8 +110,13 @@ class Options:
         return self._config.hidden if self.outer_hidden is None else self.outer_hidden
 
     @property
-    def _shared_quantized(self) -> bool:
-        return self.quantized if self.shared_quantized is None else self.shared_quantized
+    def _format(self) -> Format | None:
+        return _as_format("quantized", self.quantized)
+
+    @property
+    def _shared_format(self) -> Format | None:
+        own = self.shared_quantized
+        return self._format if own is None else _as_format("shared_quantized", own)
 
     @property
     def _is_placed(self) -> bool:
@@ -168,17 +172,32 @@ class Options:
                 f"The group has the axes {config.axis_name}, `fsdp_axis` is {fsdp} and "
                 f"`tensor_axis` is {tensor}, but a mesh axis can serve only one. Give each its own."
             )
-        for name, size, option, axes, quantized in (
-            ("hidden", config.hidden, "fsdp_axis", fsdp, False),
-            ("outer_hidden", self._hidden, "fsdp_axis", fsdp, False),
-            ("width", self.width, "tensor_axis", tensor, self.quantized),
-            ("shared_width", self.shared_width, "tensor_axis", tensor, self._shared_quantized),
+        routed, shared = self._format, self._shared_format if self.shared_width else None
+        outer = "outer_hidden" if self.outer_hidden else "hidden"
+        for name, size, option, format in (
+            ("hidden", config.hidden, "fsdp_axis", routed),
+            (outer, self._hidden, "fsdp_axis", shared),
+            ("width", self.width, "tensor_axis", routed),
+            ("shared_width", self.shared_width, "tensor_axis", shared),
         ):
-            parts = math.prod(config.mesh.shape[axis] for axis in axes)
-            in_blocks = quantized and bool(axes)
-            if size % (unit := parts * (SCALE_BLOCK if in_blocks else 1)):
-                blocks = f" of whole FP8 blocks of {SCALE_BLOCK}" if in_blocks else ""
-                raise ValueError(
-                    f"`{name}` is {size}, but `{option}` cuts it into {parts} equal parts{blocks}. "
-                    f"Use a multiple of {unit}, or fewer devices along {axes}."
-                )
+            self._check_cut(name, size, option, format)
+
+    def _check_cut(self, name: str, size: int, option: str, format: Format | None) -> None:
+        """Unless values are packed, the last block may be short, and FSDP may cut a block."""
+        axes, block = self._axes(option), 1
+        parts = math.prod(self._config.mesh.shape[axis] for axis in axes)
+        if format and (format.per_byte > 1 or (option == "tensor_axis" and axes)):
+            block = format.unit
+        if size % (unit := parts * block):
+            rules = [f"`{option}` cuts it into {parts} equal parts along {axes}"] * bool(axes)
+            rules += [f"{format} weights need whole blocks of {block}"] * (block > 1)
+            raise ValueError(
+                f"`{name}` is {size}, but {', and '.join(rules)}. Use a multiple of {unit}"
+                f"{', or fewer devices' * bool(axes)}."
+            )
+
+
+def _as_format(option: str, value: Any) -> Format | None:
+    if isinstance(value, str):
+        return as_format(option, value)
+    return FP8_WEIGHTS if flag(option, value) else None

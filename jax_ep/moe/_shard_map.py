@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_ep._core.checks import SUMMABLE, as_int32_ids, check_wide_float, clip_to_int32, dtype_of
 from jax_ep._core.config import Config
+from jax_ep._core.formats import cast
 from jax_ep._core.jax_compat import (
     checks_varying_axes,
     mesh_context,
@@ -83,7 +84,7 @@ def _on_global_arrays(layer: Options, group: Group, tokens: Tokens, arrays: Arra
 def _cast(layer: Options, arrays: Arrays, dtype: Any) -> Arrays:
     """The experts compute in the tokens' dtype. The router is used as it was given."""
     return arrays | {
-        name: arrays[name].astype(dtype if entry.is_trained else entry.dtype)
+        name: cast(arrays[name], dtype if entry.is_trained else entry.dtype)
         for name, entry in layout(layer).items()
         if name not in ROUTER
     }

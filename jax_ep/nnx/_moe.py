@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from jax_ep._experts.activations import Ungated
 from jax_ep._ops.group import Group, config_of
 from jax_ep.moe import Layer
-from jax_ep.moe._checkpoint import load, on_host
+from jax_ep.moe._checkpoint import load
+from jax_ep.moe._given import on_host, uses_bias
 from jax_ep.moe._init import draw
 from jax_ep.moe._layout import PLACEMENT, Arrays, layout
 from jax_ep.nnx._sharding import mesh_axes, sharded
@@ -29,7 +30,7 @@ class Placement(nnx.Variable):
 
 
 class Quantized(nnx.Variable):
-    """FP8 expert weights, or their scales. No optimiser trains them."""
+    """Quantised expert weights, or their scales. No optimiser trains them."""
 
 
 _UNTRAINED = {"router_bias": RouterBias, PLACEMENT: Placement}
@@ -103,7 +104,10 @@ class MoE(nnx.Module):
         If `weights` has no `router_bias`, the layer keeps one that was loaded or updated before.
         """
         bias = self.router_bias.get_value()
-        is_live = not isinstance(bias, jax.ShapeDtypeStruct) and on_host(bias).any()
+        if isinstance(bias, jax.core.Tracer):  # It may be zeros that stand for a missing bias.
+            is_live = not uses_bias(self._layer)
+        else:
+            is_live = not isinstance(bias, jax.ShapeDtypeStruct) and bool(on_host(bias).any())
         self._set(load(self._layer, weights, self._concrete_placement(), bias if is_live else None))
 
     def export(self) -> dict[str, np.ndarray]:

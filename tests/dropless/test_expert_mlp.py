@@ -403,7 +403,7 @@ def test_saved_rows_are_not_taken_for_those_of_ids_that_were_computed_again():
         ({"down_bias": np.ones((8, 3))}, ValueError, "`down_bias` (2, 3)"),
         ({"down": np.ones((8, 3, 8), np.float16)}, TypeError, "float16, but `x` has float32"),
         ({"down": np.ones((8, 3, 8), FP8)}, TypeError, "as (values, scales)"),
-        ({"down": (np.ones((8, 3, 8)), np.ones((8, 1, 1)))}, TypeError, "pair of float32 and"),
+        ({"down": (np.ones((8, 3, 8)), np.ones((8, 1, 1)))}, TypeError, "float32 values and"),
         ({"down": (np.ones((8, 3, 8), FP8), np.ones((8, 3, 1)))}, ValueError, "makes (2, 1, 1)"),
         ({"down": (np.ones((8, 3, 8), FP8),)}, TypeError, "holds 1 items"),
         ({"x": np.ones((24, 2, 4))}, ValueError, "`x` has shape (6, 2, 4)"),

@@ -11,9 +11,8 @@ from activations import ACTIVATIONS, count_halves, value_and_slopes
 from harness import assert_path, on_gpu
 
 from jax_ep import kernel_report
+from jax_ep._core.formats import FP8_ROWS, FP8_WEIGHTS
 from jax_ep._core.quantized import (
-    FP8_ROWS,
-    FP8_WEIGHTS,
     Joined,
     Quantized,
     in_one_array,

@@ -134,7 +134,7 @@ def test_a_wrong_placement_is_refused(placement, error, words):
         ({"down_bias": normal(6, 20)}, ValueError, "['down_bias'] too many"),
         ({"down": normal(6, 20, 14)}, ValueError, "are [in, out]"),
         ({"down": normal(8, 14, 20)}, ValueError, "but the layer needs (6, 14, 20)"),
-        ({"down": np.ones((6, 14, 20), jnp.float8_e4m3fn)}, TypeError, "`quantized=True`"),
+        ({"down": np.ones((6, 14, 20), jnp.float8_e4m3fn)}, TypeError, "as `quantized`"),
     ],
 )
 def test_wrong_weights_are_refused(change, error, words):
