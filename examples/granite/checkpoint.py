@@ -1,12 +1,12 @@
 """Reads a Granite MoE checkpoint in the format of Hugging Face."""
 
 import dataclasses
-import functools
 import json
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
@@ -14,9 +14,9 @@ from jax.sharding import PartitionSpec as P
 from model import AXIS, Config, Granite
 from safetensors import safe_open
 
-import jax_ep
+from jax_ep import moe
 
-# From our variables to the checkpoint's tensors, with {} for the layer.
+# From our variables outside the MoE blocks to the checkpoint's tensors, with {} for the layer.
 _NAMES = {
     "embed.embedding": "embed_tokens",
     "norm.scale": "norm",
@@ -26,11 +26,7 @@ _NAMES = {
     "layers.attention.value.kernel": "layers.{}.self_attn.v_proj",
     "layers.attention.out.kernel": "layers.{}.self_attn.o_proj",
     "layers.moe_norm.scale": "layers.{}.post_attention_layernorm",
-    "layers.moe.router_kernel": "layers.{}.block_sparse_moe.router.layer",
-    "layers.moe.gate_up": "layers.{}.block_sparse_moe.input_linear",
-    "layers.moe.down": "layers.{}.block_sparse_moe.output_linear",
 }
-_EXPERTS = ("layers.moe.gate_up", "layers.moe.down")
 _ASSUMED = {
     "model_type": "granitemoe",
     "hidden_act": "silu",
@@ -61,37 +57,44 @@ def read_config(folder: Path) -> Config:
     return Config(**{field.name: found[field.name] for field in dataclasses.fields(Config)})
 
 
-def load(folder: Path, mesh: Mesh, group: jax_ep.Group, **options: Any) -> Granite:
-    """Each process reads only its own experts. They become float32, so that they can be trained."""
+def load(folder: Path, mesh: Mesh, max_tokens: int, dtype: Any, **options: Any) -> Granite:
+    """It computes in `dtype`. `options` go to the MoE layers, which by default store float32."""
     config, tensors = read_config(folder), _open(folder)
-    model = nnx.eval_shape(lambda: Granite(config, mesh, group, rngs=nnx.Rngs(0), **options))
+    layers = range(config.num_hidden_layers)
+    options = {"param_dtype": jnp.float32} | options
+    shared: dict[str, Any] = {"mesh": mesh, "group_options": {"mode": "throughput", "dtype": dtype}}
+    blocks = [
+        moe.from_pretrained(folder, i, AXIS, max_tokens=max_tokens, **shared, **options)
+        for i in layers
+    ]
+    group, arrays = blocks[0][0].group, [params | state for _, params, state in blocks]
+    model = nnx.eval_shape(
+        lambda: Granite(config, mesh, group, dtype=dtype, rngs=nnx.Rngs(0), **options)
+    )
 
-    def read(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
-        if name == "layers.moe.router_bias":
-            return np.zeros(shape, np.float32)
+    def read(name: str) -> np.ndarray:
         source = f"model.{_NAMES[name]}.weight"
         if not name.startswith("layers."):
-            return tensors(source)[:]
-        stack = np.stack([tensors(source.format(i))[index[1]] for i in range(shape[0])])
-        stack = stack.swapaxes(-1, -2) if stack.ndim > 2 else stack  # PyTorch has [out, in].
-        return stack.astype(np.float32, order="C") if name.startswith("layers.moe.") else stack
+            return tensors(source)
+        return np.stack([tensors(source.format(i)).T for i in layers])  # PyTorch has [out, in].
 
     for path, variable in nnx.to_flat_state(nnx.state(model)):
-        name, shape = ".".join(path), variable.shape
-        sharding = NamedSharding(mesh, P(None, AXIS) if name in _EXPERTS else P())
-        shard = functools.partial(read, name, shape)
-        variable.set_value(jax.make_array_from_callback(shape, sharding, shard))
+        if "moe" in path:
+            variable.set_value(jnp.stack([each[path[-1]] for each in arrays]))
+        else:
+            whole, sharding = read(".".join(path)), NamedSharding(mesh, P())
+            variable.set_value(jax.make_array_from_process_local_data(sharding, whole))
     return model
 
 
 def _open(folder: Path) -> Any:
-    """From a tensor's name to something that reads slices of it."""
+    """Gives a function that reads a tensor by its name."""
     files = [safe_open(path, "numpy") for path in folder.glob("*.safetensors")]
     holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (no dict)
 
     def tensor(name: str) -> Any:
         if name not in holders:
             raise ValueError(f"No *.safetensors in {folder} holds {name}. Download all of them.")
-        return holders[name].get_slice(name)
+        return holders[name].get_tensor(name)
 
     return tensor

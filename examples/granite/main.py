@@ -6,9 +6,10 @@ jax-ep launch -n 8 examples/granite/main.py       # A process for each GPU.
 """
 
 import argparse
+import contextlib
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import checkpoint
@@ -20,6 +21,7 @@ from tokenizers import Tokenizer
 
 import jax_ep
 
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CHAT = (
     "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n"
     "<|start_of_role|>assistant<|end_of_role|>"
@@ -40,7 +42,7 @@ TEXTS = [
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="hub name or folder")
+    add("--model", default=MODEL, help="hub name or folder")
     add("--prompt", action="append", help="may be repeated")
     add("--tokens", type=int, default=32, help="to generate for each prompt")
     add("--train-on", type=Path, help="a text file; its lines make one batch")
@@ -79,12 +81,12 @@ def run(arguments: argparse.Namespace, say: Callable[[str], None]) -> None:
     mesh = make_mesh(config)
     dtype = arguments.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
     most = max(tasks.pad(each, mesh.size)[0].size for each in (prompts, texts)) // mesh.size
+    model = checkpoint.load(folder, mesh, most, dtype)
     with (
-        config.group(mesh, most, mode="throughput", dtype=dtype) as group,
+        model.layers.moe.group as group,
         config.group(mesh, -(-len(prompts) // mesh.size), mode="latency", dtype=dtype) as decoding,
     ):
         say(f"{mesh.size} ranks on {mesh.devices.flat[0].device_kind}, {group.backend} back end")
-        model = checkpoint.load(folder, mesh, group, dtype=dtype)
 
         answers = tasks.generate(model, prompts, arguments.tokens, decoding)
         for question, answer in zip(questions, answers, strict=True):
@@ -98,15 +100,22 @@ def run(arguments: argparse.Namespace, say: Callable[[str], None]) -> None:
             say(f"{number:4d} {loss:8.4f}   {rows.max() / rows.mean():.2f}")
 
 
-def main() -> None:
-    arguments = parse_arguments()
+@contextlib.contextmanager
+def job() -> Iterator[None]:
+    """Joins the other processes. Wrong input ends the program with its message alone."""
     jax_ep.initialize()
     if not jax.distributed.is_initialized():
         jax.config.update("jax_num_cpu_devices", 8)
     try:
-        run(arguments, print if jax.process_index() == 0 else lambda _: None)
+        yield
     except (OSError, ValueError) as error:
         sys.exit(str(error))
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    with job():
+        run(arguments, print if jax.process_index() == 0 else lambda _: None)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,14 @@ def generate(
     return np.reshape(chosen, (count, len(prompts))).T.tolist()
 
 
+def next_token_loss(model: Granite, tokens: jax.Array, is_token: jax.Array) -> Any:
+    """The mean cross entropy, and each layer's routing."""
+    hidden, _, stats = model(tokens, is_token)
+    logits = model.logits(hidden[:, :-1])
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
+    return jnp.mean(losses, where=is_token[:, :-1]), stats
+
+
 def fine_tune(
     model: Granite, texts: Sequence[Sequence[int]], steps: int, rate: float
 ) -> Iterator[tuple[float, np.ndarray]]:
@@ -66,11 +74,7 @@ def fine_tune(
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(rate))  # It has no state.
 
     def objective(trained: Any, frozen: Any, tokens: jax.Array, is_token: jax.Array) -> Any:
-        model = nnx.merge(graph, trained, frozen)
-        hidden, _, stats = model(tokens, is_token)
-        logits = model.logits(hidden[:, :-1])
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
-        loss = jnp.mean(losses, where=is_token[:, :-1])
+        loss, stats = next_token_loss(nnx.merge(graph, trained, frozen), tokens, is_token)
         return loss + BALANCE_WEIGHT * stats.balance_loss.mean(), (loss, stats.loads)
 
     results = (jax.tree.map(lambda x: x.sharding, trained), NamedSharding(model.mesh, P()))

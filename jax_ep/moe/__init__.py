@@ -4,6 +4,7 @@ from jax_ep._routing.routers import GroupLimitedRouter, SigmoidRouter, SoftmaxRo
 from jax_ep.moe._forward import Routing, Stats
 from jax_ep.moe._layer import Layer
 from jax_ep.moe._migrate import slots_to_experts
+from jax_ep.moe._pretrained import from_pretrained
 
 __all__ = [
     "GroupLimitedRouter",
@@ -12,5 +13,6 @@ __all__ = [
     "SigmoidRouter",
     "SoftmaxRouter",
     "Stats",
+    "from_pretrained",
     "slots_to_experts",
 ]

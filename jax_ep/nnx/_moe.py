@@ -1,7 +1,8 @@
 """`jax_ep.moe.Layer` as a Flax module."""
 
-from collections.abc import Mapping
-from typing import Any
+import os
+from collections.abc import Hashable, Mapping
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -79,6 +80,23 @@ class MoE(nnx.Module):
             setattr(self, name, sharded(kind, arrays[name], entry.spec, config.mesh))
         if not layer.shared_width:
             self.shared_gate_up = self.shared_down = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        index: int,
+        axis_name: Hashable | tuple[Hashable, ...],
+        **options: Any,
+    ) -> Self:
+        """Takes the arguments of `moe.from_pretrained`, and returns the block as a module."""
+        from jax_ep.moe._pretrained.pretrained import open_pretrained  # It imports the extra.
+
+        block = open_pretrained(source, index, axis_name, **options)
+        module = nnx.eval_shape(lambda: cls(rngs=nnx.Rngs(0), **block.options))
+        params, state = block.load(module._layer)
+        module._set(params | state)
+        return module
 
     def __call__(self, x: ArrayLike, **options: Any) -> Any:
         """As `Layer.__call__`: returns the output and `Stats`, and if asked a `Routing`."""

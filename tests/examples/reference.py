@@ -71,7 +71,8 @@ def main(result, folder, *flags):
             [tokens.shape[1], NEW_TOKENS]
         )
         arrays[f"logits{number}"] = model(text).logits[0]
-    np.savez(result, **arrays)
+    perplexity = model(tokens, labels=tokens).loss.exp()  # Of the last prompt.
+    np.savez(result, text=prompt, perplexity=perplexity, **arrays)
 
 
 if __name__ == "__main__":

@@ -41,8 +41,7 @@ def test_logits_and_greedy_text_are_those_of_transformers(reference):
     )
     tokens, is_token = tasks.pad([a + b for a, b in zip(prompts, answers, strict=True)], mesh.size)
     capacity = 0.25  # Small, so that layers take several rounds.
-    group = config.group(mesh, tokens.shape[1], mode="throughput")
-    model = checkpoint.load(folder, mesh, group, capacity_factor=capacity)
+    model = checkpoint.load(folder, mesh, tokens.shape[1], "float32", capacity_factor=capacity)
 
     forward = nnx.jit(lambda model, *batch: model.logits(model(*batch)[0]))
     logits = np.asarray(forward(model, tasks.put(tokens, mesh), tasks.put(is_token, mesh)))
@@ -64,11 +63,19 @@ def test_the_example_answers_and_learns(reference):
     assert losses[0] > losses[1] > losses[2]
 
 
+def test_the_perplexity_is_that_of_transformers(reference, tmp_path):
+    folder, expected = reference
+    (text := tmp_path / "text").write_text(str(expected["text"]))
+    program = EXAMPLE[0], EXAMPLE[1].with_name("perplexity.py")
+    output = run([*program, text, "--model", folder, "--format", "bf16"], timeout=1500)
+    found = float(output.split("bf16: perplexity ")[1].split()[0])
+    assert found == pytest.approx(expected["perplexity"], rel=0.03)
+
+
 def test_a_wrong_checkpoint_is_refused(reference, tmp_path):
     shutil.copy(reference[0] / "config.json", tmp_path)
-    config, mesh = checkpoint.read_config(tmp_path), Mesh(np.array(jax.devices()[:1]), ("ep",))
-    with pytest.raises(ValueError, match=r"No \*.safetensors in .* holds model.embed_tokens"):
-        checkpoint.load(tmp_path, mesh, config.group(mesh, 1))
+    with pytest.raises(FileNotFoundError, match=r"nor model\.safetensors was found"):
+        checkpoint.load(tmp_path, Mesh(np.array(jax.devices()[:1]), ("ep",)), 1, "float32")
 
     other = json.loads((tmp_path / "config.json").read_text()) | {"model_type": "mixtral"}
     (tmp_path / "config.json").write_text(json.dumps(other))

@@ -3,8 +3,11 @@
 import contextlib
 import re
 import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
+import checkpoints
 import jax
 import numpy as np
 from commands import TESTS
@@ -61,24 +64,24 @@ def _readme(names):
     up, down = random.normal(size=(256, 4, 6)), random.normal(size=(256, 3, 4))
     arrays = jax.device_put((x, ids, weights, up, down), jax.NamedSharding(mesh, P("ep")))
     y = names["experts"](*arrays)
-    np.testing.assert_allclose(y, _dense_mlp(x, ids, weights, up, down), atol=1e-4)
+    np.testing.assert_allclose(y, checkpoints.dense_mlp(x, ids, weights, up, down), atol=1e-4)
 
 
 @contextlib.contextmanager
 def _serving(names):
-    yield
-    x, stored = names["prompts"][0], names["checkpoint"]
-    logits = x @ stored["router_kernel"]
-    ids = np.argsort(-logits)[:, :2]
-    weights = jax.nn.softmax(np.take_along_axis(logits, ids, 1))
-    dense = _dense_mlp(x, ids, weights, stored["gate_up"], stored["down"])
-    # The median, since bfloat16 may turn a near tie of the router.
-    assert np.median(abs(np.float32(names["y"][0]) - dense)) < 0.02 * np.median(abs(dense))
-
-
-def _dense_mlp(x, ids, weights, gate_up, down):
-    gate, up = np.split(np.einsum("th,tkhf->tkf", x, gate_up[ids]), 2, -1)
-    return np.einsum("tk,tkf,tkfh->th", weights, gate / (1 + np.exp(-gate)) * up, down[ids])
+    """A folder with the model's name holds a smaller model, so that nothing is downloaded."""
+    config = {"model_type": "granitemoe", "num_local_experts": 16, "num_experts_per_tok": 8}
+    config |= {"hidden_size": 1024, "intermediate_size": 32}
+    shapes = {"router.layer.weight": (16, 1024), "input_linear.weight": (16, 64, 1024)}
+    shapes |= {"output_linear.weight": (16, 1024, 32)}
+    tensors = checkpoints.draw(shapes, "model.layers.0.block_sparse_moe.")
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        checkpoints.write(Path("ibm-granite/granite-3.1-1b-a400m-instruct"), config, tensors)
+        yield
+    x = np.float32(names["prompts"][0])
+    dense = checkpoints.softmax_block(x, *tensors.values(), top_k=8)
+    for y, tolerance in ((names["y"], 0.02), (names["y_int4"], 0.25)):
+        assert np.linalg.norm(np.float32(y[0]) - dense) < tolerance * np.linalg.norm(dense)
 
 
 @contextlib.contextmanager
