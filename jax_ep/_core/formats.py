@@ -20,8 +20,9 @@ Shape = tuple[int, ...]
 @dataclasses.dataclass(frozen=True, repr=False)
 class Format:
     name: str
-    encode: Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # To values and scales.
-    decode: Callable[[jax.Array, jax.Array, DTypeLike], jax.Array]
+    # To values and scales, and back. A copy that was pickled must still be equal.
+    encode: Callable[[jax.Array], tuple[jax.Array, jax.Array]] = dataclasses.field(compare=False)
+    decode: Callable[..., jax.Array] = dataclasses.field(compare=False)
     block: tuple[int, int | None]  # The values that share a scale. None is a whole row.
     rows: "Format | None" = None  # For weights, the format of the rows that they multiply.
     kernel: str | None = None  # As in the names of the kernels that read it, if any do.

@@ -59,13 +59,13 @@ def multiply_quantized(
     padded = jnp.pad(rows, [(0, max(height - len(rows), 0)), (0, 0)])
 
     def one_group(index: jax.Array, result: jax.Array) -> jax.Array:
-        own = widen(weights, rows.dtype, group := busy[index])
+        own = widen(weights, rows.dtype, group := busy[index]).T  # As it is stored.
 
         def step(number: jax.Array, result: jax.Array) -> jax.Array:
             start = jnp.minimum(bounds[group] + number * height, len(padded) - height)
             row = start + jnp.arange(height)[:, None]
             tile = _Tile(group, start, (bounds[group] <= row) & (row < bounds[group + 1]))
-            return tile.multiply(padded, own.T if transposed else own, result)
+            return tile.multiply(padded, own if transposed else own.T, result)
 
         return lax.fori_loop(0, counts[group], step, result)
 

@@ -135,10 +135,10 @@ def with_scales(entries: dict[str, Entry], name: str) -> dict[str, Entry]:
 
 
 def as_stored(plain: jax.Array, is_used: Any, entry: Entry, *scales: Entry) -> list[jax.Array]:
-    """The entry and any scales from unquantised weights, on Auto axes. Unused slots hold zeros."""
+    """Lays the entry out on Auto axes, with zeros in unused slots. Given scales, it quantises."""
     leading = plain.shape[: bool(entry.slot_axes)]
     parts: Any = [plain]
-    if entry.format:  # The halves stay apart, so that each device rounds the values that it holds.
+    if entry.format and scales:  # The halves stay apart, so each device rounds its own values.
         source = entry.unquantized
         plain = lax.with_sharding_constraint(plain.reshape(*leading, *source.shape), source.spec)
         parts = encode(entry.format, jnp.moveaxis(plain, len(leading), -1))

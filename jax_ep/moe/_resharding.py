@@ -45,11 +45,11 @@ def _lay_out(
     is_valid = (held[:, None] == jnp.arange(experts)).any(0).all() & (held < experts).all()
     held = _resized(held, count, -1)
     for name, (_, entry, targets) in given.sources.items():
-        x = sources[name]
+        x = _gathered(sources[name], entry)
         if entry.slot_axes:
             if not given.is_placed and len(x) > experts:
                 is_valid &= (x[experts:] == 0).all()
-            x = _resized(_gathered(x, entry), count, 0)
+            x = _resized(x, count, 0)
         arrays |= dict(zip(targets, as_stored(x, held >= 0, *targets.values()), strict=True))
     arrays["router_bias"] = name_finest_mesh(arrays["router_bias"], layer._config.mesh)
     # Traced values cannot be refused, so a model that is not whole gives NaN.
@@ -57,10 +57,15 @@ def _lay_out(
 
 
 def _gathered(x: jax.Array, entry: Entry) -> jax.Array:
-    """Lays out all axes but the first. To change all at once, XLA would replicate the array."""
-    shape = entry.shape if entry.has_halves else x.shape[1:]
-    spec = P(P.UNCONSTRAINED, *entry.spec[1:])
-    return jax.lax.with_sharding_constraint(x.reshape(len(x), *shape), spec)
+    """Lays out all axes but the experts'. To change all at once, XLA would replicate the array."""
+    if not entry.slot_axes:
+        return jax.lax.with_sharding_constraint(x, P())
+    axes = [*entry.spec[1:]]
+    if entry.has_halves:
+        x = x.reshape(len(x), *entry.shape)
+    elif x.shape[1:] != entry.shape:
+        axes.insert(entry.gated_axis or 0, None)
+    return jax.lax.with_sharding_constraint(x, P(P.UNCONSTRAINED, *axes))
 
 
 def _resized(x: jax.Array, length: int, fill: int) -> jax.Array:

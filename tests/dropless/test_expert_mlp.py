@@ -164,6 +164,21 @@ def test_fp8_experts_are_lent_too_and_invalid_ids_still_give_nan():
     assert_close(*(np.nan_to_num(y) for y in (found, wanted)))
 
 
+def test_four_bits_are_lent_too_and_give_the_gradients_of_tokens_in_rounds():
+    x, ids, weights, experts = inputs(hidden=32, width=32)
+    formats = {"gate_up": "mxfp4", "down": "int4"}
+    ours = {name: jax_ep.quantize(experts[name] / 6, formats[name]) for name in experts}
+
+    def both_passes(layer, experts):
+        y, backward = jax.vjp(lambda x, w: layer(x, crowded(ids), w, experts), x, weights)
+        return y, backward(x)
+
+    layer = on_ranks(hidden=32, capacity=8, spare_slots=1)
+    found = jax.jit(lambda: both_passes(layer, ours))()
+    wanted = jax.jit(lambda: both_passes(dense, {n: ours[n].dequantize() for n in ours}))()
+    assert_close(found, wanted)
+
+
 @pytest.mark.parametrize("knows", ["its rank", "an array"])
 def test_no_expert_is_lent_to_a_rank_whose_activation_may_differ(knows):
     x, ids, weights, experts = inputs()

@@ -94,6 +94,22 @@ def test_the_report_gives_the_reason(card, options, words):
 
 
 @needs_kernels
+@pytest.mark.parametrize(
+    ("format", "words"),
+    [
+        ("mxfp4", "No kernel reads 'mxfp4' weights"),
+        ("fp8_pow2", "powers of two.\n`multiply_fp8_transposed` runs on the hopper kernel."),
+    ],
+)
+def test_the_report_says_why_a_format_has_no_fused_kernel(format, words, card):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("ep",))
+    group = jax_ep.Group(mesh, "ep", num_experts=2, top_k=1, hidden=32, max_tokens=4)
+    layer = jax_ep.moe.Layer(group, 32, quantized=format)
+    arrays = jax.eval_shape(layer.init, jax.random.key(0))
+    assert words in jax_ep.kernel_report(layer, *arrays, np.ones((4, 32), BF16))
+
+
+@needs_kernels
 def test_a_precision_that_tf32_misses_is_a_reason(card):
     with jax.default_matmul_precision("highest"):
         assert "the precision is 'highest'" in report(dtype=np.float32)

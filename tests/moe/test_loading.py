@@ -80,13 +80,13 @@ def test_a_trainer_s_weights_reach_a_quantised_server_on_another_mesh():
     assert np.isnan(not_idle[0]["router_kernel"]).all()
 
 
-def test_traced_arrays_by_slot_return_to_their_order():
+def test_traced_values_and_scales_by_slot_return_to_their_order():
     mesh, weights = make_mesh(ep=2), weights_of(6, 20, 14)
-    placed = Layer(make_group(mesh, num_experts=8), 14, num_experts=6)
-    plain = Layer(make_group(mesh), 14)
+    placed = Layer(make_group(mesh, num_experts=8), 14, num_experts=6, quantized=True)
+    in_order = Layer(make_group(mesh), 14, quantized=True)
     params, state = placed.load(weights, PLACEMENT[::-1])
-    load = jax.jit(plain.load)
-    assert_close(plain.export(*load(params | state)), weights, tolerance=0)
+    load = jax.jit(in_order.load)
+    assert_close(in_order.export(*load(params | state)), placed.export(params, state), tolerance=0)
     lost = jax.device_put(np.minimum(PLACEMENT, 4).ravel(), state["flat_placement"].sharding)
     assert np.isnan(load(params | state | {"flat_placement": lost})[0]["router_kernel"]).all()
 

@@ -180,3 +180,21 @@ def test_a_layer_is_made_and_called_with_the_model_s_mesh_in_context(wrap):
         y = wrap(lambda layer, x: layer(x)[0])(layer, jax.device_put(x, P("model")))
     assert on_one_device(layer.down) == (3, 4, 8)
     np.testing.assert_allclose(y, wanted, atol=1e-6)
+
+
+def test_a_trainer_s_weights_reach_a_quantised_module_under_jit():
+    _, group = make_group(hidden=32)
+    options = {"shared_width": 4, "shared_gate": True, "outer_hidden": 8, "routing_scale": True}
+    trainer = MoE(group, 32, rngs=nnx.Rngs(0), **options)
+    server = MoE(group, 32, quantized="int4", shared_quantized=False, rngs=nnx.Rngs(1), **options)
+    server.update_bias(np.arange(12))
+    bias = server.export()["router_bias"]
+    nnx.jit(MoE.load)(server, nnx.state(trainer, nnx.Param))
+
+    wanted, found = trainer.export() | {"router_bias": bias}, server.export()
+    for name in ("gate_up", "down"):
+        quantized = jax_ep.quantize(wanted[name], "int4")
+        wanted |= {name: quantized.values, name + "_scales": quantized.scales}
+    np.testing.assert_equal(found, jax.device_get(wanted))
+    assert "from_latent" in nnx.state(server, nnx.Param)
+    assert server(normal(8, 8))[0].shape == (8, 8)
