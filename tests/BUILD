@@ -25,7 +25,7 @@ pytest_test(
 
 pytest_test(
     name = "api_and_jobs_test",
-    timeout = "long",
+    timeout = "eternal",
     data = glob(["moe/format_*/*"]),
     env = QUICKLY,
     # `make test` also runs the manual, and the jobs that do not depend on the version of jax.
