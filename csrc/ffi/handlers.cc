@@ -1,5 +1,5 @@
-// Each operation has a target for the throughput protocol, and one for each phase of the latency
-// protocol. This file binds the arguments that they all share, and operations.h the rest.
+// Each operation has a target for the throughput protocol, and most have one for each phase of the
+// latency protocol. This file binds the arguments that they all share, and operations.h the rest.
 #include "csrc/ffi/handlers.h"
 
 #include "csrc/ffi/operations.h"
@@ -33,6 +33,7 @@ struct RouteUses {
 };
 
 constexpr Use use_of_routes(Direction direction) {
+  if (direction == Direction::kNone) return Use::kAbsent;
   return direction == Direction::kPlans ? Use::kResult : Use::kOperand;
 }
 
@@ -150,6 +151,7 @@ std::map<std::string, void*> ffi_handlers() {
   add<Combine>(handlers, "combine");
   add<Weights<Direction::kToExperts>>(handlers, "dispatch_weights");
   add<Weights<Direction::kToSources>>(handlers, "collect_weights");
+  add<CopyExperts, Throughput>(handlers, "copy_experts");
   return handlers;
 }
 

@@ -22,7 +22,7 @@ template <typename Buffer>
 using Result = std::optional<ffi::Result<Buffer>>;
 
 // What an operation does with the routes.
-enum class Direction { kPlans, kToExperts, kToSources };
+enum class Direction { kPlans, kToExperts, kToSources, kNone };
 
 template <typename T, typename Buffer>
 T* data(const Result<Buffer>& result) {
@@ -178,6 +178,35 @@ struct Weights {
 
   static WeightsOp op(Floats from, Result<Floats> to) {
     return {from.typed_data(), data<float>(to), kWay == Direction::kToSources};
+  }
+};
+
+// The result is aliased to the last operand.
+struct CopyExperts {
+  static constexpr Direction kDirection = Direction::kNone;
+
+  static auto bind(auto&& binding) {
+    return std::move(binding)
+        .template Attr<bool>("adds")
+        .template Arg<ffi::BufferR2<ffi::S32>>()
+        .template Arg<Rows>()
+        .template Arg<Rows>()
+        .template Ret<Rows>();
+  }
+
+  static throughput::CopyOp op(bool adds, ffi::BufferR2<ffi::S32> steps, Rows from, Rows held,
+                               ffi::Result<Rows> to) {
+    if (held.untyped_data() != to->untyped_data())
+      throw std::invalid_argument("a copy of experts must write in place");
+    const Columns columns = columns_of(from, static_cast<std::byte*>(to->untyped_data()));
+    return {.steps = reinterpret_cast<const throughput::CopyStep*>(steps.typed_data()),
+            .num_steps = int(steps.dimensions()[0]),
+            .from = columns.from,
+            .to = columns.to,
+            .num_experts = int(held.dimensions()[0]),
+            .expert_bytes = columns.bytes,
+            .adds = adds,
+            .element = adds ? element_of(from) : Element{}};
   }
 };
 

@@ -89,6 +89,8 @@ void bind_shape(nb::module_& m) {
            "latency_blocks"_a, "has_halves"_a)
       .def("check_limits", check_limits)
       .def_prop_ro("has_network", &Shape::has_network)
+      .def_ro("num_channels", &Shape::num_channels)
+      .def_ro("throughput_tokens", &Shape::throughput_tokens)
       .def_ro("latency_tokens", &Shape::latency_tokens)
       .def_ro("has_halves", &Shape::has_halves)
       .def_ro("row_bytes", &Shape::row_bytes)

@@ -64,6 +64,8 @@ const char* name(Operation operation) {
       return "dispatch_weights";
     case Operation::kCollectWeights:
       return "the transpose of dispatch_weights";
+    case Operation::kCopyExperts:
+      return "a copy of lent experts";
   }
   return "an unknown call";
 }

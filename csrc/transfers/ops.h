@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "csrc/protocol/copy_loop.h"
 #include "csrc/protocol/packed_row.h"
 #include "csrc/transport/device_handle.h"
 
@@ -75,10 +76,23 @@ struct Context : LaunchContext {
   std::byte* routes;  // Laid out as `Routes`.
 };
 
+// Copies experts within a node. It needs no plan.
+struct CopyOp {
+  const CopyStep* steps;
+  int num_steps;
+  const std::byte* from;
+  std::byte* to;    // Experts that receive nothing stay as they are.
+  int num_experts;  // In `to`.
+  int64_t expert_bytes;
+  bool adds;
+  Element element;  // Only if it adds.
+};
+
 cudaError_t enqueue(const Context& context, const PlanOp& op);
 cudaError_t enqueue(const Context& context, const DispatchOp& op);
 cudaError_t enqueue(const Context& context, const CombineOp& op);
 cudaError_t enqueue(const Context& context, const WeightsOp& op);
+cudaError_t enqueue(const Context& context, const CopyOp& op);
 
 }  // namespace throughput
 

@@ -62,6 +62,9 @@ class Call {
 
   __device__ bool ok() const { return !BlockAtomic<int>(state_.failed).load(kRelaxed); }
 
+  // Whether the group has failed or is closed. A call also fails if the launch gate turns it away.
+  __device__ bool has_fault() const { return status().load(kRelaxed) != handle_.group; }
+
   // A barrier that gives the whole block one answer. With ok(), a later thread may see a new fault.
   __device__ bool all_ok() const { return __syncthreads_and(ok()); }
 
@@ -127,7 +130,7 @@ class Call {
       return;
     }
     // If the group failed earlier, that fault is on record already and this one is not added.
-    if (status().load(kRelaxed) != handle_.group) [[unlikely]]
+    if (has_fault()) [[unlikely]]
       return fail(Cause::kClosed);
     const uint64_t call_counters = atomicAdd(global_word(call_counter()), 1);
     History& history = handle_.local_state().history;
@@ -173,8 +176,7 @@ class Call {
   __device__ uint64_t check_deadline(uint64_t deadline, int peer, WaitKind kind) const {
     if (deadline == 0) return now_ns() + handle_.timeout_ns;
     // A changed status means that another block has given up, and has recorded why.
-    if (now_ns() > deadline || status().load(kRelaxed) != handle_.group)
-      fail(Cause::kDeadline, peer, kind);
+    if (now_ns() > deadline || has_fault()) fail(Cause::kDeadline, peer, kind);
     return deadline;
   }
 

@@ -5,7 +5,14 @@
 
 namespace jax_ep {
 
-enum class Operation : uint32_t { kPlan, kDispatch, kCombine, kDispatchWeights, kCollectWeights };
+enum class Operation : uint32_t {
+  kPlan,
+  kDispatch,
+  kCombine,
+  kDispatchWeights,
+  kCollectWeights,
+  kCopyExperts,
+};
 
 // What a rank was waiting for.
 enum class WaitKind : uint32_t { kHandshake, kQuotas, kRow, kFreeSlot, kMessage, kCredit };

@@ -14,7 +14,7 @@ struct alignas(128) Signals {
   uint64_t answer;            // In plan, the peer has written its quotas.
   uint64_t consumed;          // In combine, it has read all partial sums below this ticket.
   uint64_t ready[kMaxSlots];  // It has filled this slot.
-  uint64_t freed[kMaxSlots];  // In dispatch, it has read this slot.
+  uint64_t freed[kMaxSlots];  // In dispatch and in copies, it has read this slot.
 };
 
 // One signal of a mailbox, in both directions between this rank and one peer.

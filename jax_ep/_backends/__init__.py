@@ -51,3 +51,8 @@ class Backend(Protocol):
 
     def collect_weights(self, sizes: Sizes, routes: Routes, values: jax.Array) -> jax.Array:
         """The transpose of `dispatch_weights`."""
+
+    def copy_experts(
+        self, sizes: Sizes, steps: jax.Array, source: jax.Array, target: jax.Array, adds: bool
+    ) -> jax.Array:
+        """Copies or adds rows of peers' `source` to `target`. `steps` holds copy_loop.h's steps."""

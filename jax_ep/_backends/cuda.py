@@ -111,3 +111,12 @@ class CudaBackend:
         result = Result((sizes.num_tokens, self.config.top_k), np.float32)
         op = Operation("collect_weights", [values], [result], {})
         return self.protocol(sizes).move(op, routes)[0]
+
+    def copy_experts(
+        self, sizes: Sizes, steps: jax.Array, source: jax.Array, target: jax.Array, adds: bool
+    ) -> jax.Array:
+        """The peers must be in this node, and the group must have throughput mode."""
+        protocol = Throughput(self.group_id, self.shape, self.gated, self.overlap, sizes)
+        operands, result = [steps, source, target], Result(target.shape, target.dtype)
+        op = Operation("copy_experts", operands, [result], {"adds": adds}, in_place=True)
+        return protocol.move(op, [])[0]

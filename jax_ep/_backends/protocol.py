@@ -28,6 +28,7 @@ class Operation(NamedTuple):
     operands: Sequence[jax.Array]
     results: Sequence[Result]
     attributes: Mapping[str, Any]
+    in_place: bool = False  # Whether the first result overwrites the last operand.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +67,10 @@ class TransferProtocol(abc.ABC):
     ) -> Sequence[jax.Array]:
         target = Target(op.name, self.name, phase)
         annotations = scheduling.annotations(target, self.overlap)
+        aliases = {len(leading) + len(op.operands) - 1: 0} if op.in_place else {}
+        name = target.name + "_gated" * self.gated
         with jax.named_scope(target.name), set_xla_metadata(**annotations):
-            return jax.ffi.ffi_call(target.name + "_gated" * self.gated, results)(
+            return jax.ffi.ffi_call(name, results, input_output_aliases=aliases)(
                 *leading,
                 *op.operands,
                 group=np.int64(self.group_id),

@@ -5,7 +5,8 @@ import re
 from typing import Literal, NamedTuple
 
 ProtocolName = Literal["throughput", "latency"]
-CONTROL_CALLS = ("plan", "dispatch_weights", "collect_weights")  # Every other operation moves rows.
+# These run alone. Every other operation moves rows.
+CONTROL_CALLS = ("plan", "dispatch_weights", "collect_weights", "copy_experts")
 
 _NAME = re.compile(r"jax_ep_(?!gemm_)(\w+?)(?:_(send|receive|both))?(?:_gated)?")
 

@@ -116,11 +116,29 @@ class XlaBackend:
         chosen = jnp.take_along_axis(returned, jnp.maximum(holder, 0)[None], axis=0)[0]
         return jnp.where(holder >= 0, chosen, 0)
 
+    def copy_experts(
+        self, sizes: Sizes, steps: jax.Array, source: jax.Array, target: jax.Array, adds: bool
+    ) -> jax.Array:
+        """Every rank gets every step's experts, which takes much memory."""
+        sent = _as_bits(self._gather, source[steps[:, 2]][None])  # [rank, step, column]
+
+        def receive(number: jax.Array, target: jax.Array) -> jax.Array:
+            direction, peer, expert = steps[number]
+            return received(target, expert, sent[peer, number], direction < 0, adds)
+
+        return lax.fori_loop(0, len(steps), receive, target)
+
     def _gather(self, x: jax.Array) -> jax.Array:
         return all_gather(x, self.config.axis_name)
 
     def _exchange(self, x: jax.Array) -> jax.Array:
         return all_to_all(x, self.config.axis_name)
+
+
+def received(target: Any, expert: Any, arrived: Any, receives: Any, adds: bool) -> jax.Array:
+    """`target` after a step of `copy_experts`."""
+    held = target[expert]
+    return target.at[expert].set(jnp.where(receives, held + arrived if adds else arrived, held))
 
 
 def _pick(x: jax.Array, indices: jax.Array) -> jax.Array:

@@ -14,15 +14,16 @@ from jax_ep._core.collectives import Axes, all_gather
 from jax_ep._core.config import Config
 from jax_ep._core.jax_compat import checks_varying_axes, typed_axes, vary_together, varying_axes
 from jax_ep._core.quantized import Quantized
+from jax_ep._dropless.default_parts import default_parts
 from jax_ep._dropless.mlp_round import Wire, mlp_round
-from jax_ep._dropless.parts import Split, check_parts, default_parts
+from jax_ep._dropless.parts import Split, check_parts
 from jax_ep._dropless.rounds import in_rounds, nan_for_invalid_ids
 from jax_ep._experts import gemm, kernels
 from jax_ep._experts.activations import Activation, AnyActivation
 from jax_ep._experts.mlp import MLP
 from jax_ep._experts.steps import GroupedGemm
 from jax_ep._experts.weights import Experts, as_experts
-from jax_ep._lending.lend import lend
+from jax_ep._lending.lend import count_weights, lend
 from jax_ep._ops.group import Group, backend_for_call
 from jax_ep._ops.plan import Plan
 from jax_ep._routing.remat import keep_choice
@@ -67,7 +68,7 @@ def expert_mlp(
         group: The ranks that take part.
         capacity: The rows of one round; by default, twice a rank's mean.
         parts: Into how many the batch is split, so that one's transfers run under another's GEMMs.
-            By default it is split only across nodes, where that gains. 1 never splits it.
+            By default a large batch is split where that gains. 1 never splits it.
         wire: As in `dispatch`.
         activation: A function of the gate, a `ClampedSwiGLU`, or `Ungated(function)`, with which
             `gate_up` is [L, H, W].
@@ -114,7 +115,7 @@ def choose_split(
         kernel = kernels.choose("multiply_outer_parts", x.dtype.name, devices)
         is_aligned = not any(size % kernels.vector_size(x.dtype) for size in experts.down.shape[1:])
         gains = mlp.down_gemm is not None or (kernel.architecture and is_aligned)
-        parts = default_parts(group._backend, len(x)) if gains else 1
+        parts = default_parts(group._backend, len(x), count_weights(experts)) if gains else 1
     return Split.into_at_most(parts, len(x))
 
 
@@ -129,6 +130,8 @@ def run_experts(
     x, weights = vary_together([x, weights.astype(jnp.float32)], varying_axes(experts))
     if group._slots and mlp.is_same_everywhere(experts, capacity, x):
         experts, ids, group = lend(experts, ids, group, capacity, zero_unused=bool(mlp.down_gemm))
+    if split.num_parts > 1:
+        group = group._narrow or group
 
     def one_round(experts: Experts, plans: Sequence[Plan]) -> jax.Array:
         return mlp_round(mlp, plans, split, wire, experts, x, weights)

@@ -2,22 +2,15 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_ep._backends import Backend, scheduling
-from jax_ep._backends.cuda import CudaBackend
 from jax_ep._core.checks import positive_int
 from jax_ep._core.constants import MAX_LAYER_PARTS
-
-_MOST_BY_DEFAULT = 5
-# What the smallest part must have by default. Each part adds a partly empty tile of rows to every
-# expert's products, and the fixed costs of its calls.
-_LEAST_ROWS_OF_AN_EXPERT = 512
-_LEAST_TOKENS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +38,11 @@ class Split:
         return -(-self.num_tokens // sum(self.shares))
 
     def capacities(self, capacity: int) -> list[int]:
-        return [-(-capacity * self.turns * share // self.num_tokens) for share in self.shares]
+        """A part's load strays from its share by chance, so it gets room for four deviations."""
+        if self.num_parts == 1:
+            return [capacity]
+        rows = [-(-capacity * self.turns * share // self.num_tokens) for share in self.shares]
+        return [each + min(4 * math.isqrt(each), each // 8) for each in rows]
 
     def cut(self, x: jax.Array, fill: int = 0) -> list[jax.Array]:
         """From [T, N] to the parts. `fill` makes the last turn whole."""
@@ -70,20 +67,3 @@ def check_parts(value: Any) -> None:
             f"`parts` is {value}, but a layer has at most {MAX_LAYER_PARTS}. Pass fewer, or leave "
             "it out to split only where that gains."
         )
-
-
-def default_parts(backend: Backend, num_tokens: int) -> int:
-    """More than one only where whole calls cross a network, and XLA runs other work beside them."""
-    if not isinstance(backend, CudaBackend) or not backend.shape.has_network:
-        return 1
-    config = backend.config
-
-    def is_large_enough(num_parts: int) -> bool:
-        tokens = Split(num_tokens, num_parts).turns
-        return (
-            tokens >= max(_LEAST_TOKENS, backend.shape.latency_tokens + 1)
-            and tokens * config.top_k >= _LEAST_ROWS_OF_AN_EXPERT * config.num_local_experts
-        )
-
-    most = max(filter(is_large_enough, range(2, _MOST_BY_DEFAULT + 1)), default=1)
-    return most if most > 1 and scheduling.overlaps_whole_calls(backend.overlap) else 1

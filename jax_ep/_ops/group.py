@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jax_ep._backends import Backend
+from jax_ep._backends import Backend, scheduling
 from jax_ep._backends.cuda import CudaBackend
 from jax_ep._backends.xla import XlaBackend
 from jax_ep._core.checks import is_positive_number
@@ -18,7 +18,7 @@ from jax_ep._core.config import DEFAULT_TIMEOUT, Config, make_config
 from jax_ep._core.jax_compat import is_compile_only
 from jax_ep._job.launcher_notes import Deadline
 from jax_ep._job.rendezvous import Rendezvous
-from jax_ep._runtime import topology, tuning
+from jax_ep._runtime import grids, topology, tuning
 from jax_ep._runtime.connection import Connection, Counters, compile_only_shape
 
 _NO_GROUP = 0  # No open group has this id, so a program that names it fails on real GPUs at once.
@@ -47,6 +47,7 @@ class Group:
         dtype: See `hidden`.
         num_sms: The most SMs that a call may occupy. By default, all but those that XLA's
             collectives need; or 16, in throughput mode across nodes or with `overlap`.
+            A layer's parts take at most a quarter of the SMs within a node.
         overlap: Whether other work is meant to run beside the calls within a node, too. A
             throughput call then takes few SMs, and a latency call holds none while it waits.
             Alone, both are slower. Across nodes, calls always behave so.
@@ -109,7 +110,8 @@ class Group:
                 on_failure.callback(Deadline(seconds).lift)
             _check_agreement(rendezvous.attempt("make a group", describe))
             self._backend, self._connection = _connect(self._config, rendezvous)
-            self._slots = self._make_slots()
+            self._inner: list[Group] = []
+            self._slots, self._narrow = self._make_slots(), self._make_narrow()
             self._on_close = on_failure.pop_all()
         self._closed = False
         self._programs: dict[Hashable, Any] = {}  # What `moe` has compiled for this group.
@@ -120,15 +122,38 @@ class Group:
         config = self._config
         if not config.spare_slots or config.num_ranks == 1:
             return None
-        slots = config.num_experts + config.num_ranks * config.spare_slots
-        options: dict[str, Any] = vars(config) | {"num_experts": slots, "spare_slots": 0}
-        options["backend"] = self.backend
+        return self._add_inner(num_experts=config.num_experts + self.num_ranks * config.spare_slots)
+
+    def _make_narrow(self) -> "Group | None":
+        """A group for a layer's parts, if this one's calls leave too few SMs to the products."""
+        backend = self._backend
+        if not isinstance(backend, CudaBackend) or self.num_ranks == 1:
+            return None
+        shape, gpu = backend.shape, self._config.mesh.devices.flat[0]
+        sms = grids.beside_products(
+            self._connection.num_sms if self._connection else gpu.core_count
+        )
+        is_wide = shape.throughput_tokens and not shape.has_network and shape.num_channels > sms
+        if is_wide and scheduling.overlaps_whole_calls(backend.overlap):
+            return self._add_inner(mode="throughput", num_sms=sms)
+        return None
+
+    def _add_inner(self, **changes: Any) -> "Group":
+        """A group like this one, which is closed with it."""
+        options: dict[str, Any] = vars(self._config) | {"backend": self.backend, "spare_slots": 0}
         try:
-            return Group(**options)
+            self._inner.append(Group(**options | changes))
         except (ValueError, RuntimeError):  # Every process raises these.
+            self._close_all()
+            raise
+        return self._inner[-1]
+
+    def _close_all(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for group in self._inner:
+                stack.enter_context(group)
             if self._connection:
                 self._connection.close()
-            raise
 
     @property
     def _links(self) -> tuple[int, int]:
@@ -162,7 +187,7 @@ class Group:
     def buffer_bytes(self) -> int:
         """Memory that the group holds on each device, outside XLA's pool."""
         own = self._connection.shape.window_bytes if self._connection and not self._closed else 0
-        return own + (self._slots.buffer_bytes if self._slots else 0)
+        return own + sum(group.buffer_bytes for group in self._inner)
 
     def counters(self) -> list[Counters]:
         """Waits for the group's calls, and returns the totals of this process's ranks."""
@@ -172,14 +197,15 @@ class Group:
                 f"this group is {'closed' if self._closed else 'open'}, has `counters="
                 f"{self._config.counters}` and runs on {self.transport}."
             )
-        return self._connection.counters()
+        own = self._connection.counters()
+        return list(map(Counters.plus, own, self._narrow.counters())) if self._narrow else own
 
     def close(self) -> None:
         """Waits for the group's calls and frees its buffers. Every process must call it."""
         was_open, self._closed = not self._closed, True
-        with self._on_close, self._slots or contextlib.nullcontext():
-            if was_open and self._connection:
-                self._connection.close()
+        with self._on_close:
+            if was_open:
+                self._close_all()
 
     def __enter__(self) -> Self:
         return self
@@ -189,8 +215,8 @@ class Group:
             # The error may be this process's alone, and waiting for the others would hide it.
             self._closed = True
             self._connection.abandon()
-            if self._slots:
-                self._slots.__exit__(error_type)
+            for group in self._inner:
+                group.__exit__(error_type)
         self.close()
 
     def __repr__(self) -> str:

@@ -1,6 +1,6 @@
 """The operations as JAX primitives, with their types and lowering. transforms.py has the rest.
 
-Except in `plan`, the operands are the plan's routes followed by the data. None has an effect.
+The operands are the plan's routes, if it needs any, followed by the data. None has an effect.
 No operand is empty: XLA can crash on a `shard_map` that so much as reads an empty argument.
 """
 
@@ -121,6 +121,13 @@ def dispatch_weights(call: Params, routes: Routes, weights: jax.Array) -> jax.Ar
 
 def collect_weights(call: Params, routes: Routes, values: jax.Array) -> jax.Array:
     return call.bind(collect_weights_p, *routes, values)[0]
+
+
+def copy_experts(
+    call: Params, steps: jax.Array, source: jax.Array, target: jax.Array, adds: bool
+) -> jax.Array:
+    """As in csrc/protocol/copy_loop.h. It has no rule for `vmap` or for derivatives."""
+    return call.bind(copy_experts_p, steps, source, target, adds=adds)[0]
 
 
 def _empty(shape: tuple[int, ...], dtype: Any, *operands: jax.Array) -> jax.Array:
@@ -275,4 +282,9 @@ collect_weights_p = _primitive(
     "collect_weights",
     lambda call, *xs: [call.backend.collect_weights(call.sizes, xs[:-1], xs[-1])],
     lambda call, _: [((call.sizes.num_tokens, call.backend.config.top_k), jnp.float32)],
+)
+copy_experts_p = _primitive(
+    "copy_experts",
+    lambda call, *xs, adds: [call.backend.copy_experts(call.sizes, *xs, adds)],
+    lambda _, avals: [(avals[-1].shape, avals[-1].dtype)],
 )

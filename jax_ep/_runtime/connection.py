@@ -63,6 +63,9 @@ class Counters(NamedTuple):
     waited_for_room: NDArray[np.float64]
     loads: NDArray[np.int64]  # Assignments to each local expert, before any drop.
 
+    def plus(self, other: "Counters") -> "Counters":
+        return Counters(self.device, self.rank, *map(np.add, self[2:], other[2:]))
+
 
 def _await_programs(device: Any) -> None:
     # A device runs programs in order, so this one follows those that JAX has yet to start.
@@ -84,7 +87,7 @@ class Connection:
         uuids, sms, shared = zip(*(gpu for offer in offers for gpu in offer["gpus"]), strict=True)
         gpus = grids.Gpus(min(sms), min(shared), ranks=max(collections.Counter(uuids).values()))
 
-        self.ranks_per_gpu = gpus.ranks
+        self.ranks_per_gpu, self.num_sms = gpus.ranks, gpus.num_sms
         simulates_network = self._tuning.simulation is not None
         self._windows = windows.choose(config, rendezvous, simulates_network=simulates_network)
         self.gated = topology.ranks_share_a_process(config.mesh, config.axis_name)

@@ -27,3 +27,8 @@ def choose(requested: int | None, gpus: Gpus, *, overlaps: bool) -> Grids:
     half = max(gpus.num_sms // 2, 1)
     wide = min(NARROW_SMS, half) if gpus.ranks > 1 else max(gpus.num_sms - _COLLECTIVE_SMS, half)
     return Grids(min(NARROW_SMS, wide) if overlaps else wide, wide)
+
+
+def beside_products(num_sms: int) -> int:
+    """The quarter of the SMs, in pairs, that a product yields. Fewer would not fill NVLink."""
+    return max(num_sms // 8, 1) * 2

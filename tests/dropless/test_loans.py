@@ -10,7 +10,7 @@ import pytest
 import jax_ep
 from jax_ep._lending.planner import Limits, may_pay, plan_loans
 
-FREE = Limits(8, 2, 3, 8, node_size=8, capacity=10**6, start_rows=0, copy_rows=(0, 0))
+FREE = Limits(8, 2, node_size=8, capacity=10**6, start_rows=0, copy_rows=(0, 0))
 
 
 @functools.cache
@@ -21,19 +21,15 @@ def planner(limits):
 def plan(loads, limits):
     """Checks the loans against the limits, and returns them with each rank's rows."""
     loans = jax.tree.map(np.asarray, planner(limits)(np.int32(loads)))
-    kept, totals, slots, lanes = loads.copy(), loads.sum(1), [[] for _ in loads], {}
+    kept, totals, slots = loads.copy(), loads.sum(1), [[] for _ in loads]
     for step, lender in zip(*np.nonzero(loans.exists), strict=True):
-        expert, begin, end, borrower, slot, entry, lane = (x[step, lender] for x in loans)
+        expert, begin, end, borrower, slot = (x[step, lender] for x in loans)
         assert end == kept[lender, expert]
         assert begin >= 0
         assert borrower != lender
         assert slot == len(slots[borrower]) < limits.spare_slots
-        assert entry < limits.outbox
-        assert entry == 0 or (lender, entry - 1) in lanes
-        earlier = lanes.setdefault((lender, entry), [])
-        assert earlier == [expert] * lane
-        assert lane < limits.fan_out
-        earlier.append(expert)
+        assert not loans.exists[step, borrower]
+        assert (loans.exists[step] & (loans.borrower[step] == borrower)).sum() == 1
         slots[borrower].append(expert)
         kept[lender, expert] = begin
         totals[[lender, borrower]] += begin - end, end - begin
@@ -60,7 +56,7 @@ def test_they_even_out_many_ranks_in_as_few_passes():
 
 
 def test_no_loan_breaks_a_limit_or_makes_the_busiest_rank_busier():
-    limits = FREE._replace(spare_slots=1, outbox=2, fan_out=2, node_size=4)
+    limits = FREE._replace(spare_slots=1, node_size=4)
     random = np.random.default_rng(0)
     for _ in range(200):
         loads = (random.integers(0, 9, (8, 3)) ** random.integers(0, 5, (8, 3))) * random.integers(

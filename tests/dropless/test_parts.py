@@ -18,7 +18,16 @@ def test_the_parts_hold_each_token_once_and_fit_where_the_batch_does(tokens, par
     assert sorted(n for n in np.concatenate(pieces).ravel() if n != -1) == [*x.ravel()]
     assert max(map(len, pieces)) <= tokens
     # So a capacity that holds any routing still does.
-    assert split.capacities(7 * tokens) == [7 * len(piece) for piece in pieces]
+    assert (np.array(split.capacities(7 * tokens)) >= [7 * len(piece) for piece in pieces]).all()
+
+
+def test_a_capacity_that_just_holds_a_batch_holds_its_parts():
+    """With a top-1 choice of eight ranks, a part's load strays as much as it ever does."""
+    split, rng = Split(8 * 8192, 3), np.random.default_rng(0)
+    for _ in range(20):
+        ranks = rng.integers(8, size=(split.num_tokens, 1))
+        fullest = [np.bincount(np.ravel(each)).max() for each in split.cut(ranks)]
+        assert (np.array(fullest) <= split.capacities(np.bincount(ranks.ravel()).max())).all()
 
 
 def test_each_part_has_tokens_from_all_over_the_batch():

@@ -1,8 +1,9 @@
-"""A layer hides its own transfers, on eight H100s as two nodes."""
+"""A layer hides its own transfers, on eight H100s as two nodes and as one."""
 
 import collections
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,11 @@ import jax_ep
 from jax_ep import moe
 from jax_ep._backends import scheduling
 from jax_ep._backends.targets import CONTROL_CALLS
+from jax_ep._ops import api
 
 pytestmark = pytest.mark.schedules
 SIZE = example.Size()
+QWEN3 = example.Size(tokens=8192, experts=16, hidden=2048, width=768)
 
 
 def make_group(size=SIZE, **options):
@@ -77,6 +80,22 @@ def test_all_but_the_first_and_last_transfers_have_gemms_under_them():
     assert ours <= 1.1 * theirs
 
 
+@pytest.mark.parametrize("spare_slots", [0, 2])
+def test_within_a_node_the_parts_travel_on_few_sms_and_under_gemms(spare_slots):
+    def step(group, given):
+        with mock.patch.object(api, "plan", wraps=api.plan) as plan:
+            results = example.layer(None, group, given)
+        assert group._backend.shape.num_channels == 100
+        assert plan.call_args.args[1]._backend.shape.num_channels == 32
+        return results
+
+    compiled = lower(step, QWEN3, ranks_per_node=8, spare_slots=spare_slots).compile()
+    loads = "d0 " * bool(spare_slots)
+    assert first_round(compiled) == loads + "d0 d2 c1 d1 c2 c0 d0 d2 d2 c2 c1 c1"
+    entry = compiled.as_text().partition("\nENTRY")[2]
+    assert not re.findall(r"= (?:bf16|f32)\S+ copy\(", entry)  # So lent experts move in place.
+
+
 def test_under_the_manual_s_remat_policy_it_repeats_no_gemm():
     names = "jax_ep.gate_up", "jax_ep.weights", "jax_ep.plan"
     policy = jax.checkpoint_policies.save_only_these_names(*names)
@@ -127,7 +146,10 @@ def count_parts(size=SIZE, dtype=jnp.bfloat16, mlp=(), **options):
         ({"size": SIZE._replace(tokens=512, experts=1)}, 2),
         ({"size": SIZE._replace(tokens=256, experts=1)}, 1),
         ({"mode": "latency"}, 1),
-        ({"ranks_per_node": 8}, 1),
+        ({"ranks_per_node": 8, "size": QWEN3}, 3),
+        ({"ranks_per_node": 8, "size": QWEN3._replace(tokens=1024)}, 1),
+        ({"ranks_per_node": 8, "size": SIZE._replace(experts=32)}, 1),
+        ({"ranks_per_node": 8, "size": SIZE._replace(experts=1, top_k=2, width=14336)}, 1),
         ({"dtype": jnp.float32}, 1),
         ({"mlp": {"activation": jnp.tanh}}, 5),
         ({"mlp": {"grouped_gemm": jax.lax.ragged_dot}}, 5),

@@ -33,7 +33,7 @@ inline constexpr int kWarpRows = kTileRows / kConsumerWarps;
 inline constexpr int kThreads = (kConsumerWarps + kGroupWarps) * kWarpSize;
 // The warp that draws tickets is never three turns of the ring ahead of one that reads them.
 inline constexpr int kTicketSlots = 4 * kStages;
-// One pair in so many may yield its SMs: twice the share that a transfer takes by default.
+// One pair in so many may yield its SMs. _runtime/grids.py gives a transfer no more than that.
 inline constexpr int kYieldingShare = 4;
 
 template <typename Epilogue>
