@@ -52,7 +52,7 @@ def test_a_block_keeps_its_dtype_and_shares_its_group(folder, capsys):
         )
     check(layer, params, state)
     assert params["gate_up"].dtype == params["down"].dtype == jnp.bfloat16
-    assert f"{folder}, layer 1: 100%" in capsys.readouterr().err
+    assert "Loading layer 1: 100%" in capsys.readouterr().err
 
 
 def test_options_reach_the_layer_and_the_group(folder):
@@ -172,6 +172,24 @@ def test_fp8_needs_its_scales_and_stays_fp8(tmp_path):
     scales = {name + "_scale_inv": np.ones((1, 1), np.float32) for name in values}
     with pytest.raises(ValueError, match=r"`quantized` is 'int4', but .* stored as 'fp8'"):
         load(write(tmp_path, config, TENSORS | values | scales), quantized="int4")
+
+
+def test_fp8_in_stacks_must_have_whole_blocks_of_gate(tmp_path):
+    def stacks(width):
+        tensors = {PREFIX + "gate.weight": TENSORS[PREFIX + "gate.weight"]}
+        for name, shape in {"gate_up": (2 * width, HIDDEN), "down": (HIDDEN, width)}.items():
+            name = f"{PREFIX}experts.{name}_proj"
+            tensors[name] = normal(4, *shape).astype(jnp.float8_e4m3fn)
+            tensors[name + "_scale_inv"] = normal(4, *(-(-size // 128) for size in shape))
+        config = QWEN3 | {"quantization_config": FP8, "moe_intermediate_size": width}
+        return write(tmp_path, config, tensors, lambda _: "model.safetensors"), tensors
+
+    folder, tensors = stacks(256)
+    state = load(folder)[2]
+    for ours, theirs in (("gate_up", "gate_up_proj"), ("gate_up_scales", "gate_up_proj_scale_inv")):
+        np.testing.assert_array_equal(state[ours], tensors[f"{PREFIX}experts.{theirs}"])
+    with pytest.raises(ValueError, match="blocks of 128 across a gate and an up projection of 64"):
+        load(stacks(64)[0])
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def reports(tmp_path_factory):
     (root / "owner/model/modeling.py").touch()
     with hub(root) as environment:
         output = launch("cpu", 2, __file__, root, **environment)
-    assert len(re.findall(r"owner/small, layer 1: +0%", output)) == 1, "one process shows progress"
+    assert set(re.findall(r"\[(\d)\] Loading layer 1: 100%", output)) == {"0"}
     return [json.loads((root / f"{process}.json").read_text()) for process in range(2)]
 
 

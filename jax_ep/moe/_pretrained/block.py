@@ -20,7 +20,7 @@ class Block:
 
     def __init__(self, files: Files, family: Family, index: int) -> None:
         self._files, self._prefix = files, _find(files, family, index)
-        self.title = f"{files.source}, layer {index}"
+        self.index = index
         owned = tuple(self._prefix + start for start in family.owns)
         self.names = {x.removeprefix(self._prefix) for x in files.holders if x.startswith(owned)}
         self.unused = set(self.names)

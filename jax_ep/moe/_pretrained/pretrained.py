@@ -37,7 +37,7 @@ class Pretrained(NamedTuple):
         lazy = {name: x for name, x in self.weights.items() if isinstance(x, Lazy)}
         total = sum(x.nbytes * _own_share((params | state)[name]) for name, x in lazy.items())
         style = {"unit": "B", "unit_scale": True, "disable": jax.process_index() > 0}
-        with tqdm(desc=self.block.title, total=total, **style) as bar:
+        with tqdm(desc=f"Loading layer {self.block.index}", total=total, **style) as bar:
             self.block.on_read = bar.update
             arrays = layer.load(self.weights, self.placement)
             bar.total = bar.n  # The estimate knows nothing of replicas and padding.
@@ -64,8 +64,8 @@ def open_pretrained(
     files = Files(source, revision)
     config = language_model(files.json(CONFIG), f"{CONFIG} of {source}")
     family = FAMILIES[config.one_of("model_type", *FAMILIES)]
-    options, formats = family.read_options(config), read_formats(config)
-    block, sizes = Block(files, family, int(index)), Sizes.of(config)
+    formats, block = read_formats(config), Block(files, family, int(index))
+    options, sizes = family.read_options(config), Sizes.of(config)
 
     ranks = math.prod(devices.shape[axis] for axis in as_axes("axis_name", axis_name, devices))
     slots = sizes.experts + -sizes.experts % ranks if placement is None else np.size(placement)
@@ -82,16 +82,16 @@ def open_pretrained(
         **group_options or {},
     )
     weights, options = read_weights(Reader(block, family, formats), sizes, options)
-    _check_formats_stay(options, given, block.title)
+    _check_formats_stay(options, given, source)
     return Pretrained(options | given, weights, placement, block)
 
 
-def _check_formats_stay(found: Options, given: Options, title: str) -> None:
+def _check_formats_stay(found: Options, given: Options, source: object) -> None:
     for option in ("quantized", "shared_quantized"):
         stored, asked = found.get(option), given.get(option, found.get(option))
         if stored and stored != ("fp8" if asked is True else asked):
             raise ValueError(
-                f"`{option}` is {asked!r}, but those experts of {title} are stored as {stored!r} "
+                f"`{option}` is {asked!r}, but those experts of {source} are stored as {stored!r} "
                 "and stay so. Leave the option out, or use the model's release in bfloat16."
             )
 
