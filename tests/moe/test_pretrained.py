@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from checkpoints import HIDDEN, INDEX, PREFIX, QWEN3, WIDTH, qwen3, qwen3_block, write
 from commands import run
-from moe_models import assert_close, make_mesh, normal
+from moe_models import EXPLICIT, assert_close, make_mesh, normal
 
 import jax_ep
 from jax_ep import moe
@@ -45,12 +45,11 @@ def packed(**weights):
 
 
 def test_a_block_keeps_its_dtype_and_shares_its_group(folder, capsys):
-    with jax.set_mesh(make_mesh(ep=2)):
+    with jax.set_mesh(mesh := make_mesh(EXPLICIT, ep=2)):
         layer, params, state = moe.from_pretrained(str(folder), 1, "ep", max_tokens=8)
-        assert layer.group is jax_ep.get_group(
-            "ep", num_experts=4, top_k=2, hidden=HIDDEN, max_tokens=8
-        )
-    check(layer, params, state)
+        check(layer, params, state)
+    sizes = {"num_experts": 4, "top_k": 2, "hidden": HIDDEN, "max_tokens": 8}
+    assert layer.group is jax_ep.get_group("ep", mesh=mesh, **sizes)
     assert params["gate_up"].dtype == params["down"].dtype == jnp.bfloat16
     assert "Loading layer 1: 100%" in capsys.readouterr().err
 

@@ -139,7 +139,8 @@ def test_a_real_block_takes_little_more_room_than_its_file(tmp_path, model):
 
     block = open_pretrained(tmp_path, 1, "ep", max_tokens=1, mesh=make_mesh(ep=2))
     layer = moe.Layer(**block.options)
-    arrays = jax.tree.leaves(jax.eval_shape(layer.init, jax.random.key(0)))
+    weights = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in block.weights.items()}
+    arrays = jax.tree.leaves(jax.eval_shape(layer.load, weights))
     held = sum(x.size * x.dtype.itemsize for x in arrays)
     (tmp_path / "model.safetensors").unlink()
     assert size <= held < 1.01 * size

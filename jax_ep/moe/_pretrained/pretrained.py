@@ -59,7 +59,7 @@ def open_pretrained(
     """Takes the arguments of `from_pretrained`, and reads no expert yet."""
     if not isinstance(index, numbers.Integral) or isinstance(index, bool):
         raise TypeError(f"`index` is {index!r}, but must be a decoder layer's number, from 0.")
-    if (devices := ambient_mesh() if mesh is None else mesh) is None:
+    if (mesh := ambient_mesh() if mesh is None else mesh) is None:
         raise ValueError("`from_pretrained` found no mesh. Pass `mesh`, or call `jax.set_mesh`.")
     files = Files(source, revision)
     config = language_model(files.json(CONFIG), f"{CONFIG} of {source}")
@@ -67,7 +67,7 @@ def open_pretrained(
     formats, block = read_formats(config), Block(files, family, int(index))
     options, sizes = family.read_options(config), Sizes.of(config)
 
-    ranks = math.prod(devices.shape[axis] for axis in as_axes("axis_name", axis_name, devices))
+    ranks = math.prod(mesh.shape[axis] for axis in as_axes("axis_name", axis_name, mesh))
     slots = sizes.experts + -sizes.experts % ranks if placement is None else np.size(placement)
     if placement is not None or slots > sizes.experts:
         options["num_experts"] = sizes.experts
