@@ -106,11 +106,33 @@ class GroupLimitedRouter:
         return self.scale * _chosen(jax.nn.sigmoid(logits), expert_ids)
 
 
-OWN_ROUTERS = SoftmaxRouter, SigmoidRouter, GroupLimitedRouter  # Their ids need no check.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SoftplusRouter:
+    """DeepSeek-V4's router: the square root of a logit's softplus. The weights sum to `scale`."""
+
+    scale: float
+
+    def __call__(self, logits: jax.Array, bias: jax.Array, top_k: int) -> Choice:
+        logs = _log_root_softplus(logits)
+        ids = _best(jnp.exp(logs) + bias, top_k)
+        return ids, self.weigh(logits, ids), jax.nn.softmax(logs)
+
+    def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
+        return self.scale * _shares(_log_root_softplus(logits), expert_ids)
+
+
+# Their ids need no check.
+OWN_ROUTERS = SoftmaxRouter, SigmoidRouter, GroupLimitedRouter, SoftplusRouter
 
 
 def _normalizes(option: bool | None, top_k: int) -> bool:
     return top_k > 1 if option is None else flag("normalize", option)
+
+
+def _log_root_softplus(logits: jax.Array) -> jax.Array:
+    """Far below zero the softplus is the exponential, which would underflow."""
+    is_low = logits < -20
+    return jnp.where(is_low, logits, jnp.log(jax.nn.softplus(jnp.where(is_low, 0, logits)))) / 2
 
 
 def _best(scores: jax.Array, top_k: int) -> jax.Array:

@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from jax_ep._experts.activations import ClampedSwiGLU, Ungated, squared_relu
-from jax_ep._routing.routers import GroupLimitedRouter, SigmoidRouter, SoftmaxRouter
+from jax_ep._routing.routers import GroupLimitedRouter, SigmoidRouter, SoftmaxRouter, SoftplusRouter
 from jax_ep.moe._pretrained.config import Config, Sizes
-from jax_ep.moe._pretrained.router import SoftplusRouter
 
 Options = dict[str, Any]
 _ACTIVATIONS = {
