@@ -24,6 +24,7 @@ from jax_ep._experts.mlp import MLP
 from jax_ep._experts.steps import GroupedGemm
 from jax_ep._experts.weights import Experts, as_experts
 from jax_ep._lending.lend import count_weights, lend
+from jax_ep._ops.api import recheck_devices
 from jax_ep._ops.group import Group, backend_for_call
 from jax_ep._ops.plan import Plan
 from jax_ep._routing.remat import keep_choice
@@ -91,6 +92,7 @@ def expert_mlp(
     def run(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
         rows = default_capacity(ids.size, config) if capacity is None else capacity
         split = choose_split(parts, mlp, experts, x, group)
+        ids = recheck_devices(ids, group)
         y, _ = run_experts(mlp, experts, (x, ids, weights), group, rows, split, wire)
         return nan_for_invalid_ids(y, ids, group)
 

@@ -43,7 +43,9 @@ class _Schedule(NamedTuple):
     def plans(self, number: ArrayLike) -> Plans:
         def plan(first: Plan, ids: jax.Array, round_of: jax.Array) -> Plan:
             ids, sizes = jnp.where(round_of == number, ids, -1), first._sizes
-            return api.plan(ids, first._group, capacity=sizes.capacity, alignment=sizes.alignment)
+            return api.make_plan(
+                ids, first._group, capacity=sizes.capacity, alignment=sizes.alignment
+            )
 
         return list(map(plan, self.first, self.expert_ids, self.round_of))
 
@@ -89,7 +91,8 @@ def apply_experts(
             f"`fn` is a {type(fn).__name__}, but must be a function "
             "`fn(params, rows, group_sizes)`."
         )
-    backend_for_call(group, "apply_experts")
+    config = backend_for_call(group, "apply_experts").config
+    ids = api.recheck_devices(as_expert_ids(expert_ids, config.top_k, config.num_experts), group)
 
     def one_round(params: Any, plans: Plans) -> jax.Array:
         (plan,) = plans
@@ -98,7 +101,7 @@ def apply_experts(
         return api.combine(rows, plan, weights)
 
     capacities = [positive_int("capacity", capacity)]
-    y, _ = in_rounds(one_round, params, [expert_ids], capacities, group, alignment=alignment)
+    y, _ = in_rounds(one_round, params, [ids], capacities, group, alignment=alignment)
     return nan_for_invalid_ids(y, expert_ids, group)
 
 
@@ -124,7 +127,7 @@ def in_rounds(
     """
     config = group._config
     whole = [
-        api.plan(ids, group, capacity=capacity, alignment=alignment)
+        api.make_plan(ids, group, capacity=capacity, alignment=alignment)
         for ids, capacity in zip(expert_ids, capacities, strict=True)
     ]
     run, inputs = _trace_round(one_round, params, whole)
@@ -186,7 +189,7 @@ def _step(plan: Plan) -> int:
 
 
 def _round_of_each(ids: jax.Array, whole: Plan) -> jax.Array:
-    unbounded = api.plan(ids, whole._group, alignment=whole._sizes.alignment)
+    unbounded = api.make_plan(ids, whole._group, alignment=whole._sizes.alignment)
     round_of_row = (jnp.arange(unbounded._sizes.capacity) // _step(whole)).astype(jnp.float32)
     return api.collect_weights(round_of_row, unbounded).astype(jnp.int32)
 

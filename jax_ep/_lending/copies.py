@@ -80,7 +80,13 @@ def borrow_with_gradient(carrier: Carrier, steps: Steps, home: Any) -> tuple[Any
 
 def _forward(carrier: Carrier, steps: Steps, home: Any) -> tuple[tuple[Any, Any], Steps]:
     with carrier.stages.restored():
-        return (home, borrow(carrier, steps, home)), steps
+        borrowed = borrow(carrier, steps, home)
+        return (jax.tree.map(_batched_like, home, borrowed), borrowed), steps
+
+
+def _batched_like(x: Array, other: Array) -> Array:
+    """Or under `vmap`, the whole batch's gradient of `x` would join each element's of `other`."""
+    return lax.select(other[(0,) * other.ndim] == 0, x, x)  # XLA removes it.
 
 
 def _backward(carrier: Carrier, steps: Steps, gradients: tuple[Any, Any]) -> tuple[None, Any]:
@@ -108,7 +114,7 @@ def run_steps(carrier: Carrier, steps: Steps, sources: Any, targets: Any, *, add
         peer, expert = steps.peer[number], steps.expert[number]
         ids = jnp.where(direction > 0, peer * group.num_local_experts, -1)
         ids = jnp.where(jnp.arange(group._config.top_k) == 0, ids, -1)
-        plan = api.plan(jnp.tile(ids, (carrier.tokens, 1)), group, capacity=carrier.tokens)
+        plan = api.make_plan(jnp.tile(ids, (carrier.tokens, 1)), group, capacity=carrier.tokens)
         sent = jax.tree.map(lambda x: _cut(x[expert][None], carrier.tokens), sources)
 
         def put(target: Array, tokens: Array) -> Array:

@@ -42,11 +42,31 @@ def plan(
         layout: With "batched", rows have shape [L, capacity, ...] for the L local experts, and
             `capacity` counts the rows of one expert.
     """
+    config = backend_for_call(group, "plan").config
+    ids = recheck_devices(as_expert_ids(expert_ids, config.top_k, config.num_experts), group)
+    return make_plan(ids, group, capacity=capacity, alignment=alignment, layout=layout)
+
+
+def recheck_devices(x: jax.Array, group: Group) -> jax.Array:
+    """For a call in a user's `shard_map`, whose trace JAX may reuse on another order of devices.
+
+    A program that names the group's devices needs none, and could then have only one kind of mesh.
+    """
+    return primitives.recheck_devices_p.bind(x) if group._is_from_context else x
+
+
+def make_plan(
+    expert_ids: ArrayLike,
+    group: Group,
+    *,
+    capacity: int | None = None,
+    alignment: int = 1,
+    layout: str = "ragged",
+) -> Plan:
+    """`plan` for the library's own use, with no second look at the devices."""
     backend = backend_for_call(group, "plan")
     ids = as_expert_ids(expert_ids, backend.config.top_k, backend.config.num_experts)
     sizes = make_sizes(backend.config, len(ids), capacity, alignment, layout)
-    ids = primitives.recheck_devices_p.bind(ids) if group._is_from_context else ids
-
     demand, counts, group_sizes, *routes = primitives.plan(Params(backend, sizes), ids)
     padded = round_up(demand, sizes.alignment)
     needed = padded.max() if sizes.batched else padded.sum(dtype=jnp.int32)
@@ -70,9 +90,8 @@ def plan_to_every_rank(group: Group) -> Plan | None:
     if ranks > group._config.max_tokens * top_k:
         return None
     peers = jnp.arange(round_up(ranks, top_k)).reshape(-1, top_k)
-    return plan(
-        jnp.where(peers < ranks, peers * group.num_local_experts, -1), group, capacity=ranks
-    )
+    ids = jnp.where(peers < ranks, peers * group.num_local_experts, -1)
+    return make_plan(ids, group, capacity=ranks)
 
 
 def dispatch(

@@ -48,7 +48,7 @@ def _dispatch(group: Group, slot: jax.Array, sender_of: jax.Array) -> jax.Array:
     is_receiver = sender_of == lax.axis_index(config.axis_name)
     (receivers,) = jnp.nonzero(is_receiver, size=config.top_k, fill_value=-1)
     ids = jnp.where(receivers < 0, -1, receivers * config.num_local_experts)
-    plan = api.plan(jnp.tile(ids, (tokens, 1)), group, capacity=tokens)
+    plan = api.make_plan(jnp.tile(ids, (tokens, 1)), group, capacity=tokens)
 
     padded = jnp.pad(slot.ravel(), (0, calls * tokens * width - slot.size))
     send = functools.partial(api.dispatch, plan=plan, zero_tail=False)

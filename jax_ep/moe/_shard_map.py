@@ -21,6 +21,7 @@ from jax_ep._core.jax_compat import (
     typed_axes,
     varying_axes,
 )
+from jax_ep._ops.api import recheck_devices
 from jax_ep._ops.group import Group, config_of
 from jax_ep._routing.remat import keep_choice
 from jax_ep.moe._forward import Routing, Stats, Tokens, forward
@@ -100,6 +101,7 @@ def _on_shards(layer: Options, group: Group, tokens: Tokens, shards: Arrays) -> 
     if checks_varying_axes():
         axes = _typed_token_axes(layer, tokens, shards)
     run = functools.partial(forward, layer, group, axes)
+    tokens = tokens._replace(mask=recheck_devices(tokens.mask, group))
     return _flattened(run, 1, tokens, _cast(layer, shards, tokens.x.dtype))
 
 

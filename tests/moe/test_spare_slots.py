@@ -19,6 +19,7 @@ from moe_models import (
     normal,
 )
 
+import jax_ep
 from jax_ep._tools.bench.routing import recorded
 from jax_ep.moe import Layer
 
@@ -80,6 +81,30 @@ def test_loans_work_with_every_option_of_the_layer(gives_ids):
     assert rounds == 1
     for name in ("gate_up", "down", "gate_up_bias", "down_bias"):
         assert not np.asarray(grads[name])[EXPERTS:].any()
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0)], ids=["routings", "gate_up"])
+def test_under_vmap_shared_weights_get_the_batch_s_gradient_once(axes):
+    mesh, random = make_mesh(ep=2), np.random.default_rng(0)
+    stacks = random.integers(2, size=(2, 3, 16, 1)), normal(2, 3, 2, HIDDEN, 2 * WIDTH)
+    ids, gate_up = (x[:, 0] if axis is None else x for x, axis in zip(stacks, axes, strict=True))
+    x, down = normal(2, 16, HIDDEN), normal(2, 2, WIDTH, HIDDEN)
+
+    def gradients(spare_slots):
+        group = make_group(mesh, num_experts=4, top_k=1, max_tokens=16, spare_slots=spare_slots)
+
+        def loss(*given):
+            gate_up, down, ids, x = (each[0] for each in given)
+
+            def one(ids, gate_up):
+                return jax_ep.expert_mlp(x, ids, x[:, :1], gate_up, down, group, capacity=20)
+
+            return jax.lax.psum((jax.vmap(one, axes)(ids, gate_up) ** 2).sum(), "ep")
+
+        mapped = jax.shard_map(loss, mesh=mesh, in_specs=jax.P("ep"), out_specs=jax.P())
+        return jax.jit(jax.grad(mapped, (0, 1)))(gate_up, down, ids, x)
+
+    assert_close(gradients(1), gradients(0))
 
 
 @pytest.mark.parametrize("options", [FULL, {"quantized": True}], ids=["biases", "quantised"])

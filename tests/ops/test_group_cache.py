@@ -7,6 +7,7 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
+from jax_ep import moe
 from jax_ep._runtime.process import THIS_PROCESS
 
 SIZES = {"num_experts": 4, "top_k": 1, "hidden": 8}
@@ -53,6 +54,35 @@ def test_a_group_serves_all_that_fits_it_for_as_long_as_it_is_open():
     assert len({first, *(get(5, **options) for options in others)}) == 4
     first.close()
     assert get(5) is larger
+
+
+def test_a_layer_takes_a_group_from_an_explicit_mesh_in_context():
+    results = []
+    for axis_type in (AxisType.Auto, AxisType.Explicit):
+        with jax.set_mesh(make_mesh(axis_type=axis_type)):
+            layer = moe.Layer(jax_ep.get_group("ep", max_tokens=2, **SIZES), 4)
+            results.append(jax.jit(layer)(*layer.init(jax.random.key(0)), np.ones((4, 8)))[0])
+    assert np.any(results[0])
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("call", ["expert_mlp", "apply_experts", "layer"])
+def test_whole_layers_refuse_a_trace_from_another_order_of_devices(call):
+    def run(x):
+        group, ids = jax_ep.get_group("ep", max_tokens=1, **SIZES), x[:, :1].astype(np.int32)
+        gate_up, down = np.ones((2, 8, 8), np.float32), np.ones((2, 4, 8), np.float32)
+        if call == "expert_mlp":
+            return jax_ep.expert_mlp(x, ids, x[:, :1], gate_up, down, group)
+        if call == "apply_experts":
+            return jax_ep.apply_experts(lambda _, x, __: x, (), x, ids, None, group, capacity=2)
+        params = {"router_kernel": np.ones((8, 4), np.float32), "gate_up": gate_up, "down": down}
+        return moe.Layer(group, 4)(params, {"router_bias": np.zeros(4, np.float32)}, x)[0]
+
+    program, x = jax.jit(jax.shard_map(run, in_specs=P("ep"), out_specs=P("ep"))), np.ones((2, 8))
+    with jax.set_mesh(make_mesh()):
+        program.lower(x)
+    with jax.set_mesh(make_mesh((1, 0))), pytest.raises(ValueError, match=r"jax\.clear_caches"):
+        program.lower(x)
 
 
 def test_a_trace_is_not_reused_on_another_order_of_devices():

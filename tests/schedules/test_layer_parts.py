@@ -83,7 +83,7 @@ def test_all_but_the_first_and_last_transfers_have_gemms_under_them():
 @pytest.mark.parametrize("spare_slots", [0, 2])
 def test_within_a_node_the_parts_travel_on_few_sms_and_under_gemms(spare_slots):
     def step(group, given):
-        with mock.patch.object(api, "plan", wraps=api.plan) as plan:
+        with mock.patch.object(api, "make_plan", wraps=api.make_plan) as plan:
             results = example.layer(None, group, given)
         assert group._backend.shape.num_channels == 100
         assert plan.call_args.args[1]._backend.shape.num_channels == 32
@@ -93,7 +93,8 @@ def test_within_a_node_the_parts_travel_on_few_sms_and_under_gemms(spare_slots):
     loads = "d0 " * bool(spare_slots)
     assert first_round(compiled) == loads + "d0 d2 c1 d1 c2 c0 d0 d2 d2 c2 c1 c1"
     entry = compiled.as_text().partition("\nENTRY")[2]
-    assert not re.findall(r"= (?:bf16|f32)\S+ copy\(", entry)  # So lent experts move in place.
+    # Nothing but a kernel of ours passes over a rank's experts, so lent ones move in place.
+    assert not re.findall(r"= \(?bf16\[(?:2|16),\S+ (?:copy|fusion)\(", entry)
 
 
 def test_under_the_manual_s_remat_policy_it_repeats_no_gemm():
