@@ -47,7 +47,7 @@ class Group:
         dtype: See `hidden`.
         num_sms: The most SMs that a call may occupy. By default, all but those that XLA's
             collectives need; or 16, in throughput mode across nodes or with `overlap`.
-            A layer's parts take at most a quarter of the SMs within a node.
+            Within a node, the parts of a layer that overlap take at most a quarter of the SMs.
         overlap: Whether other work is meant to run beside the calls within a node, too. A
             throughput call then takes few SMs, and a latency call holds none while it waits.
             Alone, both are slower. Across nodes, calls always behave so.

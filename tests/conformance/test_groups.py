@@ -5,6 +5,7 @@ import math
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import Setup, layer, on_gpu
@@ -13,7 +14,8 @@ from jax.sharding import PartitionSpec as P
 from oracle import DenseLayer, Routing
 
 import jax_ep
-from jax_ep._runtime import topology
+from jax_ep._backends import scheduling
+from jax_ep._runtime import grids, topology
 
 
 @pytest.mark.ranks(8, setups=[Setup("latency"), Setup("throughput", 1)])
@@ -127,7 +129,32 @@ def test_auto_takes_the_kernels_or_says_why_not(ranks):
 @pytest.mark.kernels
 @pytest.mark.ranks(8, setups=[Setup()])
 def test_buffers_of_a_large_model_stay_small(ranks):
-    assert ranks.group(num_experts=256, top_k=8, hidden=7168, max_tokens=4096).buffer_bytes < 2**26
+    group = ranks.group(num_experts=256, top_k=8, hidden=7168, max_tokens=4096)
+    for_parts = group._narrow.buffer_bytes if group._narrow else 0
+    assert group.buffer_bytes - for_parts < 2**26
+    assert for_parts < 2**24
+
+
+@pytest.mark.kernels
+@pytest.mark.ranks(8, setups=[Setup()])
+def test_parts_on_few_sms_give_the_same_bits_and_are_counted(ranks, monkeypatch):
+    with monkeypatch.context() as patch:  # As on whole GPUs, with a jax that overlaps.
+        patch.setattr(grids, "beside_products", lambda _: 2)
+        patch.setattr(scheduling, "OVERLAPS_CUSTOM_CALLS", True)
+        group = ranks.group(num_experts=16, top_k=2, hidden=64, max_tokens=256, counters=True)
+    x, ids, weights, _ = ranks.layer_inputs(group, 256, 2, 64, jnp.bfloat16)
+    kernels = ranks.small_integers(2, 64, 128), ranks.small_integers(2, 64, 64)
+
+    def run(parts):
+        call = functools.partial(jax_ep.expert_mlp, group=group, capacity=4096, parts=parts)
+        return ranks.run(call, x, ids, weights, *kernels)
+
+    ranks.assert_equal(run(2), run(1))
+    (both,), (narrow,) = group.counters(), group._narrow.counters()
+    loads = np.bincount(ids[ids >= 0], minlength=16).reshape(8, 2)[both.rank]
+    assert (narrow.loads.tolist(), both.loads.tolist()) == (loads.tolist(), (2 * loads).tolist())
+    group.close()
+    assert group.buffer_bytes == 0
 
 
 @pytest.mark.kernels

@@ -14,6 +14,7 @@ import jax_ep
 from jax_ep._backends.cuda import CudaBackend
 from jax_ep._backends.targets import Target
 from jax_ep._core.config import make_sizes
+from jax_ep._ops import primitives
 from jax_ep._runtime import extension
 from jax_ep._runtime.connection import make_shape
 from jax_ep._runtime.grids import Gpus
@@ -100,7 +101,10 @@ def lowered_for_cuda(ranks, mode, function, **options):
 
 def everything(group, x, ids, weights, scales):
     gradients = jax.grad(loss_of(functools.partial(layer, group)), (0, 2, 3))
-    return gradients(x, ids, weights, scales), jax_ep.dispatch_fp8(x, jax_ep.plan(ids, group))
+    quantized = jax_ep.dispatch_fp8(x, jax_ep.plan(ids, group))
+    call = primitives.Params(group._backend, make_sizes(group._config, 1, 1, 1, "ragged"))
+    copied = primitives.copy_experts(call, ids[:, :3], x, x, adds=True)
+    return gradients(x, ids, weights, scales), quantized, copied
 
 
 def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
@@ -117,7 +121,7 @@ def test_the_cuda_back_end_lowers_to_its_handlers_and_no_collective(ranks):
 
 @pytest.mark.parametrize(
     ("mode", "one_node", "count"),
-    [("throughput", False, 8), ("latency", False, 14), ("latency", True, 7)],
+    [("throughput", False, 9), ("latency", False, 14), ("latency", True, 7)],
 )
 def test_the_handlers_accept_the_types_that_the_back_end_gives(ranks, mode, one_node, count):
     """On a CPU, a handler's first argument, the CUDA stream, must be the only one that it lacks."""
@@ -136,6 +140,7 @@ def test_the_handlers_accept_the_types_that_the_back_end_gives(ranks, mode, one_
         backend.combine(sizes, routes, rows, None)
         if mode == "throughput":
             backend.dispatch_scaled(sizes, routes, x, by_row, rows)
+            backend.copy_experts(sizes, ids, x, x, False)
 
     inputs = [each[0] for each in ranks.layer_inputs(cuda_group(ranks, mode), T, K, H)[:3]]
     equations = jax.make_jaxpr(calls)(*inputs).eqns

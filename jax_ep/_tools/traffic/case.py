@@ -60,7 +60,7 @@ class Case:
         return tuning.current().buffers(self.config(mode), nodes=self.nodes, channels=self.num_sms)
 
     def buffer_bytes(self, mode: str) -> int:
-        """As `Group.buffer_bytes` with no spare slots. Only the CUDA module knows the layout."""
+        """A group's own buffers, without its inner groups'. Only the CUDA module knows them."""
         if not extension.is_built():
             raise RuntimeError("This one figure needs the CUDA build of jax_ep, though no GPU.")
         gpus = grids.Gpus(self.num_sms, _SHARED_BYTES)
