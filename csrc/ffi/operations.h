@@ -181,7 +181,7 @@ struct Weights {
   }
 };
 
-// The result is aliased to the last operand.
+// The result begins as the last operand, to which it is usually aliased.
 struct CopyExperts {
   static constexpr Direction kDirection = Direction::kNone;
 
@@ -196,12 +196,11 @@ struct CopyExperts {
 
   static throughput::CopyOp op(bool adds, ffi::BufferR2<ffi::S32> steps, Rows from, Rows held,
                                ffi::Result<Rows> to) {
-    if (held.untyped_data() != to->untyped_data())
-      throw std::invalid_argument("a copy of experts must write in place");
     const Columns columns = columns_of(from, static_cast<std::byte*>(to->untyped_data()));
     return {.steps = reinterpret_cast<const throughput::CopyStep*>(steps.typed_data()),
             .num_steps = int(steps.dimensions()[0]),
             .from = columns.from,
+            .held = static_cast<const std::byte*>(held.untyped_data()),
             .to = columns.to,
             .num_experts = int(held.dimensions()[0]),
             .expert_bytes = columns.bytes,

@@ -81,6 +81,7 @@ struct CopyOp {
   const CopyStep* steps;
   int num_steps;
   const std::byte* from;
+  const std::byte* held;
   std::byte* to;    // Experts that receive nothing stay as they are.
   int num_experts;  // In `to`.
   int64_t expert_bytes;

@@ -119,6 +119,12 @@ cudaError_t enqueue(const Context& context, const CopyOp& op) {
   if (op.expert_bytes % kVectorBytes != 0 || op.expert_bytes > INT32_MAX ||
       laps * op.num_steps > kCountMask)
     return cudaErrorInvalidValue;
+  if (op.to != op.held) {  // XLA drops the alias if it fuses a slice into the call.
+    const size_t bytes = op.num_experts * op.expert_bytes;
+    if (const cudaError_t error =
+            cudaMemcpyAsync(op.to, op.held, bytes, cudaMemcpyDeviceToDevice, context.stream))
+      return error;
+  }
   const Signature signature =
       sign(Operation::kCopyExperts, 1, {op.expert_bytes, op.num_steps, op.adds, int(op.element)});
   return launch(context, kernel_for(op), kMaxWarps * kWarpSize, 0,
