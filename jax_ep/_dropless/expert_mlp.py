@@ -117,7 +117,7 @@ def choose_split(
         kernel = kernels.choose("multiply_outer_parts", x.dtype.name, devices)
         is_aligned = not any(size % kernels.vector_size(x.dtype) for size in experts.down.shape[1:])
         gains = mlp.down_gemm is not None or (kernel.architecture and is_aligned)
-        parts = default_parts(group._backend, len(x), count_weights(experts)) if gains else 1
+        parts = default_parts(group, len(x), count_weights(experts)) if gains else 1
     return Split.into_at_most(parts, len(x))
 
 
@@ -132,8 +132,7 @@ def run_experts(
     x, weights = vary_together([x, weights.astype(jnp.float32)], varying_axes(experts))
     if group._slots and mlp.is_same_everywhere(experts, capacity, x):
         experts, ids, group = lend(experts, ids, group, capacity, zero_unused=bool(mlp.down_gemm))
-    if split.num_parts > 1:
-        group = group._narrow or group
+    group = group._for_parts(split.num_parts)
 
     def one_round(experts: Experts, plans: Sequence[Plan]) -> jax.Array:
         return mlp_round(mlp, plans, split, wire, experts, x, weights)

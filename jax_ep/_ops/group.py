@@ -138,6 +138,9 @@ class Group:
             return self._add_inner(mode="throughput", num_sms=sms)
         return None
 
+    def _for_parts(self, num_parts: int) -> "Group":
+        return self._narrow if self._narrow and num_parts > 1 else self
+
     def _add_inner(self, **changes: Any) -> "Group":
         """A group like this one, which is closed with it."""
         options: dict[str, Any] = vars(self._config) | {"backend": self.backend, "spare_slots": 0}

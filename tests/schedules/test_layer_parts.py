@@ -80,18 +80,23 @@ def test_all_but_the_first_and_last_transfers_have_gemms_under_them():
     assert ours <= 1.1 * theirs
 
 
-@pytest.mark.parametrize("spare_slots", [0, 2])
-def test_within_a_node_the_parts_travel_on_few_sms_and_under_gemms(spare_slots):
+@pytest.mark.parametrize(
+    ("options", "count", "sms", "wanted"),
+    [
+        ({"overlap": True}, None, 16, "d0 d2 d1 c1 c1 d1 c2 c0 d0 d2 d2 d1 c1 c2 c1 c1"),
+        ({"spare_slots": 2}, 3, 32, "d0 d0 d2 c1 d1 c2 c0 d0 d2 d2 c2 c1 c1"),
+    ],
+    ids=["by default", "in a wide group that lends"],
+)
+def test_within_a_node_the_parts_travel_on_few_sms_and_under_gemms(options, count, sms, wanted):
     def step(group, given):
         with mock.patch.object(api, "make_plan", wraps=api.make_plan) as plan:
-            results = example.layer(None, group, given)
-        assert group._backend.shape.num_channels == 100
-        assert plan.call_args.args[1]._backend.shape.num_channels == 32
+            results = example.layer(count, group, given)
+        assert plan.call_args.args[1]._backend.shape.num_channels == sms
         return results
 
-    compiled = lower(step, QWEN3, ranks_per_node=8, spare_slots=spare_slots).compile()
-    loads = "d0 " * bool(spare_slots)
-    assert first_round(compiled) == loads + "d0 d2 c1 d1 c2 c0 d0 d2 d2 c2 c1 c1"
+    compiled = lower(step, QWEN3, ranks_per_node=8, **options).compile()
+    assert first_round(compiled) == wanted
     entry = compiled.as_text().partition("\nENTRY")[2]
     # Nothing but a kernel of ours passes over a rank's experts, so lent ones move in place.
     assert not re.findall(r"= \(?bf16\[(?:2|16),\S+ (?:copy|fusion)\(", entry)
@@ -147,10 +152,10 @@ def count_parts(size=SIZE, dtype=jnp.bfloat16, mlp=(), **options):
         ({"size": SIZE._replace(tokens=512, experts=1)}, 2),
         ({"size": SIZE._replace(tokens=256, experts=1)}, 1),
         ({"mode": "latency"}, 1),
-        ({"ranks_per_node": 8, "size": QWEN3}, 3),
-        ({"ranks_per_node": 8, "size": QWEN3._replace(tokens=1024)}, 1),
-        ({"ranks_per_node": 8, "size": SIZE._replace(experts=32)}, 1),
-        ({"ranks_per_node": 8, "size": SIZE._replace(experts=1, top_k=2, width=14336)}, 1),
+        ({"ranks_per_node": 8, "size": QWEN3}, 1),
+        ({"ranks_per_node": 8, "overlap": True, "size": QWEN3}, 4),
+        ({"ranks_per_node": 8, "overlap": True, "size": QWEN3._replace(tokens=1024)}, 1),
+        ({"ranks_per_node": 8, "overlap": True, "size": SIZE._replace(experts=32)}, 1),
         ({"dtype": jnp.float32}, 1),
         ({"mlp": {"activation": jnp.tanh}}, 5),
         ({"mlp": {"grouped_gemm": jax.lax.ragged_dot}}, 5),
