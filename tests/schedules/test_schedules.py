@@ -56,9 +56,9 @@ def test_the_shared_expert_lies_inside_the_dispatch(mode):
     assert_hidden(shared_expert.EXAMPLE._replace(mode=mode).compile_for_h100s(8), *SHARED)
 
 
-@pytest.mark.parametrize(("mode", "options"), [("throughput", {}), ("latency", QUICKLY)])
-def test_micro_batches_hide_every_transfer_forward_and_backward(mode, options):
-    compiled = micro_batches.EXAMPLE._replace(mode=mode).compile_for_h100s(8, **options)
+@pytest.mark.parametrize("mode", MODES)
+def test_micro_batches_hide_every_transfer_forward_and_backward(mode):
+    compiled = micro_batches.EXAMPLE._replace(mode=mode).compile_for_h100s(8)
     assert_hidden(compiled, *FORWARD, *BACKWARD)
 
 
