@@ -110,9 +110,8 @@ def _greedy(loads: Array, limits: Limits, size: int, unroll: bool) -> tuple[Loan
         return after, jnp.stack([expert, offer - rows, offer, borrower, slot, after.load])
 
     start = _State(loads, 0 * totals, totals)
-    *fields, after = lax.scan(one_pass, start, length=limits.passes, unroll=unroll)[1].swapaxes(
-        0, 1
-    )
+    _, by_pass = lax.scan(one_pass, start, length=limits.passes, unroll=unroll)
+    *fields, after = by_pass.swapaxes(0, 1)
     loans = Loans(*fields)
     crosses = loans.borrower // limits.node_size != ranks // limits.node_size
     sent = loans.exists * jnp.where(crosses, *limits.copy_rows[::-1])
