@@ -1,6 +1,7 @@
 // The arithmetic of block-scaled FP8.
 #pragma once
 
+#include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
 #include <cstdint>
@@ -9,9 +10,12 @@
 
 namespace jax_ep {
 
+inline constexpr float kLargestFp8 = 448, kSmallestAmax = 1e-4f;
+
 // As `quantize` in jax_ep/_core/fp8.py, to the bit. `amax` holds the bits of a float.
-__device__ inline float fp8_scale(uint32_t amax, bool power_of_two) {
-  const float scale = __fdiv_rn(__uint_as_float(max(amax, __float_as_uint(1e-4f))), 448.0f);
+__device__ inline float fp8_scale(uint32_t amax, bool power_of_two,
+                                  float smallest = kSmallestAmax) {
+  const float scale = __fdiv_rn(__uint_as_float(max(amax, __float_as_uint(smallest))), kLargestFp8);
   if (!power_of_two || isnan(scale)) return scale;
   return __uint_as_float((__float_as_uint(scale) + 0x007fffff) & 0x7f800000);
 }
@@ -61,8 +65,16 @@ struct alignas(kSize) Fp8Vector {
   __nv_fp8x2_storage_t pairs[kSize / 2];
 };
 
-template <typename Scalar, int kSize>
-__device__ Fp8Vector<kSize> to_fp8(const Scalar (&values)[kSize], const Divisor& scale) {
+// Divides by multiplying, which is exact only for a power of two.
+struct Reciprocal {
+  float value;
+
+  __device__ float divide(float x) const { return __fmul_rn(x, value); }
+};
+
+// The scale is a `Divisor` or a `Reciprocal`.
+template <typename Scalar, int kSize, typename Scale>
+__device__ Fp8Vector<kSize> to_fp8(const Scalar (&values)[kSize], const Scale& scale) {
   Fp8Vector<kSize> packed;
 #pragma unroll
   for (int i = 0; i < kSize; i += 2) {
@@ -70,6 +82,15 @@ __device__ Fp8Vector<kSize> to_fp8(const Scalar (&values)[kSize], const Divisor&
     packed.pairs[i / 2] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
   }
   return packed;
+}
+
+template <int kSize>
+__device__ void from_fp8(const Fp8Vector<kSize>& packed, float scale, float (&values)[kSize]) {
+#pragma unroll
+  for (int i = 0; i < kSize; i += 2) {
+    const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(packed.pairs[i / 2], __NV_E4M3));
+    values[i] = pair.x * scale, values[i + 1] = pair.y * scale;
+  }
 }
 
 }  // namespace jax_ep

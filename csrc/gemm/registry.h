@@ -23,6 +23,7 @@ struct Architecture {
 };
 
 inline constexpr Architecture kPortable{"portable", 80, INT32_MAX};
+inline constexpr Architecture kHopper{"hopper", 90, 90};
 
 // It only enqueues work on the call's stream, and throws if it cannot.
 using Launch = void (*)(const Call&);
@@ -30,7 +31,7 @@ using Launch = void (*)(const Call&);
 struct Kernel {
   Architecture architecture;
   const char* operation;
-  const char* dtype;  // Of the result.
+  const char* dtype;  // Of the result, or else of the only arrays in half precision.
   Launch launch;
 };
 

@@ -48,16 +48,19 @@ def dequantize(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
 
 
 def quantize_weights(weights: jax.Array, power_of_two: bool = False) -> tuple[jax.Array, jax.Array]:
-    """With a scale for each square block of the last two axes."""
+    """With a scale for each square block of the last two axes.
+
+    A kernel gives a trainer the same bits, so it has no division, which XLA rounds as it likes.
+    """
 
     def block_amax(x: jax.Array) -> jax.Array:
         return pad_to_blocks(x).reshape(*x.shape[:-1], -1, SCALE_BLOCK).max(-1).mT
 
     weights = weights.astype(jnp.float32)
-    scales = jnp.maximum(block_amax(block_amax(abs(weights))), SMALLEST_AMAX) / LARGEST
+    scales = jnp.maximum(block_amax(block_amax(abs(weights))), SMALLEST_AMAX) * (1 / LARGEST)
     scales = _up_to_power_of_two(scales) if power_of_two else scales
-    factors = dequantize_weights(jnp.ones_like(weights), scales, jnp.float32)
-    return (weights / factors).astype(DTYPE), scales
+    factors = dequantize_weights(jnp.ones_like(weights), _reciprocal(scales), jnp.float32)
+    return (weights * factors).astype(DTYPE), scales
 
 
 def dequantize_weights(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
@@ -79,6 +82,20 @@ def dequantize_channels(values: jax.Array, scales: jax.Array, dtype: Any) -> jax
 def largest_magnitude(x: jax.Array) -> jax.Array:
     """Along the last axis of float32 values."""
     return _largest_bits(x).view(jnp.float32)
+
+
+def kept_narrow(values: Any) -> Any:
+    """XLA may drop a cast to a narrow float that a cast to a wide one follows."""
+    return lax.optimization_barrier(values)
+
+
+def _reciprocal(scales: jax.Array) -> jax.Array:
+    """Correctly rounded. The remainder of the mantissas' quotient is small, so int32 holds it."""
+    bits = scales.view(jnp.int32)
+    mantissa = bits & 0x007FFFFF | 0x00800000
+    rough = (2.0**47 / mantissa.astype(jnp.float32)).astype(jnp.int32)
+    exact = rough + (mantissa - 2 * rough * mantissa) // (2 * mantissa)
+    return ((252 << 23) - (bits & 0x7F800000) + exact).view(jnp.float32)
 
 
 def _largest_bits(x: jax.Array) -> jax.Array:

@@ -24,6 +24,24 @@ class Joined(NamedTuple):
         return len(self.home) + len(self.borrowed), *self.home.shape[1:]
 
 
+class Master(NamedTuple):
+    """Float32 weights beside tokens in half precision.
+
+    Only the rounded copy is ever read, sent or kept, and only the original has a gradient.
+    """
+
+    rounded: Any
+    original: Any
+
+    @classmethod
+    def of(cls, weights: jax.Array, dtype: DTypeLike) -> "Master":
+        return cls(lax.stop_gradient(weights).astype(dtype), weights)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rounded.shape
+
+
 def in_one_array(x: jax.Array | Joined) -> jax.Array:
     return jnp.concatenate(x) if isinstance(x, Joined) else x
 
@@ -75,7 +93,7 @@ class Quantized:
 
 
 Rows = jax.Array | Quantized
-Matrix = Rows | Joined
+Matrix = Rows | Joined | Master
 
 
 def quantize(weights: ArrayLike, format: str) -> Quantized:

@@ -25,7 +25,7 @@ from jax_ep._experts import kernels
 from jax_ep._experts.activations import Activation
 from jax_ep._experts.kernels import Type
 from jax_ep._experts.mlp import MLP
-from jax_ep._experts.weights import Experts
+from jax_ep._experts.weights import Experts, as_read
 from jax_ep._ops import primitives
 from jax_ep._ops.group import Group
 from jax_ep._routing.kernel import KernelCall
@@ -55,7 +55,6 @@ def can_fuse(mlp: MLP, experts: Experts, x: Any, group: Group, wire: Wire) -> bo
         and mlp.down_gemm is None
         and mlp.format is None  # The call would multiply the weights unrounded.
         and (wire is None or row_format(experts.gate_up) is not None)
-        and all(each.dtype == x.dtype for each in experts[:2] if isinstance(each, jax.Array))
         and can_stream(experts)
     )
 
@@ -169,7 +168,7 @@ class _Call(NamedTuple):
         self, kind: str, activation: Activation, experts: Experts, rows: int, weights: Any
     ) -> None:
         """Dispatch finds the routed rows and their `weights`. A shared expert's rows are `x`."""
-        x, (_, width, hidden) = self.operands["x"], experts.down.shape
+        x, (_, width, hidden), experts = self.operands["x"], experts.down.shape, as_read(experts)
         first, second, format = f"{kind}.gate_up", f"{kind}.down", row_format(experts.down)
         given = {first: {"weights": experts.gate_up, "bias": experts.gate_up_bias}}
         given[second] = {"weights": experts.down, "bias.values": experts.down_bias}

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_ep._core.formats import POW2_ROWS
 from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
-from jax_ep._core.quantized import Matrix, Quantized, Rows, row_format
+from jax_ep._core.quantized import Master, Matrix, Quantized, Rows, row_format
 from jax_ep._dropless.parts import Split
 from jax_ep._dropless.pipeline import BACKWARD, FORWARD, Job, Stage, run_staggered
 from jax_ep._experts import fp8_training, steps
@@ -22,7 +22,7 @@ from jax_ep._experts.mlp import MLP
 from jax_ep._experts.operation import operations_with
 from jax_ep._experts.rounding import round_for
 from jax_ep._experts.steps import Bias, Gate, Product
-from jax_ep._experts.weights import Experts, in_dtype
+from jax_ep._experts.weights import Experts, as_read
 from jax_ep._ops import api
 from jax_ep._ops.plan import Plan
 
@@ -35,7 +35,7 @@ class _Options(NamedTuple):
     stages: StageAxes
     yields: bool
     expected_rows: int | None
-    is_float32: tuple[bool, ...]  # Whether each matrix was, before the products' own rounding.
+    has_master: tuple[bool, ...]  # For each matrix.
 
 
 class _Part(NamedTuple):
@@ -74,17 +74,14 @@ def mlp_round(
     leaves, tree = jax.tree.flatten(operands)
     experts, x, weights = jax.tree.unflatten(tree, vary_together(leaves, varying_axes(plans)))
 
-    if mlp.down_gemm:  # A GEMM of the user's own gives its gradient in its operands' dtype.
-        experts = in_dtype(experts, x.dtype)
-
     def part(plan: Plan | None) -> _Part:
         rows = plan._sizes.capacity if plan else len(x)
         sizes = plan.group_sizes if plan else jnp.int32([rows])
         return _Part(plan, vary_together([sizes, x], ())[0], mlp.traced(experts, rows, x))
 
-    is_float32 = tuple(jax.tree.leaves(each)[0].dtype == jnp.float32 for each in experts[:2])
+    has_master = tuple(isinstance(each, Master) for each in experts[:2])
     yields = yields or split.num_parts > 1
-    options = _Options(split, wire, stage_axes(), yields, expected_rows, is_float32)
+    options = _Options(split, wire, stage_axes(), yields, expected_rows, has_master)
     return _round(options, list(map(part, plans)), experts, x, weights)
 
 
@@ -110,11 +107,12 @@ def _forward(options: _Options, parts: list[_Part], experts: Experts, *tokens: A
 
     with stages.restored(), operations_with(yields=yields, expected_rows=expected_rows):
         if format := parts[0].mlp.format:
-            experts = fp8_training.quantize_experts(experts, format)
-        experts = in_dtype(experts, tokens[0].dtype)
+            experts, for_backward = fp8_training.round_experts(experts, format)
+        else:
+            experts = for_backward = as_read(experts)
         jobs = list(map(job, parts, *map(split.cut, tokens)))
         results, saved = zip(*run_staggered(jobs, split.shares, FORWARD), strict=True)
-        return split.join(results), (parts, experts, saved)
+        return split.join(results), (parts, for_backward, saved)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -125,8 +123,9 @@ def _round(options: _Options, *operands: Any) -> Array:
 
 def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
     """It takes the activation unrounded. Unless it trains in FP8, it is in the tokens' dtype."""
-    (split, _, stages, yields, _, is_float32), (parts, experts, saved) = options, kept
+    (split, _, stages, yields, _, has_master), (parts, experts, saved) = options, kept
     in_fp8 = parts[0].mlp.format is not None
+    way: Any = fp8_training if in_fp8 else steps
     ups: list[tuple[Product, Array]] = []
     downs: list[tuple[Product, Array]] = []
 
@@ -138,40 +137,42 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
         back = Product(sizes, d_y, experts.down, mlp.down_gemm)
         gate = Gate(mlp.activation, weights, experts.gate_up_bias)
         inner, d_preactivation, d_gate, d_bias = steps.down_gradients(
-            back, preactivation, gate, experts.down_bias
+            back, preactivation, gate, experts.down_bias, way.down_backward
         )
         d_preactivation = yield Stage.GATE_UP, d_preactivation
         downs.append((back._replace(rows=inner), d_y))
         ups.append((Product(sizes, rows, experts.gate_up, mlp.gate_up_gemm), d_preactivation))
-        d_rows = (fp8_training.rows_gradient if in_fp8 else steps.rows_gradient)(*ups[-1])
+        d_rows = way.rows_gradient(*ups[-1])
         # The routing weights' call waits behind all barriers, or it would come between products.
         d_rows, d_weights = yield Stage.COMBINE, (d_rows, d_gate.routing_weights)
         d_x, d_weights = yield Stage.END, (part.move(api.combine, d_rows), d_weights)
         d_weights = part.move(api.collect_weights, d_weights)
         return d_x, d_weights, d_gate.activation, (d_gate.bias, d_bias)
 
-    def weight_gradient(
-        weights: Matrix, products: list[tuple[Product, Array]], is_float32: bool
-    ) -> Job:
+    def weight_gradient(products: list[tuple[Product, Array]], has_master: bool) -> Job:
         yield Stage.WEIGHT_GRADIENT, None
-        d_weights, d_gemms = None, [None] * len(products)
-        if in_fp8:
-            products = [fp8_training.for_weight_gradient(*each) for each in products]
-        elif is_float32 and cotangent.dtype != jnp.float32:
-            products = [steps.in_float32(*each) for each in products]
-        (first, d_y), is_trained = products[0], in_fp8 or not isinstance(weights, Quantized)
-        if is_trained and parts[0].plan is None and not first.gemm:
+        (first, d_y), d_weights, d_gemms = products[0], None, [None] * len(products)
+        is_plain = not isinstance(first.weights, Quantized)
+        dtype = jnp.float32 if has_master else cotangent.dtype
+        if is_plain and parts[0].plan is None:
             # A lone expert has too few of our tiles for all SMs, and XLA may split the depth.
-            d_weights = jnp.einsum("mk,mn->kn", first.dense().rows, d_y)[None]
-        elif is_trained or first.gemm:
+            d_weights = jnp.dot(first.dense().rows.T, d_y, preferred_element_type=dtype)[None]
+        elif first.gemm:  # The user's own rounds its gradient to its operands' dtype.
             d_weights, d_gemms = steps.weight_gradient(*products)
-        if in_fp8 and isinstance(weights, Quantized):
-            d_weights = jax.tree.map(lambda x: x.astype(weights.dtype), d_weights)
-        return (yield Stage.END, d_weights if is_trained else None), d_gemms
+            d_weights = jax.tree.map(lambda x: x.astype(dtype), d_weights) if is_plain else None
+        elif in_fp8:
+            d_weights = fp8_training.weight_gradient(*products)
+        elif is_plain:
+            unread = jax.tree.map(lambda x: jnp.zeros_like(x, dtype), first.weights)
+            d_weights, _ = steps.weight_gradient(
+                *((x._replace(weights=unread), y) for x, y in products)
+            )
+        d_weights = yield Stage.END, d_weights
+        return Master(None, d_weights) if has_master else d_weights, d_gemms
 
     with stages.restored(), operations_with(yields=yields):
         jobs = list(map(job, parts, saved, split.cut(cotangent)))
-        last = map(weight_gradient, experts[:2], (ups, downs), is_float32)
+        last = map(weight_gradient, (ups, downs), has_master)
         *results, d_gate_up, d_down = run_staggered(jobs, split.shares, BACKWARD, *last)
         d_x, d_weights, d_activations, d_biases = zip(*results, strict=True)
         d_parts = [(None, None, mlp) for mlp in map(MLP, d_activations, d_gate_up[1], d_down[1])]

@@ -7,6 +7,7 @@ nothing for the backward pass and computes each round again there.
 A batch may come in parts. Each has rows of its own, and a round takes a slice of each part's.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -23,6 +24,7 @@ from jax_ep._core.closures import Closure
 from jax_ep._core.collectives import pmax
 from jax_ep._core.config import make_sizes
 from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
+from jax_ep._core.quantized import Master
 from jax_ep._core.vmap import loop_in_step, one_by_one
 from jax_ep._ops import api
 from jax_ep._ops.group import Group, backend_for_call
@@ -31,7 +33,26 @@ from jax_ep._ops.plan import Plan
 _FEW_ROUNDS = 8  # Up to here, a large sum over rounds stays in its own dtype.
 
 Plans = Sequence[Plan]  # One for each part.
-Round = Callable[[Plans, list[Any]], jax.Array]  # From plans and all inputs to a term of the sum.
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """From plans and all inputs to a term of the sum."""
+
+    jaxpr: Any
+    unread: tuple[tuple[int, tuple[int, ...]], ...]  # Each such input's index and shape.
+
+    def __call__(self, plans: Plans, inputs: list[Any]) -> jax.Array:
+        return Closure(inputs, self.jaxpr)(plans)
+
+    def hollow(self, inputs: dict[int, Any]) -> dict[int, Any]:
+        """With a scalar for each unread one, which `scan` would otherwise keep for every layer."""
+        unread = {i for i, _ in self.unread if i in inputs}
+        return inputs | {i: jnp.zeros_like(inputs[i], shape=()) for i in unread}
+
+    def filled(self, inputs: dict[int, Any]) -> dict[int, Any]:
+        unread = {i: shape for i, shape in self.unread if i in inputs}
+        return inputs | {i: lax.broadcast(inputs[i], shape) for i, shape in unread.items()}
 
 
 class _Schedule(NamedTuple):
@@ -156,8 +177,10 @@ def _trace_round(
         lambda p: vary_together([p], axes)[0] if isinstance(p, jax.Array) else p, params
     )
     traced = Closure.trace(functools.partial(one_round, params), plans)
-    jaxpr = traced.jaxpr
-    return lambda plans, inputs: Closure(inputs, jaxpr)(plans), traced.arrays
+    nodes = jax.tree.leaves(params, lambda x: isinstance(x, Master))
+    originals = jax.tree.leaves([each.original for each in nodes if isinstance(each, Master)])
+    unread = [(i, x.shape) for i, x in enumerate(traced.arrays) if id(x) in map(id, originals)]
+    return Round(traced.jaxpr, tuple(unread)), traced.arrays
 
 
 def _check_rows(rows: Any, capacity: int) -> None:
@@ -236,13 +259,13 @@ def _forward(run: Round, stages: StageAxes, schedule: Any, marked: list[Any]) ->
     with stages.restored():
         y, pull_back = _vjp(run, schedule.first, moving, fixed)
         y = _add_later_rounds(y, run, schedule, _merge(moving, fixed))
-    return y, (pull_back, schedule, moving, fixed)
+    return y, (pull_back, schedule, run.hollow(moving), run.hollow(fixed))
 
 
 def _backward(run: Round, stages: StageAxes, saved: Any, cotangent: Any) -> Any:
     def again(plans: Plans, operands: Any) -> Any:
         moving, fixed, cotangent = operands
-        return _vjp(run, plans, moving, fixed)[1](cotangent)
+        return _vjp(run, plans, run.filled(moving), run.filled(fixed))[1](cotangent)
 
     pull_back, schedule, moving, fixed = saved
     gradients = {}

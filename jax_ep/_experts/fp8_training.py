@@ -1,79 +1,120 @@
-"""The roundings that `compute="fp8"` adds to those of a server with "fp8" weights."""
+"""The steps that `compute="fp8"` adds to those of a server with "fp8" weights."""
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jax_ep._core import fp8
 from jax_ep._core.constants import SCALE_BLOCK
 from jax_ep._core.formats import GRADIENT_ROWS, Format
-from jax_ep._core.quantized import Joined, Quantized, quantize, widen
-from jax_ep._experts import loops
+from jax_ep._core.quantized import Joined, Quantized
+from jax_ep._experts import fp8_columns, steps
+from jax_ep._experts.fp8_columns import Columns, by_blocks, round_columns
 from jax_ep._experts.kernels import Launch, Type
 from jax_ep._experts.operation import Operation
-from jax_ep._experts.steps import Product, project
+from jax_ep._experts.rounding import round_rows
+from jax_ep._experts.steps import Gate, Product
 from jax_ep._experts.weights import Experts
 
 
-def quantize_experts(experts: Experts, format: Format) -> Experts:
-    """As a server's `load` does. Each result's `dtype` is that of the trained weights."""
+class Cotangent(NamedTuple):
+    """Rounded for both products that read it."""
 
-    def one(weights: Array | Joined) -> Quantized:
-        if not isinstance(weights, Joined):
-            return dataclasses.replace(quantize(weights, format.name), dtype=weights.dtype)
-        home, borrowed = map(one, weights)
+    rows: Quantized
+    columns: Columns
+
+
+def round_experts(experts: Experts, format: Format) -> tuple[Experts, Experts]:
+    """For the forward pass, as a server's `load` gives them, and then for the backward pass."""
+
+    def join(home: Quantized, borrowed: Quantized) -> Quantized:
         values = Joined._make([home.values, borrowed.values])
         scales = jnp.vstack([home.scales, borrowed.scales])
         return dataclasses.replace(home, values=values, scales=scales)
 
-    matrices: Any = experts[:2]
-    return Experts._make([*map(one, matrices), *experts[2:]])
+    def one(weights: Any) -> Any:
+        if isinstance(weights, Joined):
+            return map(join, *map(one, weights))
+        return round_weights(weights, format)
+
+    forward, backward = zip(*map(one, experts[:2]), strict=True)
+    return Experts._make(forward + experts[2:]), Experts._make(backward + experts[2:])
+
+
+def _round_weights(launch: Launch, types: Any, weights: Array, format: Format) -> Any:
+    launch = launch._replace(dtype=weights.dtype)
+    return launch("round_weights", {"transposed": types[0], "plain": types[1]}, weights=weights)
+
+
+@functools.partial(Operation, _round_weights)
+def round_weights(weights: Array, format: Format) -> tuple[Quantized, Quantized]:
+    """Transposed and plain, since FP8 products are fast only along their operands' last axis."""
+    values, scales = format.encode(weights)
+    plain = Quantized(values, scales, format, weights.dtype)
+    return dataclasses.replace(plain, values=values.mT, scales=scales.mT, transposed=True), plain
 
 
 def round_cotangent(cotangent: Array) -> Quantized:
-    """The kernels that round rows would flush a small one to zero, so XLA does it."""
-    values, scales = GRADIENT_ROWS.encode(cotangent)
-    return Quantized(_kept_narrow(values), scales, GRADIENT_ROWS, cotangent.dtype)
+    return round_rows(cotangent, GRADIENT_ROWS)
 
 
-def rows_gradient(product: Product, cotangent: Array) -> Array:
-    return project(product.transposed(round_cotangent(cotangent)), None)
+def down_backward(back: Product, preactivation: Array, gate: Gate) -> Any:
+    """As that of `steps`, with the activation as `Columns`, and a `Cotangent`."""
+    d_inner = _by_transposed_weights(back, back.rows)
+    return activation_backward(back.sizes, d_inner, preactivation, gate)
 
 
-def for_weight_gradient(product: Product, cotangent: Array | Quantized) -> tuple[Product, Array]:
-    """The same with both operands rounded by columns, and with plain weights that are not read.
-
-    Scales are powers of two, so bfloat16 and TF32 hold the rounded operands exactly, and their
-    products are those of FP8. Float32 operands give float32 weights a sum that is never rounded.
-    """
-    sizes, rows, weights, _ = product
-    assert isinstance(weights, Quantized)
-    dtype = jnp.bfloat16 if weights.dtype == jnp.bfloat16 else jnp.float32
-    left, right = (round_columns(sizes, widen(x, dtype).astype(dtype)) for x in (rows, cotangent))
-    unread = jax.tree.map(lambda x: jnp.zeros_like(x.mT, dtype), weights.values)
-    return Product(sizes, left, unread, None), right
-
-
-def _round_columns(launch: Launch, result: Type, sizes: Array, rows: Array) -> Array:
-    return launch("round_columns", {"rounded": result}, sizes=sizes, rows=rows)[0]
-
-
-@functools.partial(Operation, _round_columns)
-def round_columns(sizes: Array, rows: Array) -> Array:
-    """To FP8 and back, with a scale for each column of 128 rows, counted from a group's first."""
-    _, first, end = loops.row_tiles(sizes, len(rows), SCALE_BLOCK)
-    members = first[:, None] + jnp.arange(SCALE_BLOCK)
-    blocks = jnp.where((members < end[:, None])[..., None], rows.at[members].get(mode="clip"), 0)
-    scales = fp8.scales_for(blocks.astype(jnp.float32).mT, True, fp8.SMALLEST_GRADIENT_AMAX)
-    factors = scales[(jnp.arange(len(rows))[:, None] >= first[1:]).sum(1)]
-    values = _kept_narrow((rows / factors).astype(fp8.DTYPE))
-    return (values.astype(jnp.float32) * factors).astype(rows.dtype)
+def _activation_backward(
+    launch: Launch, types: Any, sizes: Array, d_inner: Array, preactivation: Array, gate: Gate
+) -> tuple[Columns, Cotangent, Gate]:
+    straddles = gate.activation.halves == 2 and d_inner.shape[1] % SCALE_BLOCK
+    unrounded = Type(preactivation.shape, preactivation.dtype)
+    results = {
+        "inner": types[0],
+        "d_preactivation": unrounded if straddles or gate.bias is not None else None,
+        "rounded": types[1]._replace(rows=None) if straddles else types[1],
+    }
+    operands = by_blocks(sizes, d_inner) | {"d_inner": d_inner, "preactivation": preactivation}
+    inner, d_preactivation, rounded, d_gate = steps.launch_backward(
+        launch._replace(dtype=d_inner.dtype), "activation_backward", results, gate, operands
+    )
+    if straddles:
+        rounded = rounded._replace(rows=round_cotangent(d_preactivation))
+    return inner, rounded, d_gate
 
 
-def _kept_narrow(values: Array) -> Array:
-    """XLA may drop a cast to a narrow float that a cast to a wide one follows."""
-    return lax.optimization_barrier(values)
+@functools.partial(Operation, _activation_backward)
+def activation_backward(
+    sizes: Array, d_inner: Array, preactivation: Array, gate: Gate
+) -> tuple[Columns, Cotangent, Gate]:
+    d_preactivation, d_gate = steps.gate_gradients(sizes, d_inner, preactivation, gate)
+    rounded = Cotangent(round_cotangent(d_preactivation), round_columns(sizes, d_preactivation))
+    return round_columns(sizes, gate(sizes, preactivation)), rounded, d_gate
+
+
+def rows_gradient(product: Product, cotangent: Cotangent) -> Array:
+    return _by_transposed_weights(product, cotangent.rows)
+
+
+def weight_gradient(*parts: tuple[Any, Any]) -> Any:
+    """From each part's product and cotangent. What came by dispatch is rounded by columns here."""
+
+    def columns(sizes: Array, x: Any) -> Columns:
+        return round_columns(sizes, x) if isinstance(x, Quantized) else getattr(x, "columns", x)
+
+    weights = parts[0][0].weights
+    like = jax.tree.map(lambda x: jnp.zeros_like(x, weights.dtype), weights.values)
+    operands = (
+        (sizes, columns(sizes, rows), columns(sizes, d_y)) for (sizes, rows, *_), d_y in parts
+    )
+    return fp8_columns.weight_gradient(like, *operands)
+
+
+def _by_transposed_weights(product: Product, cotangent: Any) -> Array:
+    """It reads the same square blocks as the forward pass, along their other axis."""
+    assert isinstance(product.weights, Quantized)
+    swapped = dataclasses.replace(product.weights, transposed=not product.weights.transposed)
+    return steps.project(product._replace(rows=cotangent, weights=swapped), None)

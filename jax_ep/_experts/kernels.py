@@ -10,15 +10,17 @@ import numpy as np
 from jax import Device
 from jax.typing import DTypeLike
 
+from jax_ep._core import fp8
 from jax_ep._core.closures import closures_in
 from jax_ep._core.constants import VECTOR_BYTES
-from jax_ep._core.formats import POW2_ROWS, Encoding, Format
+from jax_ep._core.formats import GRADIENT_ROWS, POW2_ROWS, Encoding, Format
 from jax_ep._core.quantized import Joined, Quantized, row_format
 from jax_ep._experts.activations import Activation, ClampedSwiGLU
 from jax_ep._runtime import extension
 
 Type = jax.ShapeDtypeStruct
 _MET_BY_TF32 = None, "default", "bfloat16", "high", "tensorfloat32"
+_ROUND_TO_TF32 = "multiply", "multiply_transposed", "multiply_outer"
 # The limits of the kernels for few rows: a group's mean rows, a lone group's rows, and the groups.
 _FEW_ROWS, _FEW_LONE_ROWS, MOST_GROUPS_OF_FEW = 64, 512, 1024
 
@@ -89,7 +91,9 @@ class Launch(NamedTuple):
         elif isinstance(weights, Quantized):
             format = weights.format
             operation += f"_{format.kernel or format.name}" + "_transposed" * weights.transposed
-        obstacle = self.obstacle or self._find_obstacle(operands, inputs | outputs, dtype)
+        obstacle = self.obstacle or self._find_obstacle(
+            operation, operands, inputs | outputs, dtype
+        )
         self.record(choice := choose(operation, dtype.name, self.devices, obstacle))
         if choice.architecture is None:
             raise Refused
@@ -118,12 +122,15 @@ class Launch(NamedTuple):
             and choose(kernel, dtype, self.devices).architecture is not None
         )
 
-    def _find_obstacle(self, operands: Any, arrays: dict[str, Type], dtype: DTypeLike) -> str:
+    def _find_obstacle(
+        self, operation: str, operands: Any, arrays: dict[str, Type], dtype: DTypeLike
+    ) -> str:
         if row_format(operands.get("weights")) and not isinstance(operands["rows"], Quantized):
             return "The FP8 kernels need rows in FP8."
         if own := closures_in(operands):
             return f"The kernels do not have `{own[0].jaxpr.debug_info.func_name}`."
-        if dtype == np.float32 and self.precision not in _MET_BY_TF32:
+        is_tf32 = dtype == np.float32 and operation in _ROUND_TO_TF32
+        if is_tf32 and self.precision not in _MET_BY_TF32:
             return f"The kernels round float32 to TF32, but the precision is {self.precision!r}."
         for name, x in arrays.items():
             is_matrix = x.ndim > 1 and (x.dtype == dtype or x.dtype.itemsize == 1)
@@ -136,7 +143,13 @@ class Launch(NamedTuple):
 def format_options(weights: Any, result: Format | None) -> dict[str, float]:
     """What a product must be told of its weights' format, and of its result's."""
     encoding = weights.format.encoding if isinstance(weights, Quantized) else Encoding.PLAIN
-    return {"format": encoding, "power_of_two": result == POW2_ROWS}
+    return {
+        "format": encoding,
+        "power_of_two": result in (POW2_ROWS, GRADIENT_ROWS),
+        "smallest_amax": fp8.SMALLEST_GRADIENT_AMAX
+        if result == GRADIENT_ROWS
+        else fp8.SMALLEST_AMAX,
+    }
 
 
 def attributes(

@@ -1,9 +1,11 @@
 """Rounds rows that stay on their rank, with the bits that `dispatch_fp8` would give them."""
 
+import dataclasses
 import functools
 
 from jax import Array
 
+from jax_ep._core import fp8
 from jax_ep._core.formats import Format
 from jax_ep._core.quantized import Matrix, Quantized, Rows, encode_rows, row_format
 from jax_ep._experts.kernels import Launch
@@ -23,4 +25,5 @@ def _round_rows(launch: Launch, result: Quantized, rows: Array, format: Format) 
 
 @functools.partial(Operation, _round_rows)
 def round_rows(rows: Array, format: Format) -> Quantized:
-    return encode_rows(rows, format)
+    rounded = encode_rows(rows, format)
+    return dataclasses.replace(rounded, values=fp8.kept_narrow(rounded.values))

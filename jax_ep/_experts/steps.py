@@ -4,9 +4,8 @@ They have no derivatives of their own. Rows after the last group never reach a r
 may hold anything in those rows.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -44,12 +43,6 @@ class Product(NamedTuple):
         if isinstance(weights, Quantized) and weights.format == FP8_WEIGHTS:
             operands["weights"] = widen(weights, self.rows.dtype)
         return operands
-
-    def transposed(self, cotangent: Quantized) -> "Product":
-        """The rows' gradient in FP8. It reads the same square blocks, along their other axis."""
-        assert isinstance(self.weights, Quantized)
-        swapped = dataclasses.replace(self.weights, transposed=not self.weights.transposed)
-        return self._replace(rows=cotangent, weights=swapped)
 
     def __call__(self) -> Array:
         sizes, rows, weights, gemm = self.dense()
@@ -115,21 +108,30 @@ def activate(product: Product, gate: Gate) -> tuple[Array, Rows]:
     return (preactivation := project(product, None)), gate(product.sizes, preactivation)
 
 
-def _down_backward(
-    launch: Launch, types: tuple[Type, Type, Gate], back: Product, preactivation: Array, gate: Gate
-) -> tuple[Array, Array, Gate]:
+def launch_backward(
+    launch: Launch, name: str, results: dict[str, Any], gate: Gate, operands: dict[str, Any]
+) -> list[Any]:
+    """Runs a kernel that differentiates the gate. The gate's own gradient follows its `results`."""
     # That bias's gradient would need the preactivation's before the routing weight scales it.
     if gate.activation.weighs_inputs and gate.bias is not None:
         launch = launch._replace(obstacle="The kernels lack `weigh_inputs` with `gate_up_bias`.")
-    length, width = types[0].shape
-    terms = Type((-(-width // COLUMNS_PER_TERM), length), jnp.float32)
-    results = {"inner": types[0], "d_preactivation": types[1], "terms": terms}
-    operands = back.for_backward() | gate._asdict() | {"preactivation": preactivation}
-    inner, d_preactivation, d_terms = launch("down_backward", results, **operands)
-    ones = jnp.ones((length, 1), inner.dtype)
-    d_bias = None if gate.bias is None else multiply_outer(back.sizes, ones, d_preactivation)[:, 0]
+    length, columns = operands["preactivation"].shape
+    terms = Type((-(-columns // (gate.activation.halves * COLUMNS_PER_TERM)), length), jnp.float32)
+    *found, d_terms = launch(name, results | {"terms": terms}, **gate._asdict() | operands)
+    d_preactivation, d_bias = dict(zip(results, found, strict=True))["d_preactivation"], None
+    if gate.bias is not None:
+        ones = jnp.ones((length, 1), d_preactivation.dtype)
+        d_bias = multiply_outer(operands["sizes"], ones, d_preactivation)[:, 0]
     # The terms add up in a fixed order. That of a reduction would depend on the shape.
-    return inner, d_preactivation, Gate(gate.activation, sum(d_terms[1:], d_terms[0]), d_bias)
+    return [*found, Gate(gate.activation, sum(d_terms[1:], d_terms[0]), d_bias)]
+
+
+def _down_backward(
+    launch: Launch, types: tuple[Type, Type, Gate], back: Product, preactivation: Array, gate: Gate
+) -> list[Any]:
+    results = {"inner": types[0], "d_preactivation": types[1]}
+    operands = back.for_backward() | {"preactivation": preactivation}
+    return launch_backward(launch, "down_backward", results, gate, operands)
 
 
 @functools.partial(Operation, _down_backward)
@@ -138,25 +140,21 @@ def down_backward(back: Product, preactivation: Array, gate: Gate) -> tuple[Arra
 
     `back` is the second product, with its cotangent in place of its rows.
     """
+    back = back.dense()
     inner: Any = gate(back.sizes, preactivation)
     d_inner = rows_gradient(back._replace(rows=inner), back.rows)
-    return inner, *_gate_gradients(back.sizes, d_inner, preactivation, gate)
+    return inner, *gate_gradients(back.sizes, d_inner, preactivation, gate)
 
 
-def _gate_gradients(sizes: Array, d_inner: Array, preactivation: Array, gate: Gate) -> Any:
+def gate_gradients(sizes: Array, d_inner: Array, preactivation: Array, gate: Gate) -> Any:
     return _gradients(lambda x, gate: gate(sizes, x), d_inner, preactivation, gate)
 
 
 def down_gradients(
-    back: Product, preactivation: Array, gate: Gate, bias: Array | None
-) -> tuple[Array, Array, Gate, Array | None]:
-    """The same for operands of any format, and with the gradient of the second product's bias."""
-    if isinstance(back.rows, Quantized):
-        inner: Any = gate(back.sizes, preactivation)
-        d_inner = project(back.transposed(back.rows), None)
-        d_preactivation, d_gate = _gate_gradients(back.sizes, d_inner, preactivation, gate)
-    else:
-        inner, d_preactivation, d_gate = down_backward(back.dense(), preactivation, gate)
+    back: Product, preactivation: Array, gate: Gate, bias: Array | None, step: Any = down_backward
+) -> tuple[Any, Any, Gate, Array | None]:
+    """What `step` gives, with the gradient of the second product's bias."""
+    inner, d_preactivation, d_gate = step(back, preactivation, gate)
     if bias is None:
         return inner, d_preactivation, d_gate, None
     spread, d_y = Bias(bias, gate.weight_on(inputs=False)), widen(back.rows, back.rows.dtype)
@@ -176,32 +174,47 @@ def rows_gradient(product: Product, cotangent: Rows) -> Array:
     return _gradients(lambda rows: dense._replace(rows=rows)(), cotangent, dense.rows)[0]
 
 
+def over_parts(sizes: Sequence[Array], lengths: Sequence[int], depth: int) -> dict[str, Array]:
+    """The operands of a kernel that sums a group's rows in each part, in steps of `depth` rows."""
+    most = jnp.array(lengths, jnp.int32)
+    ends = jnp.stack(sizes, axis=1).clip(0, most).cumsum(0, dtype=jnp.int32)
+    bounds = jnp.pad(jnp.minimum(ends, most), [(1, 0), (0, 0)])
+    depths = round_up(jnp.diff(bounds, axis=0), depth).sum(1, dtype=jnp.int32)
+    return {"sizes": depths, "bounds": bounds}
+
+
 def _weight_gradient(launch: Launch, types: list[Type], *parts: tuple[Product, Array]) -> object:
     sizes, left, _, gemms, right = zip(*((*each.dense(), d_y) for each, d_y in parts), strict=True)
     name, operands = "multiply_outer", {"sizes": sizes[0], "left": left[0], "right": right[0]}
-    if len(parts) > 1:  # The kernel sums a group's rows in each part, in whole steps.
-        lengths = jnp.array(list(map(len, left)), jnp.int32)
-        ends = jnp.stack(sizes, axis=1).clip(0, lengths).cumsum(0, dtype=jnp.int32)
-        bounds = jnp.pad(jnp.minimum(ends, lengths), [(1, 0), (0, 0)])
-        depths = round_up(jnp.diff(bounds, axis=0), BOX_LINES).sum(1, dtype=jnp.int32)
-        name, operands = f"{name}_parts", {"sizes": depths, "left": left, "right": right}
-        operands["bounds"] = bounds
+    if len(parts) > 1:
+        name, operands = f"{name}_parts", {"left": left, "right": right}
+        operands |= over_parts(sizes, list(map(len, left)), BOX_LINES)
+    if _is_unrounded(*parts[0]):
+        name, launch = f"{name}_unrounded", launch._replace(dtype=left[0].dtype)
     return launch(name, {"result": types[0]}, gemms=gemms, **operands)
 
 
 @functools.partial(Operation, _weight_gradient)
 def weight_gradient(*parts: tuple[Product, Array]) -> tuple[Array, list[Any]]:
-    """That of the weights, from each part's product and cotangent, and those of their `gemm`s."""
+    """That of the weights, from each part's product and cotangent, and those of their `gemm`s.
+
+    Beside rows in half precision, float32 weights get a sum that is never rounded.
+    """
+    if _is_unrounded(*parts[0]):  # TF32 holds both operands exactly.
+        dense = [(product.dense(), d_y) for product, d_y in parts]
+        return weight_gradient(*jax.tree.map(_in_float32, dense))
     terms = [_gradients(Product.__call__, d_y, product.dense())[0] for product, d_y in parts]
     total = jax.tree.map(add_in_float32, *(term.weights for term in terms))
     return total, [term.gemm for term in terms]
 
 
-def in_float32(product: Product, cotangent: Array) -> tuple[Product, Array]:
-    """The same for a weights' gradient that is never rounded. TF32 holds both operands exactly."""
-    sizes, rows, weights, gemm = product.dense()
-    unread = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), weights)
-    return Product(sizes, rows.astype(jnp.float32), unread, gemm), cotangent.astype(jnp.float32)
+def _in_float32(x: Array) -> Array:
+    return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+def _is_unrounded(product: Product, cotangent: Array) -> bool:
+    is_plain = not isinstance(product.weights, Quantized)
+    return is_plain and jax.tree.leaves(product.weights)[0].dtype != cotangent.dtype
 
 
 def _gradients(function: Callable[..., Any], cotangent: Rows, *operands: Any) -> Any:

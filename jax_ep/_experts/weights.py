@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jax_ep._core import fp8
 from jax_ep._core.checks import as_array, check_wide_float
 from jax_ep._core.formats import FP8_WEIGHTS, Format
-from jax_ep._core.quantized import Matrix, Quantized, as_quantized
+from jax_ep._core.quantized import Master, Matrix, Quantized, as_quantized
 
 
 class Experts(NamedTuple):
@@ -60,14 +60,9 @@ def as_experts(
     return experts
 
 
-def in_dtype(experts: Experts, dtype: DTypeLike) -> Experts:
-    """Rounds plain float32 matrices to the tokens' dtype."""
-
-    def one(weights: Matrix) -> Matrix:
-        is_plain = not isinstance(weights, Quantized)
-        return jax.tree.map(lambda x: x.astype(dtype), weights) if is_plain else weights
-
-    return experts._replace(gate_up=one(experts.gate_up), down=one(experts.down))
+def as_read(experts: Experts) -> Experts:
+    """With each `Master` replaced by its rounded copy."""
+    return Experts._make(each.rounded if isinstance(each, Master) else each for each in experts)
 
 
 def _as_weights(name: str, value: Any, x: jax.Array) -> Any:
@@ -75,7 +70,10 @@ def _as_weights(name: str, value: Any, x: jax.Array) -> Any:
         return None if value is None else _as_plain(name, value, x).astype(x.dtype)
     if isinstance(value, Quantized):
         return as_quantized(name, value)
-    return _as_fp8(name, value) if isinstance(value, tuple | list) else _as_plain(name, value, x)
+    if isinstance(value, tuple | list):
+        return _as_fp8(name, value)
+    array = _as_plain(name, value, x)
+    return array if array.dtype == x.dtype else Master.of(array, x.dtype)
 
 
 def _as_trained_in_fp8(name: str, value: Any, x: jax.Array) -> Any:

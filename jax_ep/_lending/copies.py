@@ -42,6 +42,7 @@ class Carrier(NamedTuple):
     tokens: int  # For an expert that is dispatched.
     zero_unused: bool  # Whether a slot that borrows nothing must hold zeros.
     stages: StageAxes
+    unread: frozenset[str] = frozenset()  # The arrays of which only the gradient travels.
 
 
 def direct_reach(group: Group) -> int:
@@ -58,8 +59,8 @@ def count_tokens(expert_bytes: int, most: int) -> int:
     return min(1 << (expert_bytes // MAX_SLOT_BYTES).bit_length(), 1 << most.bit_length() - 1)
 
 
-def borrow(carrier: Carrier, steps: Steps, home: Any) -> Any:
-    """From a pytree of this rank's experts to the same of those in its spare slots."""
+def borrow(carrier: Carrier, steps: Steps, home: dict[str, Any]) -> Any:
+    """From this rank's experts, by name, to those in its spare slots."""
 
     def unused(x: Array) -> Array:
         fill = jnp.zeros if carrier.zero_unused else lax.empty
@@ -67,7 +68,11 @@ def borrow(carrier: Carrier, steps: Steps, home: Any) -> Any:
 
     @one_by_one
     def run(steps: Steps, home: Any) -> Any:
-        return run_steps(carrier, steps, home, jax.tree.map(unused, home), adds=False)
+        sent = {name: x for name, x in home.items() if name not in carrier.unread}
+        arrived = (
+            run_steps(carrier, steps, sent, jax.tree.map(unused, sent), adds=False) if sent else {}
+        )
+        return jax.tree.map(unused, home) | arrived
 
     return run(steps, home)
 

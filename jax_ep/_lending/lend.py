@@ -17,7 +17,7 @@ from jax_ep._core.config import Config, make_sizes
 from jax_ep._core.constants import MAX_SLOT_BYTES
 from jax_ep._core.jax_compat import stage_axes, vary_together
 from jax_ep._core.ordinals import number_alike
-from jax_ep._core.quantized import Joined, Quantized
+from jax_ep._core.quantized import Joined, Master, Quantized
 from jax_ep._core.vmap import one_by_one
 from jax_ep._experts.weights import Experts
 from jax_ep._lending.copies import (
@@ -57,9 +57,16 @@ def lend(
     given = jax.tree.unflatten(tree, vary_together([*leaves, ids], ())[:-1])._asdict()
     fixed = {name: x for name, x in given.items() if isinstance(x, Quantized)}
     trained = {name: x for name, x in given.items() if name not in fixed and x is not None}
+    masters = {name: x for name, x in trained.items() if isinstance(x, Master)}
+    fixed |= {f"{name}.rounded": x.rounded for name, x in masters.items()}
+    trained |= {name: x.original for name, x in masters.items()}
+    carrier = carrier._replace(unread=frozenset(masters))
     home, borrowed = borrow_with_gradient(carrier, steps, trained) if trained else ({}, {})
     home, borrowed = home | fixed, borrowed | (borrow(carrier, steps, fixed) if fixed else {})
-    return Experts(**{name: _join(home[name], borrowed[name]) for name in home}), ids, slots
+    joined = {name: _join(home[name], borrowed[name]) for name in home}
+    for name in masters:
+        joined[name] = Master(joined.pop(f"{name}.rounded"), joined[name])
+    return Experts(**joined), ids, slots
 
 
 def count_weights(experts: Experts) -> int:

@@ -11,8 +11,9 @@ from jax_ep._backends import scheduling
 from jax_ep._core.collectives import pmax, psum
 from jax_ep._core.jax_compat import checks_varying_axes
 from jax_ep._core.no_gradient import refuse_gradient
+from jax_ep._core.quantized import Master
 from jax_ep._ops.group import Group
-from jax_ep.moe._layout import Arrays, layout
+from jax_ep.moe._layout import EXPERT_WEIGHTS, Arrays, layout
 from jax_ep.moe._mixture import mix, split_for
 from jax_ep.moe._options import Axes, Options
 from jax_ep.moe._routing import Tokens
@@ -60,7 +61,7 @@ def forward(
 ) -> tuple[jax.Array, Stats, Routing]:
     """The devices along a tensor axis have the same tokens, and each adds its part of W."""
     config, mask = group._config, tokens.mask[:, None]
-    arrays = _for_use(layer, shards)
+    arrays = _for_use(layer, shards, tokens.x.dtype)
 
     split = split_for(layer, group, tokens, arrays)
     y, logits, (ids, weights, probabilities), rounds = mix(layer, group, split, tokens, arrays)
@@ -78,12 +79,20 @@ def forward(
     return psum(y, layer._tensor), stats, routing
 
 
-def _for_use(layer: Options, shards: Arrays) -> Arrays:
+def _for_use(layer: Options, shards: Arrays, dtype: Any) -> Arrays:
     entries = layout(layer)
     if layer._is_placed:
         routed = {name: shards[name] for name, e in entries.items() if e.slot_axes and e.is_trained}
         shards = shards | refuse_gradient(routed, _PLACED_GRADIENT)
-    arrays = {name: entry.for_use(shards[name], layer._fsdp) for name, entry in entries.items()}
+
+    def one(name: str) -> Any:
+        shard: Any = shards[name]
+        is_plain = name in EXPERT_WEIGHTS and entries[name].is_trained and not layer.compute
+        if is_plain and shard.dtype != dtype:
+            shard = Master.of(shard, dtype)
+        return jax.tree.map(lambda x: entries[name].for_use(x, layer._fsdp), shard)
+
+    arrays = {name: one(name) for name in entries}
     if layer.use_bias and layer._tensor:  # The sum over the parts of W must hold it once.
         arrays["down_bias"] = jnp.where(lax.axis_index(layer._tensor) == 0, arrays["down_bias"], 0)
     return arrays

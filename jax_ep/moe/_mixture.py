@@ -112,7 +112,7 @@ def _router_in_call(layer: Options, group: Group, tokens: Tokens, arrays: Arrays
     """The router's launch, or None. A call's results all vary alike, so must vary as the tokens."""
     if tokens.x.shape[1] % vector_size(tokens.x.dtype):
         return None
-    together = vary_together([tokens.x, *arrays.values()], group._config.axis_name)
+    together = vary_together(jax.tree.leaves((tokens.x, arrays)), group._config.axis_name)
     if tokens.router_input is not None or varying_axes(together) != varying_axes(tokens.x):
         return None
     return router_kernel_call(layer, tokens, arrays)

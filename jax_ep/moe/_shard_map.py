@@ -88,13 +88,16 @@ def _on_global_arrays(layer: Options, group: Group, tokens: Tokens, arrays: Arra
 def _cast(layer: Options, arrays: Arrays, dtype: Any) -> Arrays:
     """The experts compute in the tokens' dtype. The router is used as it was given.
 
-    So are weights that train in FP8: a cast would round them twice, and a server only does once.
+    So are expert weights in float32, whose gradients a cast would round, and those that train in
+    FP8, which it would round twice where a server does so once.
     """
-    as_given = ROUTER + (EXPERT_WEIGHTS if layer.compute else ())
+    entries = layout(layer)
+    experts = [name for name in EXPERT_WEIGHTS if name in entries]
+    kept = [name for name in experts if layer.compute or arrays[name].dtype == jnp.float32]
     return arrays | {
         name: cast(arrays[name], dtype if entry.is_trained else entry.dtype)
-        for name, entry in layout(layer).items()
-        if name not in as_given
+        for name, entry in entries.items()
+        if name not in (*ROUTER, *kept)
     }
 
 

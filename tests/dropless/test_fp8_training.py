@@ -115,11 +115,10 @@ def test_the_decode_call_never_takes_weights_that_train_in_fp8(compute, monkeypa
         )
 
     x = np.ones((4, 128), jnp.bfloat16)
-    calls = (layer, params, state, x), (mlp, x, params["gate_up"], params["down"])
+    wide = [np.zeros(params[name].shape, np.float32) for name in ("gate_up", "down")]
+    calls = (layer, params, state, x), (mlp, x, params["gate_up"], params["down"]), (mlp, x, *wide)
     for function, *arguments in calls:
         assert ("jax_ep_decode" in str(jax.make_jaxpr(function)(*arguments))) == (compute is None)
-    wide = (np.zeros(params[name].shape, np.float32) for name in ("gate_up", "down"))
-    assert "jax_ep_decode" not in str(jax.make_jaxpr(mlp)(x, *wide))
 
 
 @pytest.mark.parametrize(

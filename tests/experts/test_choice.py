@@ -30,13 +30,13 @@ def card(request, monkeypatch):
     monkeypatch.setattr(operation.Operation, "_run", lambda self, _, *xs: lower(self, devices, *xs))
 
 
-def step(name="silu", dtype=BF16, width=16, fp8=(), bias=False, **options):
+def step(name="silu", dtype=BF16, width=16, fp8=(), bias=False, param_dtype=None, **options):
     """A function that takes both passes, and its arguments."""
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("ep",))
     group = jax_ep.Group(mesh, "ep", num_experts=2, top_k=1, hidden=16, max_tokens=4)
     shapes = {"gate_up": (2, 16, count_halves(name) * width), "down": (2, width, 16)}
     shapes |= {"gate_up_bias": (2, 2 * width), "down_bias": (2, 16)} if bias else {}
-    experts = {name: np.ones(shape, dtype) for name, shape in shapes.items()}
+    experts = {name: np.ones(shape, param_dtype or dtype) for name, shape in shapes.items()}
     for each in fp8:
         experts[each] = experts[each].astype(jnp.float8_e4m3fn), np.ones((2, 1, 1), np.float32)
     options = {"activation": ACTIVATIONS[name][0]} | options
@@ -67,12 +67,25 @@ def test_every_product_has_a_kernel_on_hopper(name, fp8, card):
 
 
 @needs_kernels
-def test_training_in_fp8_uses_the_kernels_that_fit(card):
-    lines = report(compute="fp8").splitlines()
-    on_hopper = {line.split("`")[1] for line in lines if line.endswith("the hopper kernel.")}
-    forward = {"activate_fp8_transposed", "multiply_fp8_transposed"}
-    assert on_hopper == {*forward, "multiply_fp8", "multiply_outer"}
-    assert "`round_columns` runs on its definition in JAX." in lines
+@pytest.mark.parametrize("options", [{}, {"width": 128, "bias": True, "parts": 2}], ids=str)
+def test_training_in_fp8_runs_on_kernels_alone(options, card):
+    with jax.default_matmul_precision("highest"):
+        lines = report(compute="fp8", param_dtype=np.float32, **options).splitlines()
+    assert not any("definition" in line for line in lines)
+    assert "`multiply_outer_fp8` runs on the hopper kernel." in lines
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("card", "kernel"),
+    [
+        ("9.0", "`multiply_outer_unrounded` runs on the hopper"),
+        ("8.0", "`multiply_outer` runs on the portable"),
+    ],
+    indirect=["card"],
+)
+def test_float32_weights_have_a_kernel_for_their_gradient(card, kernel):
+    assert kernel in report(param_dtype=np.float32)
 
 
 @needs_kernels

@@ -43,8 +43,9 @@ def test_large_offsets():
         "test_router_kernel and same_bits",
         "test_decode_layer and (odd and sizes or shallow)",
         "test_decode_layer and (mxfp4 or int4 or fp8 and not fp8_)",
+        "test_fp8_steps and not (a_layer_has or 1296) or over_all_parts and sizes0",
     ],
-    ids=["products", "router", "decode layer", "quantised decode layer"],
+    ids=["products", "router", "decode layer", "quantised decode layer", "training in FP8"],
 )
 def test_memcheck_is_clean(selection):
     sanitizer = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no"]

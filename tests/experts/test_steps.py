@@ -78,11 +78,11 @@ def both_passes(activation, experts, sizes, rows, weights, cotangent):
 forward_pass = jax.jit(forward, static_argnames="expected_rows")
 
 
-@jax.jit
-def over_parts(parts):
+@functools.partial(jax.jit, static_argnames="dtype")
+def over_parts(parts, dtype):
     with operations_with(yields=True):
         sizes, left, right = parts[0]
-        weights = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), left.dtype)
+        weights = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), dtype)
         products = ((Product(sizes, left, weights, None), right) for sizes, left, right in parts)
         return steps.weight_gradient(*products)[0]
 
@@ -218,17 +218,20 @@ def parts_of_integers(sizes, height, width, dtype=jnp.bfloat16):
     [
         ([[0, 0, 3, 1], [2, 0, 0, 5], [1, 0, 4, 0]], 8, 16, jnp.float16),
         on_kernels([[0, 0, 64, 700, 1]] * 7 + [[65, 0, 0, 129, 0]], 1296, 2064, jnp.bfloat16),
+        on_kernels([[0, 17, 64, 2700, 1, 33, 48, 49]], 1296, 2064, jnp.bfloat16),
     ],
 )
-def test_the_weights_gradient_sums_over_all_parts(sizes, height, width, dtype):
+@pytest.mark.parametrize("in_float32", [False, True])
+def test_the_weights_gradient_sums_over_all_parts(sizes, height, width, dtype, in_float32):
     """The large sums are exact only if they are rounded once."""
     parts = parts_of_integers(sizes, height, width, dtype)
-    assert_path(over_parts.lower(parts))
+    dtype = jnp.float32 if in_float32 else dtype
+    assert_path(over_parts.lower(parts, dtype))
     wanted = np.zeros((len(sizes[0]), height, width), np.float32)
     for own, *factors in parts:
         lefts, rights = (np.split(np.float32(x), np.cumsum(own))[:-1] for x in factors)
         wanted += [left.T @ right for left, right in zip(lefts, rights, strict=True)]
-    assert (np.asarray(over_parts(parts)) == wanted.astype(dtype)).all()
+    assert (np.asarray(over_parts(parts, dtype)) == wanted.astype(dtype)).all()
 
 
 def round_trip(x, power_of_two=False):

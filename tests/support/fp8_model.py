@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from harness import on_gpu
 from moe_models import normal
 
 TINY = 2.0**-60
@@ -17,9 +18,12 @@ def rounded(x, height, width, smallest=1e-4, power_of_two=False):
     for i in range(0, len(x), height):
         for j in range(0, x.shape[1], width):
             block = x[i : i + height, j : j + width]
-            scale = np.float32(max(abs(block).max(), smallest)) / np.float32(448)
+            amax, is_weights = np.float32(max(abs(block).max(), smallest)), height == width
+            scale = amax * np.float32(1 / 448) if is_weights else amax / np.float32(448)
             scale = 2 ** np.ceil(np.log2(scale)) if power_of_two else scale
-            values = (block / scale).astype(jnp.float8_e4m3fn)
+            values = (block * (1 / scale) if is_weights else block / scale).astype(
+                jnp.float8_e4m3fn
+            )
             result[i : i + height, j : j + width] = values.astype(np.float32) * scale
     return result
 
@@ -31,8 +35,12 @@ def one_expert(x, weights, d_y, gate_up, down, dtype=np.float32):
     def stored(x):
         return x.astype(dtype).astype(np.float32)
 
-    x, (gate_up, down) = rounded(x, 1, 128), (stored(rounded(w, 128, 128)) for w in (gate_up, down))
-    gate, up = np.split(stored(stored(x) @ gate_up), 2, 1)
+    widened = np.float32 if on_gpu() else stored  # The kernels multiply FP8 as it is.
+    x, (gate_up, down) = (
+        rounded(x, 1, 128),
+        (widened(rounded(w, 128, 128)) for w in (gate_up, down)),
+    )
+    gate, up = np.split(stored(widened(x) @ gate_up), 2, 1)
     sigmoid = 1 / (1 + np.exp(-gate))
     inner, d_y = gate * sigmoid * up, backward(d_y, 1, 128)
     d_inner = stored(d_y @ down.T)
@@ -58,10 +66,10 @@ def model(ids, d_y, x, weights, gate_up, down, dtype=np.float32):
     return y, d_x, d_weights, d_gate_up, d_down
 
 
-def assert_near(found, wanted):
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
-        a, b = np.float64(a), np.float64(b)
-        assert np.linalg.norm(a - b) < TOLERANCE * np.linalg.norm(b)
+def assert_near(found, wanted, tolerance=TOLERANCE):
+    pairs = zip(*(map(np.float64, jax.tree.leaves(x)) for x in (found, wanted)), strict=True)
+    errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]
+    np.testing.assert_array_less(errors, tolerance)
 
 
 def inputs(tokens=300, hidden=144, width=136):

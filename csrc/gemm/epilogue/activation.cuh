@@ -72,12 +72,15 @@ struct Activation {
     return result;
   }
 
-  __device__ void store_weighted(T* inner, const Place& at, const Activated& activated,
-                                 float weight) const {
+  __device__ Vector<T> weighted(const Activated& activated, float weight) const {
     float values[kValues];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) values[i] = output_weight(weight) * activated.values[i];
-    Vector<T>::round(values).store(inner + int64_t{at.row} * width + at.column);
+    return Vector<T>::round(values);
+  }
+
+  __device__ int64_t inner_offset(const Place& at) const {
+    return int64_t{at.row} * width + at.column;
   }
 
   template <typename Visit>
@@ -101,7 +104,7 @@ struct Activate : Activation<T, kHalves> {
     if (!this->has(at)) return;
     const float weight = __ldg(this->routing_weights + at.row);
     sums.store(preactivation, at.row, at.column, this->width);
-    this->store_weighted(inner, at, this->activate(at, sums, weight), weight);
+    this->weighted(this->activate(at, sums, weight), weight).store(inner + this->inner_offset(at));
   }
 };
 
@@ -131,7 +134,7 @@ struct ActivateToFp8 : Activation<T, kHalves> {
     const float scale =
         fp8_scale(block_amax<kScaleBlock / kValues>(activated.values), power_of_two);
     if (!this->has(at)) return;
-    *reinterpret_cast<Fp8Vector<kValues>*>(inner + int64_t{at.row} * width + at.column) =
+    *reinterpret_cast<Fp8Vector<kValues>*>(inner + this->inner_offset(at)) =
         to_fp8(activated.values, Divisor(scale));
     if (at.column % kScaleBlock == 0) {
       scales[int64_t{at.row} * ceil_div(width, kScaleBlock) + at.column / kScaleBlock] =
@@ -157,10 +160,10 @@ struct ActivationBackward : Activation<T, kInputHalves> {
   static ActivationBackward of(const Call& call) {
     return {Activation<T, kInputHalves>::of(call),
             call["preactivation"],
-            call["d_preactivation"],
-            call["inner"],
+            call.optional("d_preactivation"),
+            call.optional("inner"),
             call["terms"],
-            call["inner"].size(0)};
+            call["preactivation"].size(0)};
   }
 
   __device__ void prefetch(const Place& at) const {
@@ -172,18 +175,29 @@ struct ActivationBackward : Activation<T, kInputHalves> {
   }
 
   __device__ void finish(const Place& at, const Halves<T, 1>& sums) const {
-    const float term = reduce_over_lanes<kColumnsPerTerm / kValues>(
-        this->has(at) ? differentiate(at, sums[0]) : 0, [](float a, float b) { return a + b; });
+    float term = 0;
+    if (this->has(at)) {
+      Inputs outer = Inputs::load(preactivation, at.row, at.column, this->width);
+      Vector<T> vector = sums[0];
+      term = differentiate(at, __ldg(this->routing_weights + at.row), outer, vector);
+      vector.store(inner + this->inner_offset(at));
+      outer.store(d_preactivation, at.row, at.column, this->width);
+    }
+    store_term(at, term);
+  }
+
+  __device__ void store_term(const Place& at, float own) const {
+    const float term =
+        reduce_over_lanes<kColumnsPerTerm / kValues>(own, [](float a, float b) { return a + b; });
     if (this->has(at) && at.column % kColumnsPerTerm == 0)
       terms[at.column / kColumnsPerTerm * num_rows + at.row] = term;
   }
 
+  // Replaces the preactivation by its gradient, and the cotangent by the weighted activation.
   // Returns these columns' share of the routing weight's gradient.
-  __device__ float differentiate(const Place& at, const Vector<T>& cotangent) const {
-    const Inputs inputs = Inputs::load(preactivation, at.row, at.column, this->width);
-    const float weight = __ldg(this->routing_weights + at.row);
+  __device__ float differentiate(const Place& at, float weight, Inputs& inputs,
+                                 Vector<T>& cotangent) const {
     const auto activated = this->activate(at, inputs, weight);
-    this->store_weighted(inner, at, activated, weight);
 
     float term = 0;
     if (this->weighs_inputs) {
@@ -195,16 +209,15 @@ struct ActivationBackward : Activation<T, kInputHalves> {
       for (int i = 0; i < kValues; ++i) term = fmaf(cotangent[i], activated.values[i], term);
     }
 
-    Inputs gradient;
 #pragma unroll
     for (int half = 0; half < kInputHalves; ++half) {
       float values[kValues];
 #pragma unroll
       for (int i = 0; i < kValues; ++i)
         values[i] = weight * cotangent[i] * activated.slopes[half][i];
-      gradient.vectors[half] = Vector<T>::round(values);
+      inputs.vectors[half] = Vector<T>::round(values);
     }
-    gradient.store(d_preactivation, at.row, at.column, this->width);
+    cotangent = this->weighted(activated, weight);
     return term;
   }
 };

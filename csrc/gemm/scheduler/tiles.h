@@ -101,7 +101,7 @@ class TileFinder {
 };
 
 // Where the groups lie in several arrays of rows. A sum over a group's rows goes through the parts
-// in turn, in steps of kBoxLines rows. In each part, its first step is the short one.
+// in turn, in steps of kDepth rows. In each part, its first step is the short one.
 struct PartBounds {
   struct Step {
     int part;
@@ -113,12 +113,13 @@ struct PartBounds {
   int count;
 
   // A group with no rows at all has one step of zeros.
+  template <int kDepth>
   constexpr Step find(int group, int step) const {
     for (int part = 0;; ++part) {
       const int begin = bounds[group * count + part], end = bounds[(group + 1) * count + part];
-      const int steps = ceil_div(end - begin, kBoxLines);
+      const int steps = ceil_div(end - begin, kDepth);
       if (step < steps || part + 1 == count)
-        return {part, end - std::max(steps - step, 1) * kBoxLines, begin};
+        return {part, end - std::max(steps - step, 1) * kDepth, begin};
       step -= steps;
     }
   }

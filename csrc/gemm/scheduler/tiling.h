@@ -23,4 +23,12 @@ inline Tiling tile_outer_products(const Call& call, int num_rows, int column_til
           false};
 }
 
+// "bounds" is [L + 1, parts], and says where the groups begin in each part. A group's size is the
+// sum of its rows in each part, rounded up to whole steps.
+inline PartBounds part_bounds(const Call& call) {
+  const int count = call["bounds"].size(1);
+  if (count > kMaxLayerParts) throw std::invalid_argument("a sum has too many parts");
+  return {call["bounds"], count};
+}
+
 }  // namespace jax_ep::gemm

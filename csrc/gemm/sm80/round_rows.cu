@@ -12,7 +12,7 @@ constexpr int kThreads = 256, kValues = kVectorBytes / 2, kBlockLanes = kScaleBl
 
 template <typename T>
 __global__ void round_rows_kernel(const T* rows, uint8_t* values, float* scales, int64_t num_scales,
-                                  int width, bool power_of_two) {
+                                  int width, bool power_of_two, float smallest_amax) {
   const int64_t block = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kBlockLanes;
   const int row_blocks = ceil_div(width, kScaleBlock);
   const int column = block % row_blocks * kScaleBlock + threadIdx.x % kBlockLanes * kValues;
@@ -22,7 +22,7 @@ __global__ void round_rows_kernel(const T* rows, uint8_t* values, float* scales,
   float own[kValues];
 #pragma unroll
   for (int i = 0; i < kValues; ++i) own[i] = vector[i];
-  const float scale = fp8_scale(block_amax<kBlockLanes>(own), power_of_two);
+  const float scale = fp8_scale(block_amax<kBlockLanes>(own), power_of_two, smallest_amax);
   if (!exists) return;
   *reinterpret_cast<Fp8Vector<kValues>*>(values + offset) = to_fp8(own, Divisor(scale));
   if (column % kScaleBlock == 0) scales[block] = scale;
@@ -35,7 +35,8 @@ void round_rows(const Call& call) {
   const int blocks = ceil_div<int64_t>(num_scales * kBlockLanes, kThreads);
   if (blocks == 0) return;
   round_rows_kernel<T><<<blocks, kThreads, 0, call.stream>>>(
-      rows, call["rounded.values"], scales, num_scales, rows.size(1), call.option("power_of_two"));
+      rows, call["rounded.values"], scales, num_scales, rows.size(1), call.option("power_of_two"),
+      call.option("smallest_amax"));
   check(cudaGetLastError(), "round rows to FP8");
 }
 

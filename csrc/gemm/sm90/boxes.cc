@@ -42,15 +42,15 @@ CUtensorMap encode(const void* data, int element_bytes, std::array<int64_t, 3> s
 
 }  // namespace
 
-Stack::Stack(const Joined& arrays, int element_bytes, Lines lines) : split_(arrays.split()) {
-  const auto describe = [&](const Array& array) {
-    const int groups = array.size(0), rows = array.size(1), columns = array.size(2);
-    const int64_t stride = int64_t{columns} * element_bytes;
-    return encode(array.data, element_bytes, {columns, rows, groups}, {stride, stride * rows},
-                  lines);
-  };
-  home_ = describe(arrays.home);
-  if (arrays.borrowed.data) borrowed_ = describe(arrays.borrowed);
+Matrices::Matrices(const Array& array, int element_bytes, Lines lines) {
+  const int groups = array.size(0), rows = array.size(1), columns = array.size(2);
+  const int64_t stride = int64_t{columns} * element_bytes;
+  map_ = encode(array.data, element_bytes, {columns, rows, groups}, {stride, stride * rows}, lines);
+}
+
+Stack::Stack(const Joined& arrays, int element_bytes, Lines lines)
+    : home_(arrays.home, element_bytes, lines), split_(arrays.split()) {
+  if (arrays.borrowed.data) borrowed_ = {arrays.borrowed, element_bytes, lines};
 }
 
 Rows::Rows(const Array& array, int element_bytes) {

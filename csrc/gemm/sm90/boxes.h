@@ -24,18 +24,30 @@ struct Lines {
 };
 
 // [groups, rows, columns]
+class Matrices {
+ public:
+  Matrices() = default;
+  Matrices(const Array& array, int element_bytes, Lines lines = {});
+
+  constexpr Box box(int group, int row, int column) const { return {&map_, column, row, group}; }
+
+ private:
+  CUtensorMap map_;
+};
+
+// The same, with the last groups perhaps in an array of their own.
 class Stack {
  public:
   Stack(const Joined& arrays, int element_bytes, Lines lines = {});
 
   constexpr Box box(int group, int row, int column) const {
-    if (group < split_) return {&home_, column, row, group};
-    return {&borrowed_, column, row, group - split_};
+    if (group < split_) return home_.box(group, row, column);
+    return borrowed_.box(group - split_, row, column);
   }
 
  private:
-  CUtensorMap home_;
-  CUtensorMap borrowed_{};
+  Matrices home_;
+  Matrices borrowed_{};
   int split_;
 };
 

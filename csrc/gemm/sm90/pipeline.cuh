@@ -21,8 +21,6 @@
 
 namespace jax_ep::gemm {
 
-inline constexpr Architecture kHopper{"hopper", 90, 90};
-
 inline constexpr int kTileColumns = 256;
 inline constexpr int kStages = 4;
 inline constexpr int kLeftBoxes = 2;

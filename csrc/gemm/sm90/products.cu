@@ -49,7 +49,7 @@ struct PartsByParts {
   PartBounds parts;
 
   __device__ PartBounds::Step locate(const Tile& tile, int first) const {
-    return parts.find(tile.group, (first - tile.first) / kBoxLines);
+    return parts.find<kBoxLines>(tile.group, (first - tile.first) / kBoxLines);
   }
   __device__ Box left_box(const Tile& tile, PartBounds::Step at, int box) const {
     return left[at.part].box(at.row, at.begin, tile.row + box * kBoxLines);
@@ -59,7 +59,7 @@ struct PartsByParts {
   }
 };
 
-template <typename Operands, typename Epilogue>
+template <typename Operands, typename Epilogue, typename T = typename Epilogue::Value>
 struct Product {
   static constexpr int kStepDepth = kBoxLines;
   static constexpr int kProducerRegisters = 56;
@@ -67,7 +67,7 @@ struct Product {
   using Scratch = Staged[kConsumerWarps];
   using Memory = Shared<Scratch>;
   using Instruction =
-      std::conditional_t<std::is_same_v<typename Epilogue::Value, half>,
+      std::conditional_t<std::is_same_v<T, half>,
                          gmma::MMA_64x256x16_F32F16F16_SS<Operands::kLeft, Operands::kRight>,
                          gmma::MMA_64x256x16_F32BF16BF16_SS<Operands::kLeft, Operands::kRight>>;
   struct NoScales {};
@@ -133,22 +133,19 @@ void multiply(const Call& call) {
          tile_rows(call, call["rows"], count_column_tiles(epilogue)));
 }
 
-template <typename T>
+template <typename T, typename Result>
 void multiply_outer(const Call& call) {
-  const Product<RowsByRows, Store<T>> product{
-      {{call["left"], kValueBytes}, {call["right"], kValueBytes}}, Store<T>::of(call)};
+  const Product<RowsByRows, Store<Result>, T> product{
+      {{call["left"], kValueBytes}, {call["right"], kValueBytes}}, Store<Result>::of(call)};
   launch(call, product,
          tile_outer_products(call, call["left"].size(0), count_column_tiles(product.epilogue)));
 }
 
-// "bounds" is [L + 1, parts], and says where the groups begin in each part. A group's size is the
-// sum of its rows in each part, rounded up to kBoxLines.
-template <typename T>
+template <typename T, typename Result>
 void multiply_outer_parts(const Call& call) {
-  const int count = call["bounds"].size(1);
-  if (count > kMaxLayerParts) throw std::invalid_argument("a sum has too many parts");
-  Product<PartsByParts, Store<T>> product{{.parts{call["bounds"], count}}, Store<T>::of(call)};
-  for (int i = 0; i < count; ++i) {
+  Product<PartsByParts, Store<Result>, T> product{{.parts = part_bounds(call)},
+                                                  Store<Result>::of(call)};
+  for (int i = 0; i < product.operands.parts.count; ++i) {
     product.operands.left[i] = {call["left." + std::to_string(i)], kValueBytes};
     product.operands.right[i] = {call["right." + std::to_string(i)], kValueBytes};
   }
@@ -163,8 +160,10 @@ bool register_products() {
                              {
                                  {"multiply", multiply<MN, Store<T>>},
                                  {"multiply_transposed", multiply<K, Store<T>>},
-                                 {"multiply_outer", multiply_outer<T>},
-                                 {"multiply_outer_parts", multiply_outer_parts<T>},
+                                 {"multiply_outer", multiply_outer<T, T>},
+                                 {"multiply_outer_unrounded", multiply_outer<T, float>},
+                                 {"multiply_outer_parts", multiply_outer_parts<T, T>},
+                                 {"multiply_outer_parts_unrounded", multiply_outer_parts<T, float>},
                                  {"activate", multiply<MN, Activate<T, 2>>},
                                  {"activate_ungated", multiply<MN, Activate<T, 1>>},
                                  {"down_backward", multiply<K, ActivationBackward<T, 2>>},
