@@ -56,8 +56,10 @@ class Intake {
   JAX_EP_DEVICE bool counts() const { return (Atomics::load(taken_) & ~kClosed) == message_; }
 
   // Returns whether the block can go on, with the message or without its sender.
-  JAX_EP_DEVICE bool settle(bool is_left_out, bool has_come) const {
+  template <typename Mailbox>
+  JAX_EP_DEVICE bool settle(bool is_left_out, const Mailbox& mailbox) const {
     const uint64_t seen = Atomics::load(taken_);
+    const bool has_come = mailbox.has_any_message();  // Last, since later loads wait for it.
     if (is_left_out && !(seen & kClosed)) Atomics::fetch_or(taken_, kClosed);
     if (is_left_out || seen == message_) return true;
     // If the mailbox is closed, the word keeps its value, and the block will soon see why.

@@ -50,6 +50,8 @@ struct Grid {
   bool can_lose_ranks = false;
 };
 
+enum class Step { kLaunch, kCount, kMessage, kRollCall, kRead, kRelease };
+
 class Rank {
  public:
   static size_t window_bytes(int ranks) {
@@ -61,8 +63,7 @@ class Rank {
     Atomics::machine = &machine;
   }
 
-  // `before_step` runs before each launch, draw, message, release, roll call and read.
-  std::function<void(bool is_launch)> before_step = [](bool) {};
+  std::function<void(Step)> before_step = [](Step) {};
   std::vector<Notice> notices;
   uint64_t patience = 0;
   bool may_misread = false;  // Only once the hosts have found this rank to be lost.
@@ -73,7 +74,7 @@ class Rank {
   void run(const std::vector<Launch>& program) {
     std::vector<Receipt> receipts(program.size(), kNothingSent);
     for (const Launch& launch : program) {
-      before_step(true);
+      before_step(Step::kLaunch);
       const Lease lease = grid_.has_halves ? pool_.lease(launch.phase, receipts[launch.call])
                                            : lease_in_turn(launch.call);
       if (launch.phase == Phase::kSend) receipts[launch.call] = lease.receipt;
@@ -113,14 +114,15 @@ class Rank {
     const Transport transport{gpu.machine_, gpu.rank_,
                               sign(Operation::kDispatch, 1, {launch.call})};
     mutable bool ok = !gpu.has_failed_;
+    mutable bool knows_of_loss = gpu.losses_ != 0;
     mutable std::vector<int> missing = {};
 
     void run() const {
       const auto send = [&](int work_item) { gpu.post(*this, work_item); };
       const auto receive = [&](int work_item) {
         EXPECT(0 <= work_item && work_item < count());
-        gpu.step();
-        if (await_senders()) gpu.step(), gpu.read(*this);
+        gpu.step(Step::kRollCall);
+        if (await_senders()) gpu.step(Step::kRead), gpu.read(*this);
       };
       gpu.grid_.has_halves ? latency::run_exchange<true>(*this, launch.phase, send, receive)
                            : latency::run_exchange<false>(*this, launch.phase, send, receive);
@@ -142,7 +144,7 @@ class Rank {
 
     bool await_room() const {
       if (gpu.grid_.can_lose_ranks)
-        return roll([&](int peer) { return is_left_out(peer) || mailbox(peer).has_room(); });
+        return roll([&](int peer) { return finds_left_out(peer) || mailbox(peer).has_room(); });
       for (const int peer : gpu.shuffled_peers()) {
         if (const auto box = mailbox(peer); !box.has_room()) box.await_room();
       }
@@ -150,13 +152,13 @@ class Rank {
     }
     bool await_senders() const {
       return !gpu.grid_.can_lose_ranks || roll([&](int peer) {
-        return intake(peer).settle(is_left_out(peer), mailbox(peer).has_any_message());
+        return intake(peer).settle(finds_left_out(peer), mailbox(peer));
       });
     }
     void release() const {
       for (const int peer : gpu.shuffled_peers()) {
         if (is_left_out(peer)) continue;
-        gpu.step();
+        gpu.step(Step::kRelease);
         mailbox(peer).release();
       }
     }
@@ -170,6 +172,7 @@ class Rank {
       return {gpu.taken_[(copy * kRowSets + leased.receipt.set) * gpu.ranks_ + peer], leased.use};
     }
     bool is_left_out(int peer) const { return roster().is_left_out(peer); }
+    bool finds_left_out(int peer) const { return is_left_out(peer) && (knows_of_loss = true); }
 
     template <typename IsSettled>
     bool roll(IsSettled is_settled) const {
@@ -193,10 +196,7 @@ class Rank {
     template <typename IsMissing>
     bool lacks_any(IsMissing is_missing) const {
       const auto news = [this] {
-        uint64_t sum = gpu.machine_.now() + gpu.losses_;
-        for (const int peer : missing)
-          sum += mailbox(peer).ours.ready.seen + mailbox(peer).ours.freed.seen;
-        return sum;
+        return gpu.machine_.now() + gpu.losses_ + gpu.machine_.signals(gpu.rank_);
       };
       const uint64_t before = news();
       std::erase_if(missing, [&](int peer) { return !is_missing(peer); });
@@ -206,13 +206,13 @@ class Rank {
     }
   };
 
-  void step() {
-    if (grid_.can_lose_ranks) before_step(false), machine_.yield();
+  void step(Step kind) {
+    if (grid_.can_lose_ranks) before_step(kind), machine_.yield();
   }
 
   // As CUDA's atomicInc().
   int count_up(int& counter, int last) {
-    before_step(false), machine_.yield();
+    before_step(Step::kCount), machine_.yield();
     return std::exchange(counter, counter == last ? 0 : counter + 1);
   }
 
@@ -227,11 +227,14 @@ class Rank {
     const int set = block.leased.receipt.set, call = block.launch.call;
     for (const int peer : shuffled_peers()) {
       if (peer % Grid::kBlocks != work_item) continue;
-      if (block.is_left_out(peer) && machine_.bug() != Bug::kPostToLostRank) continue;
-      step();
+      const bool heeds = machine_.bug() != Bug::kPostToLostRank;
+      if (heeds && block.knows_of_loss && block.is_left_out(peer)) continue;
+      const bool signals = !(heeds && block.is_left_out(peer));
+      step(Step::kMessage);
       const int place = shares_copy(block) ? rank_ : peer;
       const bool is_wrong = misread_in_[peer] < launches_ && !shares_copy(block);
       *rows_at(staging(set, place)) = is_wrong ? 0 : tag(call, rank_, place);
+      if (!signals) continue;
       block.mailbox(peer).post({receive_buffer(set, rank_), staging(set, place), sizeof(uint64_t)});
     }
   }
@@ -239,7 +242,7 @@ class Rank {
   void read(const Block& block) {
     std::vector<bool> counts(ranks_);
     for (const int peer : shuffled_peers()) {
-      counts[peer] = !grid_.can_lose_ranks || block.intake(peer).counts();
+      counts[peer] = !block.knows_of_loss || block.intake(peer).counts();
       machine_.expect_data(counts[peer] || block.is_left_out(peer));
       if (!counts[peer]) continue;
       if (const auto box = block.mailbox(peer); !box.has_message()) box.await_message();

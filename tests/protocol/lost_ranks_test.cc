@@ -1,5 +1,7 @@
-// Ranks that die, hang or come late at every step of the latency protocol.
+// Ranks that die, hang or come late at every step of the latency protocol. With any argument, it
+// tries every step with 256 ranks too, which takes minutes.
 #include <deque>
+#include <map>
 #include <set>
 
 #include "csrc/protocol/lookout.h"
@@ -12,9 +14,17 @@ namespace {
 constexpr int kPollTicks = 3, kPolls = 8, kTimeout = kPolls * kPollTicks;
 constexpr int kLastCalls = 8;  // No rank stops during these, so the survivors have time to agree.
 
+struct Moment {
+  size_t launch = 1;
+  Step step = Step::kLaunch;
+  int before = 0;  // The steps of that kind in the launch.
+
+  bool operator==(const Moment&) const = default;
+};
+
 struct Stop {
   int rank;
-  int step;
+  Moment moment;
   int ticks = Machine::kNever;
   bool is_only_gpu = false;
 };
@@ -39,7 +49,7 @@ class Job {
     for (int rank = 0; rank < test.ranks; ++rank) {
       Rank& gpu = gpus_.emplace_back(machine_, test.ranks, rank, test.grid);
       gpu.patience = 4 * kTimeout;
-      gpu.before_step = [this, rank](bool is_launch) { step(rank, is_launch); };
+      gpu.before_step = [this, rank](Step kind) { step(rank, kind); };
       machine_.spawn(rank, [this, &gpu, rank] { gpu.run(program_), states_[rank].is_done = true; });
       machine_.spawn(host_of(rank), [this, rank] { look_out(rank); });
     }
@@ -62,12 +72,12 @@ class Job {
     return outcome;
   }
 
-  int steps(int rank) const { return states_[rank].steps; }
+  const std::vector<Moment>& moments() const { return moments_; }
   int ticks() const { return machine_.now(); }
 
  private:
   struct State {
-    int steps = 0;
+    std::map<Step, int> steps;
     size_t launches = 0;
     bool is_done = false;
   };
@@ -82,17 +92,20 @@ class Job {
     return peers;
   }
 
-  void step(int rank, bool is_launch) {
+  void step(int rank, Step kind) {
     State& state = states_[rank];
+    const bool is_launch = kind == Step::kLaunch;
     if ((state.launches += is_launch) > early_launches_) return;
+    if (is_launch) state.steps.clear();
+    const Moment moment{state.launches, kind, state.steps[kind]++};
+    if (rank == 0) moments_.push_back(moment);
     for (const Stop& stop : test_.stops) {
-      if (stop.rank != rank || stop.step != state.steps) continue;
+      if (stop.rank != rank || stop.moment != moment) continue;
       stopped_.insert(rank);
       if (stop.ticks == Machine::kNever) dead_.insert(rank);
       machine_.pause(rank, stop.ticks);
       if (!stop.is_only_gpu) machine_.pause(host_of(rank), stop.ticks);
     }
-    ++state.steps;
     if (!is_launch) return;
     // A rank may run several launches behind its peers, and all its delays then add up.
     const bool dawdles = test_.dawdles && random_() % 4 == 0;
@@ -130,6 +143,7 @@ class Job {
   std::deque<Rank> gpus_;
   std::vector<State> states_ = std::vector<State>(test_.ranks);
   std::vector<uint64_t> beats_ = std::vector<uint64_t>(test_.ranks);
+  std::vector<Moment> moments_;
   std::set<int> stopped_, dead_, lost_;
 };
 
@@ -138,39 +152,49 @@ Case case_of(int ranks, unsigned seed, std::vector<Stop> stops = {}, Bug bug = B
   return {ranks, grid, stops, seed, bug};
 }
 
-int count_steps(int ranks, unsigned seed) {
+// With many ranks, a loop over the peers counts as its first, middle and last turn.
+std::vector<Moment> list_moments(int ranks, unsigned seed) {
   Job job(case_of(ranks, seed));
   EXPECT(job.run() == Outcome::kExact);
-  return job.steps(0);
+  std::vector<Moment> moments = job.moments();
+  std::erase_if(moments, [&](const Moment& each) {
+    const bool is_in_loop = each.step == Step::kMessage || each.step == Step::kRelease;
+    return ranks > 32 && is_in_loop && each.before % (ranks / 2) && each.before != ranks - 1;
+  });
+  return moments;
 }
 
 // Most late ranks wake within a few ticks of the verdict.
-Stop draw_stop(int rank, int step, std::minstd_rand& random) {
+Stop draw_stop(int rank, Moment moment, std::minstd_rand& random) {
   const int late = kTimeout + random() % (4 * kPollTicks);
   const int ticks[] = {Machine::kNever, late, late, 6 * kTimeout};
-  return {rank, step, ticks[random() % 4], random() % 2 == 0};
+  return {rank, moment, ticks[random() % 4], random() % 2 == 0};
 }
 
-// Loses one rank at each step, and then a second at each `second_stride`-th step as well.
+// Loses one rank at each `stride`-th step. For each, it then loses a second at each
+// `second_stride`-th step as well, or at one step if there are fewer.
 void survivors_go_on(int ranks, unsigned seeds, int stride, int second_stride) {
   for (unsigned seed = 1; seed <= seeds; ++seed) {
     std::minstd_rand random(seed);
-    const int steps = count_steps(ranks, seed);
+    const std::vector<Moment> moments = list_moments(ranks, seed);
+    const int steps = moments.size();
     for (int step = random() % stride; step < steps; step += stride) {
       const int rank = random() % ranks, other = (rank + 1 + random() % (ranks - 1)) % ranks;
       const auto survives = [&](std::vector<Stop> stops) {
         return Job(case_of(ranks, seed, stops)).run() == Outcome::kExact;
       };
-      EXPECT(survives({draw_stop(rank, step, random)}));
-      for (int next = random() % second_stride; next < steps; next += second_stride)
-        EXPECT(survives({draw_stop(rank, step, random), draw_stop(other, next, random)}));
+      const auto first = [&] { return draw_stop(rank, moments[step], random); };
+      EXPECT(survives({first()}));
+      const int apart = std::min(second_stride, steps);
+      for (int next = random() % apart; next < steps; next += apart)
+        EXPECT(survives({first(), draw_stop(other, moments[next], random)}));
     }
   }
 }
 
 void a_whole_node_costs_one_deadline() {
   for (unsigned seed = 1; seed <= 6; ++seed) {
-    Case test = case_of(8, seed, {{4, 0}, {5, 0}, {6, 0}, {7, 0}});
+    Case test = case_of(8, seed, {{4, {}}, {5, {}}, {6, {}}, {7, {}}});
     test.dawdles = false;
     Job job(test);
     EXPECT(job.run() == Outcome::kExact);
@@ -182,7 +206,8 @@ void is_found(Bug bug, Outcome outcome) {
   std::minstd_rand random(1);
   for (unsigned seed = 1;; ++seed) {
     EXPECT(seed < 20000);
-    const Stop stop = draw_stop(0, random() % 40, random);
+    const std::vector<Moment> moments = list_moments(4, seed);
+    const Stop stop = draw_stop(0, moments[random() % moments.size()], random);
     if (Job(case_of(4, seed, {stop}, bug)).run() == outcome) return;
   }
 }
@@ -190,12 +215,12 @@ void is_found(Bug bug, Outcome outcome) {
 }  // namespace
 }  // namespace jax_ep::model
 
-int main() {
+int main(int argc, char**) {
   using namespace jax_ep::model;
   RUN(survivors_go_on(3, 6, 1, 1));
   RUN(survivors_go_on(8, 6, 1, 40));
   RUN(survivors_go_on(24, 2, 1, 400));
-  RUN(survivors_go_on(256, 2, 600, 1600));
+  RUN(survivors_go_on(256, 2, argc > 1 ? 1 : 20, 400));
   RUN(a_whole_node_costs_one_deadline());
   RUN(is_found(Bug::kNoBeats, Outcome::kLivingRankLost));
   RUN(is_found(Bug::kOwnIntake, Outcome::kWrongData));

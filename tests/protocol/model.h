@@ -42,7 +42,8 @@ class Machine {
         random_(seed),
         window_lines_(window_bytes / sizeof(Flag) + 1),
         memory_(ranks * window_lines_),
-        paused_until_(ranks) {
+        paused_until_(ranks),
+        signals_(ranks) {
     // A few ranks are slow, and in some runs so is the network.
     for (int rank = 0; rank < ranks; ++rank) slowness_.push_back(random_() % 4 == 0 ? 8 : 1);
     network_slowness_ = 1 + random_() % 6;
@@ -52,6 +53,7 @@ class Machine {
   std::byte* window(int rank) {
     return reinterpret_cast<std::byte*>(&memory_[rank * window_lines_]);
   }
+  int signals(int rank) const { return signals_[rank]; }  // Those that it has received.
   void expect_data(bool right) { wrong_ |= !right; }
 
   void spawn(int rank, std::function<void()> body) {
@@ -148,6 +150,8 @@ class Machine {
   bool advance(Message& message) {
     if (message.steps_done == (bug_ == Bug::kSignalFirst ? 0 : 1)) {
       *message.signal += message.add;
+      ++signals_[(reinterpret_cast<std::byte*>(message.signal) - window(0)) / sizeof(Flag) /
+                 window_lines_];
     } else if (message.bytes > 0) {
       std::memcpy(message.to, message.from, message.bytes);
     }
@@ -161,6 +165,7 @@ class Machine {
   const size_t window_lines_;
   std::vector<Flag> memory_;
   std::vector<int> paused_until_;
+  std::vector<int> signals_;
   int now_ = 0;
   std::vector<int> slowness_;
   int network_slowness_;

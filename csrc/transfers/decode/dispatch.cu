@@ -21,7 +21,8 @@ struct DispatchArgs : DecodeArgs {
 template <bool kLosses>
 __device__ bool is_on_lost_rank(const DispatchArgs& args, const Exchange<false, kLosses>& exchange,
                                 int slot) {
-  return kLosses && roster_of(exchange).was_left_out_earlier(args.rank_of(slot));
+  return exchange.control().knows_of_loss() &&
+         roster_of(exchange).was_left_out_earlier(args.rank_of(slot));
 }
 
 // Of an expert's replicas, a token takes the one with the highest hash, so the loss of a rank moves

@@ -3,6 +3,10 @@
 //
 // If ranks can be lost, a block calls the roll before it waits for a message or asks where one is.
 // A message that does not count then reads as all ones, which is NaN as a number and -1 as an id.
+//
+// A block that knows of no loss has had room at every rank, and has taken every message. So it
+// writes and reads with no look at the roster. A signal always takes that look, since another block
+// may have put its part of the message in the sink.
 #pragma once
 
 #include "csrc/transfers/common/work_sharing.cuh"
@@ -29,8 +33,9 @@ struct Others {
 template <bool kHalves, bool kLosses>
 class BufferSet {
  public:
-  __device__ BufferSet(const Call& call, const BufferSetLayout& layout, const Lease& lease)
-      : call_(call), layout_(layout), lease_(lease) {}
+  __device__ BufferSet(const Call& call, const BufferSetLayout& layout, const Lease& lease,
+                       int& knows_of_loss)
+      : call_(call), layout_(layout), lease_(lease), knows_of_loss_(knows_of_loss) {}
 
   // `BufferSetLayout` says what each region holds.
   __device__ std::byte* by_rank(int peer) const {
@@ -44,10 +49,11 @@ class BufferSet {
   }
 
   __device__ bool is_near(int peer) const { return !kHalves || handle().is_near(peer); }
+  __device__ bool knows_of_loss() const { return kLosses && knows_of_loss_.load(kRelaxed); }
 
   // Where to write a message before its put.
   __device__ std::byte* send_buffer(int peer, const Put& request) const {
-    if (is_left_out(peer)) return handle().layout.sink.in(handle().window());
+    if (knows_of_loss() && is_left_out(peer)) return handle().layout.sink.in(handle().window());
     if (is_near(peer)) return handle().at_near(peer, request.to);
     return Transport(call_).send_buffer(peer, request);
   }
@@ -66,7 +72,7 @@ class BufferSet {
   __device__ bool await_room() const {
     if constexpr (kLosses) {
       return jax_ep::call_roll(roll_call(WaitKind::kCredit), [&](int peer) {
-        return is_left_out(peer) || near(peer).has_room();
+        return finds_left_out(peer) || near(peer).has_room();
       });
     }
     for_each_mailbox(
@@ -80,7 +86,7 @@ class BufferSet {
   __device__ bool call_roll(int exempt = kNoPeer) const {
     if constexpr (!kLosses) return true;
     return jax_ep::call_roll(roll_call(WaitKind::kMessage), [&](int peer) {
-      return peer == exempt || intake(peer).settle(is_left_out(peer), near(peer).has_any_message());
+      return peer == exempt || intake(peer).settle(finds_left_out(peer), near(peer));
     });
   }
 
@@ -149,7 +155,12 @@ class BufferSet {
   __device__ bool is_left_out(int peer) const {
     return kLosses && roster_of(call_).is_left_out(peer);
   }
-  __device__ bool counts(int peer) const { return !kLosses || intake(peer).counts(); }
+  __device__ bool finds_left_out(int peer) const {
+    const bool is_out = is_left_out(peer);
+    if (is_out) knows_of_loss_.store(true, kRelaxed);
+    return is_out;
+  }
+  __device__ bool counts(int peer) const { return !knows_of_loss() || intake(peer).counts(); }
 
   __device__ int unless_left_out(int peer) const {
     return peer != kNoPeer && is_left_out(peer) ? kNoPeer : peer;
@@ -214,6 +225,7 @@ class BufferSet {
   const Call& call_;
   const BufferSetLayout& layout_;
   const Lease& lease_;
+  const BlockAtomic<int> knows_of_loss_;
 };
 
 }  // namespace jax_ep::latency

@@ -15,6 +15,7 @@ struct ExchangeState : Call::State {
   Lease control;
   Lease rows;
   int draws[2];
+  int knows_of_loss;  // One of an earlier launch, or one that the block's roll call has met.
 };
 
 template <bool kHalves, bool kLosses>
@@ -29,10 +30,10 @@ class Exchange : public Call {
         has_rows_(contents != Contents::kControl) {}
 
   __device__ BufferSet<kHalves, kLosses> control() const {
-    return {*this, handle().layout.control_sets, state_.control};
+    return {*this, handle().layout.control_sets, state_.control, state_.knows_of_loss};
   }
   __device__ BufferSet<kHalves, kLosses> rows() const {
-    return {*this, handle().layout.row_sets, state_.rows};
+    return {*this, handle().layout.row_sets, state_.rows, state_.knows_of_loss};
   }
 
   __device__ bool has_set() const { return !kHalves || lease().receipt.set != kNoSet; }
@@ -74,6 +75,7 @@ class Exchange : public Call {
   // Each block keeps a copy of the pools, so that none has to wait for another to read them.
   __device__ static void take_leases(const Args& args, Contents contents, ExchangeState& state) {
     BufferSetPools& pools = *args.handle.layout.pools.in(args.handle.window(), blockIdx.x);
+    const bool has_losses = kLosses && RelaxedAtomics::load(args.handle.local_state().losses);
     if constexpr (kHalves) {
       const Lease lease = contents == Contents::kRows ? lease_for_half(args, pools.rows)
                                                       : lease_for_half(args, pools.control);
@@ -88,6 +90,7 @@ class Exchange : public Call {
       state.rows = lease_in_turn(turns.rows), state.control = lease_in_turn(turns.control);
       state.draws[0] = work_item;
     }
+    if constexpr (kLosses) state.knows_of_loss = has_losses;
   }
 
   template <typename Pool>
