@@ -106,7 +106,8 @@ def _tiles(sizes: jax.Array, length: int) -> _Tile:
 
 def row_tiles(sizes: jax.Array, length: int, height: int) -> jax.Array:
     """[3, tiles]: each tile's group, first row and group's end. The tail is one more group."""
-    bounds = group_bounds(sizes, length)
+    # Fused into the next sum, the scan would be computed again for each of its terms.
+    bounds = lax.optimization_barrier(group_bounds(sizes, length))
     counts = (jnp.diff(bounds) + height - 1) // height
     after = jnp.cumsum(counts, dtype=jnp.int32)
     tile = jnp.arange(-(-length // height) + len(sizes), dtype=jnp.int32)

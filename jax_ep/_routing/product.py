@@ -15,14 +15,11 @@ _BFLOAT16_BITS = 0xFFFF0000  # Those bits of a float32 that a bfloat16 has too.
 
 
 def product(x: jax.Array, router: jax.Array) -> jax.Array:
-    """float32[T, E] from tokens [T, H] and the router [H, E].
-
-    The derivatives make no choice, so their products keep the default precision.
-    """
+    """float32[T, E] from tokens [T, H] and the router [H, E]."""
     return _logits(*vary_together([x, router], ()))
 
 
-@jax.custom_jvp
+@jax.custom_vjp
 def _logits(x: jax.Array, router: jax.Array) -> jax.Array:
     if x.dtype == router.dtype != jnp.float32:
         return _dot(x, router)
@@ -39,10 +36,16 @@ def _logits(x: jax.Array, router: jax.Array) -> jax.Array:
     return _dot(x.astype(jnp.float32), router, lax.DotAlgorithmPreset.BF16_BF16_F32_X6)
 
 
-_logits.defjvps(
-    lambda d_x, _, x, router: _dot(d_x, router.astype(x.dtype)),
-    lambda d_router, _, x, router: _dot(x, d_router),
-)
+def _gradients(operands: tuple[jax.Array, jax.Array], d_logits: jax.Array) -> Any:
+    """They make no choice, so they have the precision of the experts' gradients."""
+    x, router = operands
+    if x.dtype == jnp.bfloat16:  # In float16, the balance loss's cotangents would underflow.
+        d_logits = d_logits.astype(x.dtype)
+    d_x, d_router = _dot(d_logits, router.astype(x.dtype).T), _dot(x.T, d_logits)
+    return d_x.astype(x.dtype), d_router.astype(router.dtype)
+
+
+_logits.defvjp(lambda *operands: (_logits(*operands), operands), _gradients)
 
 
 def _in_three_terms(x: jax.Array, router: jax.Array) -> jax.Array:

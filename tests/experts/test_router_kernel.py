@@ -21,7 +21,7 @@ from jax_ep.moe import Layer
 from jax_ep.moe._routing import Tokens, route_tokens, router_kernel_call
 
 BF16, F16 = jnp.bfloat16, jnp.float16
-MANY = 1800  # More tokens than any card takes by segments.
+MANY = 2400  # More tokens than any card takes by segments.
 kernels = pytest.mark.kernels
 run = jax.jit(run_router, static_argnums=1)
 
@@ -153,10 +153,10 @@ def test_nan_and_infinities_rank_as_in_the_definition(router, tokens):
 )
 def test_a_token_has_the_same_bits_in_any_batch(hidden, experts, dtype, rule):
     skip_without_kernel()
-    operands = draw(4096, hidden, experts, dtype)
+    operands = draw(20000, hidden, experts, dtype)
     whole = jax.device_get(run(operands, rule))
     np.testing.assert_array_equal(run(operands, Rule(rule.norm_epsilon))[0], whole[0])
-    for some in np.s_[4095:], np.s_[1:6], np.s_[9:137]:
+    for some in np.s_[-1:], np.s_[1:6], np.s_[9:137], np.s_[3:2500], np.s_[:7000], np.s_[:9000]:
         fewer = operands._replace(tokens=operands.tokens[some], mask=operands.mask[some])
         for found, wanted in zip(run(fewer, rule), whole, strict=True):
             np.testing.assert_array_equal(found, wanted[some])
@@ -173,7 +173,7 @@ def test_the_derivatives_are_the_definition_s(router):
         def in_every_way(*trained):
             values, backward = jax.vjp(floats, *trained)
             stacked = jax.vmap(floats)(*(jnp.stack([x, 2 * x]) for x in trained))
-            return values, backward(values), jax.jvp(floats, trained, trained)[1], stacked
+            return values, backward(values), stacked
 
         return jax.tree.leaves(jax.jit(in_every_way)(*operands[:3]))
 

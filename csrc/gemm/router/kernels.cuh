@@ -87,7 +87,7 @@ class Finisher {
 // most of the time for a large matrix. Several clusters could share a token only through a counter.
 template <typename T>
 struct BySegments {
-  using Product = TileProduct<T, 1, 16, 2>;
+  using Product = TileProduct<T, 1, 1, 16, 2>;
   using Loader = typename Product::Loader;
 
   // After it come the biases' rows, and then those of each of the block's tokens.
@@ -194,10 +194,11 @@ struct BySegments {
 };
 
 // For many tokens. A block takes all segments of a tile in turn, and leaves the sums where the
-// logits will be. Then each warp finishes whole tokens.
-template <typename T>
+// logits will be. Then each warp finishes whole tokens. A step's time follows the warp groups that
+// take part, so a tile with fewer is faster while there is an SM for each.
+template <typename T, int kStrips, int kBatches>
 struct ByTiles {
-  using Product = TileProduct<T, 2, 64, std::is_same_v<T, half> ? 3 : 4>;
+  using Product = TileProduct<T, kStrips, kBatches, 64, std::is_same_v<T, half> ? 3 : 4>;
   using Loader = typename Product::Loader;
 
   // After it come the biases' rows. The ring's memory later has the rows of the warps' tokens.
@@ -210,13 +211,7 @@ struct ByTiles {
     const Place place(args);
     const Biases biases(args, rows);
     biases.start_loads(args);
-    Loader loader(args, memory.ring, memory.has_boxes, 0);
-#pragma unroll 1
-    for (int tile = place.member; tile * Product::kExperts < args.num_experts;
-         tile += place.members) {
-      sum_tile(args, loader, place.first_token, tile * Product::kExperts);
-      loader.sync();
-    }
+    if (this_warp() < Product::kThreads / kWarpSize) sum_tiles(args, memory, place);
     ptx::await_vector_loads();
     // It releases and acquires for the cluster, whose other warps read these sums.
     __cluster_barrier_arrive();
@@ -229,6 +224,16 @@ struct ByTiles {
     for (int item = place.item(warp); item < place.num_tokens; item += warps * place.members)
       finish(args, biases, reinterpret_cast<float*>(memory.ring) + warp * floats,
              place.first_token + item);
+  }
+
+  __device__ static void sum_tiles(const Args& args, Memory& memory, const Place& place) {
+    Loader loader(args, memory.ring, memory.has_boxes, 0);
+#pragma unroll 1
+    for (int tile = place.member; tile * Product::kExperts < args.num_experts;
+         tile += place.members) {
+      sum_tile(args, loader, place.first_token, tile * Product::kExperts);
+      loader.sync();
+    }
   }
 
   __device__ static void sum_tile(const Args& args, Loader& loader, int first_token,

@@ -9,9 +9,9 @@ namespace jax_ep::gemm::router {
 
 inline constexpr int kGroupThreads = 128;
 
-// A team of kSide by kSide warp groups multiplies a tile. Each has a strip of experts and
+// A team of kStrips by kBatches warp groups multiplies a tile. Each has a strip of experts and
 // kGroupTokens tokens. The sums of experts and tokens that do not exist are garbage.
-template <typename T, int kSide, int kGroupTokens, int kStages>
+template <typename T, int kStrips, int kBatches, int kGroupTokens, int kStages>
 class TileProduct {
   static constexpr int kMatrixTerms = 3, kSliceDepth = kStepDepth / kSlices;
   using Instruction =
@@ -19,8 +19,8 @@ class TileProduct {
                          gmma::MMA_64x64x16_F32BF16BF16_RS<Major::K, Major::K>>;
 
  public:
-  static constexpr int kThreads = kSide * kSide * kGroupThreads;
-  static constexpr int kExperts = kSide * kStripExperts, kTokens = kSide * kGroupTokens;
+  static constexpr int kThreads = kStrips * kBatches * kGroupThreads;
+  static constexpr int kExperts = kStrips * kStripExperts, kTokens = kBatches * kGroupTokens;
   static constexpr int kPairs = kGroupTokens / 4;  // A thread has two experts of so many tokens.
   using Sums = float[2 * kPairs];
 
@@ -47,13 +47,15 @@ class TileProduct {
 
  private:
   __device__ static int thread() { return threadIdx.x % kThreads; }
-  __device__ static int group_token() { return thread() / (kSide * kGroupThreads) * kGroupTokens; }
+  __device__ static int group_token() {
+    return thread() / (kStrips * kGroupThreads) * kGroupTokens;
+  }
   // The instruction gives a thread two rows that lie 8 apart. They stand for adjacent experts.
-  __device__ static int own_expert() { return thread() % (kSide * kGroupThreads) / 4 * 2; }
+  __device__ static int own_expert() { return thread() % (kStrips * kGroupThreads) / 4 * 2; }
 
   __device__ static void multiply(typename Loader::Stage& stage, Sums& sums, bool adds) {
     constexpr int kTokenTerms = Loader::Stage::kTokenTerms;
-    const int first_token = kSide > 1 ? uniform(group_token()) : 0;
+    const int first_token = kBatches > 1 ? uniform(group_token()) : 0;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       uint32_t terms[kMatrixTerms][4];
@@ -83,7 +85,7 @@ class TileProduct {
                                    tokens.slice(slice));
       }
       cute::warpgroup_commit_batch();
-      if (kSide > 1) cute::warpgroup_wait<1>();  // A large tile has registers for only two slices.
+      if (kGroupTokens > 16) cute::warpgroup_wait<1>();  // It has registers for only two slices.
     }
     cute::warpgroup_wait<0>();
     pin(sums);

@@ -99,13 +99,17 @@ void launch_by_segments(Args args, const Call& call) {
   Grid<Way>(clusters, members, floats, call.stream).launch(args);
 }
 
-template <typename T>
+// It takes the first way in which all tiles run at once, or else the last.
+template <typename Way, typename... Larger>
 void launch_by_tiles(Args args, const Call& call) {
-  using Way = ByTiles<T>;
   args.tile_tokens = Way::Product::kTokens;
   const int clusters = ceil_div(args.num_tokens, args.tile_tokens);
   int members = std::min(largest_cluster(call), 8);
   while (members > 1 && Grid<Way>::room_for(members) < clusters) members /= 2;
+  if constexpr (sizeof...(Larger) > 0) {
+    if (clusters > count_sms() || members * Way::Product::kExperts < args.num_experts)
+      return launch_by_tiles<Larger...>(args, call);
+  }
   Grid<Way>(clusters, members, Biases::kRows * args.row_size, call.stream).launch(args);
 }
 
@@ -148,8 +152,10 @@ void route(const Call& call) {
   args.segment_steps = ceil_div(args.hidden, kStepDepth * most_segments);
   args.num_segments = ceil_div(args.hidden, kStepDepth * args.segment_steps);
   // Beyond this batch, reading the matrix for every 16 tokens takes longer than a whole tile.
-  const bool is_small = args.num_tokens <= 12 * count_sms();
-  (is_small ? launch_by_segments<T> : launch_by_tiles<T>)(args, call);
+  if (args.num_tokens <= 16 * count_sms() / ceil_div(args.num_experts, kStripExperts))
+    return launch_by_segments<T>(args, call);
+  launch_by_tiles<ByTiles<T, 1, 1>, ByTiles<T, 1, 2>, ByTiles<T, 2, 1>, ByTiles<T, 2, 2>>(args,
+                                                                                          call);
 }
 
 const bool kRegistered = register_kernels<nv_bfloat16>(kHopper, {{"route", route<nv_bfloat16>}}) &&
