@@ -5,7 +5,8 @@
 //
 //   Value                 The type of the rounded sums.
 //   kHalves               2 if a result needs a column from each half of the product, and else 1.
-//   kIsCheap              Whether `finish` does little more than store.
+//   kIsCheap              Whether `finish` does little more than store. If so it takes arrays, for
+//                         several passes over the same columns.
 //   width                 The columns of one half.
 //   prefetch(place)       Asks L2 for what `finish` will read there.
 //   finish(place, sums)   Takes a vector from each half. All lanes of a warp call it together, and
@@ -101,6 +102,22 @@ class Staging {
     return sums;
   }
 
+  // Finishes kCount passes, which begin kStride rows apart.
+  template <int kCount, int kStride = kPassRows>
+  __device__ void finish_passes(const Epilogue& epilogue, const Corner& corner, int top) {
+    Place places[kCount];
+    Halves<T, Epilogue::kHalves> sums[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      places[i] = place(corner, top + i * kStride), sums[i] = read(top + i * kStride);
+    if constexpr (Epilogue::kIsCheap) {
+      epilogue.finish(places, sums);
+    } else {
+      static_assert(kCount == 1);
+      epilogue.finish(places[0], sums[0]);
+    }
+  }
+
   // Finishes all rows. kWarps warps call it, each with its own `warp`.
   template <int kWarps>
   __device__ void finish(const Epilogue& epilogue, const Corner& corner, int warp) {
@@ -109,11 +126,7 @@ class Staging {
 #pragma unroll 1
     for (int top = warp * kPassRows; top < kRows; top += kBatch * kStride) {
       if (top + (kBatch - 1) * kStride + kPassRows <= corner.skip) continue;
-      Halves<T, Epilogue::kHalves> sums[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) sums[i] = read(top + i * kStride);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) epilogue.finish(place(corner, top + i * kStride), sums[i]);
+      finish_passes<kBatch, kStride>(epilogue, corner, top);
     }
   }
 

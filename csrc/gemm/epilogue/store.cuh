@@ -24,18 +24,30 @@ struct Store {
 
   __device__ void prefetch(const Place&) const {}
 
-  __device__ void finish(const Place& at, const Halves<T, 1>& sums) const {
-    if (!at.has_row || at.column >= width) return;
-    Vector<T> vector = sums[0];
+  // An address takes far more instructions than a store, so the passes share one.
+  template <int kCount>
+  __device__ void finish(const Place (&places)[kCount], Halves<T, 1> (&sums)[kCount]) const {
+    const Place& top = places[0];
+    if (top.column >= width) return;
     if (bias) {
-      const auto addend = Vector<T>::load(bias + int64_t{at.group} * width + at.column);
-      const float factor = bias_factors[at.row];
-      float values[vector.kSize];
+      const auto addend = Vector<T>::load(bias + int64_t{top.group} * width + top.column);
 #pragma unroll
-      for (int i = 0; i < vector.kSize; ++i) values[i] = fmaf(factor, addend[i], vector[i]);
-      vector = Vector<T>::round(values);
+      for (int i = 0; i < kCount; ++i)
+        add(sums[i].vectors[0], places[i].has_row ? bias_factors[places[i].row] : 0, addend);
     }
-    vector.store(result.at(at.group, at.row, at.column));
+    T* first = result.at(top.group, top.row, top.column);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      T* to = first + int64_t{places[i].row - top.row} * width;
+      if (places[i].has_row) sums[i][0].store(to);
+    }
+  }
+
+  __device__ static void add(Vector<T>& vector, float factor, const Vector<T>& addend) {
+    float values[Vector<T>::kSize];
+#pragma unroll
+    for (int i = 0; i < vector.kSize; ++i) values[i] = fmaf(factor, addend[i], vector[i]);
+    vector = Vector<T>::round(values);
   }
 };
 

@@ -12,6 +12,39 @@ namespace jax_ep::gemm {
 
 inline constexpr int kSumsPerThread = kWarpRows * kTileColumns / kWarpSize;
 
+// One float32 sum, or two rounded ones.
+template <typename T>
+using Word = std::conditional_t<Vector<T>::kIsFloat, float, uint32_t>;
+
+template <typename T, int kCount>
+__device__ void round_sums(Word<T> (&words)[kCount], const float* sums) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (Vector<T>::kIsFloat) {
+      words[i] = sums[i];
+    } else {
+      words[i] = round_pair<T>(sums[2 * i], sums[2 * i + 1]);
+    }
+  }
+}
+
+// The words are in the order in which the tensor cores leave a warp its kWarpRows rows.
+template <int kCount, typename Staged, typename Word>
+__device__ void stage_words(Staged& staged, const Word* words) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const Word* four = words + i;
+    if constexpr (std::is_same_v<Word, float>) {
+      const int row = this_lane() / 4, column = 2 * i + this_lane() % 4 * 2;
+      staged.put_pair(row, column, four[0], four[1]);
+      staged.put_pair(row + 8, column, four[2], four[3]);
+    } else {
+      store_matrices(staged.at(this_lane() % kWarpRows, i / 2 + this_lane() / kWarpRows), four[0],
+                     four[1], four[2], four[3]);
+    }
+  }
+}
+
 template <typename Epilogue>
 class Drain {
   using Value = typename Epilogue::Value;
@@ -40,7 +73,7 @@ class Drain {
     if (above + kWarpRows <= tile.skip) return;
     corner_ = corner_of<Epilogue>(tile, above);
     pass_ = 0;
-    epilogue_.prefetch(place(0));
+    prefetch(0);
     hold_half(sums);
     stage();
     if constexpr (kIsFloat) {
@@ -55,40 +88,17 @@ class Drain {
   __device__ void advance() {
     if (is_empty()) return;
     if (pass_ == kPasses / 2 || pass_ == kPasses - kPiecePasses) stage();
-#pragma unroll
-    for (int i = 0; i < kPassesPerStep; ++i) {
-      const auto sums = staged_.read(top(pass_));
-      if (pass_ + 1 < kPasses) epilogue_.prefetch(place(pass_ + 1));
-      epilogue_.finish(place(pass_++), sums);
-    }
+    const int pass = std::exchange(pass_, pass_ + kPassesPerStep);
+    if (!is_empty()) prefetch(pass_);
+    staged_.template finish_passes<kPassesPerStep>(epilogue_, corner(pass), top(pass));
   }
 
  private:
-  __device__ void hold_half(const float* sums) {
-#pragma unroll
-    for (int i = 0; i < std::size(held_); ++i) {
-      if constexpr (kIsFloat) {
-        held_[i] = sums[i];
-      } else {
-        held_[i] = round_pair<Value>(sums[2 * i], sums[2 * i + 1]);
-      }
-    }
-  }
+  __device__ void hold_half(const float* sums) { round_sums<Value>(held_, sums); }
 
   __device__ void stage() {
     __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kPieceWords; i += 4) {
-      const auto* four = held_ + i;
-      if constexpr (kIsFloat) {
-        const int row = this_lane() / 4, column = 2 * i + this_lane() % 4 * 2;
-        staged_.put_pair(row, column, four[0], four[1]);
-        staged_.put_pair(row + 8, column, four[2], four[3]);
-      } else {
-        store_matrices(staged_.at(this_lane() % kWarpRows, i / 2 + this_lane() / kWarpRows),
-                       four[0], four[1], four[2], four[3]);
-      }
-    }
+    stage_words<kPieceWords>(staged_, held_);
 #pragma unroll
     for (int i = kPieceWords; i < std::size(held_); ++i) held_[i - kPieceWords] = held_[i];
     __syncwarp();
@@ -96,15 +106,19 @@ class Drain {
 
   __device__ static int top(unsigned pass) { return pass % kPiecePasses * Staged::kPassRows; }
 
-  __device__ Place place(unsigned pass) const {
-    Place at = Staged::place(corner_, top(pass));
-    at.column += pass / kPiecePasses * Staged::kResultColumns;
-    return at;
+  __device__ Corner corner(unsigned pass) const {
+    Corner of_piece = corner_;
+    of_piece.column += pass / kPiecePasses * Staged::kResultColumns;
+    return of_piece;
+  }
+
+  __device__ void prefetch(int pass) const {
+    epilogue_.prefetch(Staged::place(corner(pass), top(pass)));
   }
 
   const Epilogue& epilogue_;
   Staged& staged_;
-  std::conditional_t<kIsFloat, float, uint32_t> held_[kPieces / 2 * kPieceWords];
+  Word<Value> held_[kPieces / 2 * kPieceWords];
   int pass_ = kPasses;
   Corner corner_;
 };

@@ -102,9 +102,7 @@ class Backlog {
     top_ += kPassesAtOnce * kStride;
     if (top_ - kStride + Staged::kPassRows <= corner_.skip) return;
     if (top_ < kTileRows) epilogue_.prefetch(Staged::place(corner_, top_));
-#pragma unroll
-    for (int i = 0; i < kPassesAtOnce; ++i)
-      epilogue_.finish(Staged::place(corner_, top + i * kStride), staged_.read(top + i * kStride));
+    staged_.template finish_passes<kPassesAtOnce, kStride>(epilogue_, corner_, top);
   }
 
  private:

@@ -1,8 +1,7 @@
 // The weights' gradient in FP8. Both operands are `RoundedColumns`, so a step is one block of rows,
 // and each row and column of the tile has a scale of its own in each step.
 #include "csrc/gemm/epilogue/store.cuh"
-#include "csrc/gemm/sm90/pipeline.cuh"
-#include "csrc/gemm/sm90/tensor_cores.cuh"
+#include "csrc/gemm/sm90/drain.cuh"
 
 namespace jax_ep::gemm {
 namespace {
@@ -116,15 +115,15 @@ struct OuterFp8Product {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const Operand<Major::K> columns(shared.stages[slot].right[2 * block]);
-      float product[kSums];
-      pin(product);
-      start_slices<Instruction>(product, false, rows, columns);
-      Vector<nv_bfloat16> column_scales[4];
+      Vector<nv_bfloat16> column_scales[4];  // First, or they would queue behind the operands.
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         column_scales[i] = *reinterpret_cast<const Vector<nv_bfloat16>*>(
             scales.columns[4 * block + i][this_lane() % 4]);
       }
+      float product[kSums];
+      pin(product);
+      start_slices<Instruction>(product, false, rows, columns);
       cute::warpgroup_wait<0>();
       pin(product);
       if (block == kBlocks - 1) steps.release(0);
@@ -141,15 +140,12 @@ struct OuterFp8Product {
     Corner corner = corner_of<Store<T>>(tile, this_warp() * kWarpRows);
 #pragma unroll
     for (int first = 0; first < kTileColumns; first += kStagedColumns) {
-      const float* own = &sums[first / kBlockColumns][first % kBlockColumns / 2];
+      Word<T> words[sizeof(Staged) / sizeof(Word<T>) / kWarpSize];
+      round_sums<T>(words, &sums[first / kBlockColumns][first % kBlockColumns / 2]);
       __syncwarp();
-#pragma unroll
-      for (int i = 0; i < kStagedColumns / 2; i += 2) {
-        staged.put_pair(i / 2 % 2 * 8 + this_lane() / 4, i / 4 * 8 + this_lane() % 4 * 2, own[i],
-                        own[i + 1]);
-      }
+      stage_words<std::size(words)>(staged, words);
       __syncwarp();
-      staged.template finish<1>(epilogue, corner, 0);
+      staged.template finish_passes<kWarpRows / Staged::kPassRows>(epilogue, corner, 0);
       corner.column += kStagedColumns;
     }
   }

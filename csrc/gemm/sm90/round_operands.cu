@@ -102,7 +102,7 @@ struct Fp8Rows {
 };
 
 template <typename Source>
-__global__ __launch_bounds__(kSquareThreads, 2) void round_columns_kernel(RowBlocks blocks,
+__global__ __launch_bounds__(kSquareThreads, 3) void round_columns_kernel(RowBlocks blocks,
                                                                           Source rows, int width,
                                                                           RoundedColumns columns) {
   const auto [block, column] = SquareIndex(width);

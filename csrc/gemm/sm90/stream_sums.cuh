@@ -205,7 +205,7 @@ __device__ void finish_pass(const Epilogue& epilogue, const Sums<kRows>& sums, v
 #pragma unroll 1
   for (int top = kRows - (this_warp() + 1) * Staged::kPassRows; top + Staged::kPassRows > tile.skip;
        top -= kConsumerWarps * Staged::kPassRows)
-    epilogue.finish(Staged::place(corner, top), staged.read(top));
+    staged.template finish_passes<1>(epilogue, corner, top);
   meet();
 }
 
