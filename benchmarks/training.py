@@ -1,10 +1,11 @@
 """The manual's table of training steps of `moe.Layer`, as one rank with a whole GPU."""
 
-import contextlib
+import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -30,22 +31,19 @@ class Model(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name}: {self.experts} experts of {self.hidden} by {self.width}"
 
-    def as_timed(self) -> "Model":
-        return self._replace(experts=2, top_k=2, hidden=16, width=8) if ON_CPU else self
 
-
+TINY = Model("For a CPU", 2, 2, 16, 8)
 TRAINING = {
     Model("DeepSeek-V3", 32, 8, 7168, 2048): 4096,
     Model("Qwen3-30B", 16, 8, 2048, 768): 8192,
+    Model("Qwen3-Next", 64, 10, 2048, 512): 16384,
 }
-
-
-@contextlib.contextmanager
-def layer_of(model: Model, tokens: int) -> Iterator[tuple[moe.Layer, Any, Any]]:
-    sizes: dict[str, Any] = {"top_k": model.top_k, "hidden": model.hidden, "max_tokens": tokens}
-    with jax_ep.Group(MESH, "ep", num_experts=model.experts, **sizes) as group:
-        layer = moe.Layer(group, model.width, param_dtype=jnp.bfloat16)
-        yield layer, *layer.init(jax.random.key(0))
+WAYS: dict[str, dict[str, Any]] = {
+    "BF16": {"param_dtype": jnp.bfloat16},
+    "FP8": {"param_dtype": jnp.bfloat16, "compute": "fp8"},
+    "BF16 from float32": {},
+    "FP8 from float32": {"compute": "fp8"},
+}
 
 
 def batches(model: Model, count: int, tokens: int) -> list[jax.Array]:
@@ -69,29 +67,39 @@ def microseconds(function: Callable[..., Any], *arguments: Any) -> float:
     return 1e6 * statistics.median(trial(calls) for _ in range(3))
 
 
-def train(model: Model, tokens: int) -> float:
-    with layer_of(model, tokens) as (layer, params, state):
+def step(layer: moe.Layer, params: Any, state: Any, x: jax.Array, cotangent: jax.Array) -> Any:
+    def forward(params: Any, x: jax.Array) -> Any:
+        y, stats = layer(params, state, x)
+        return y, stats.balance_loss
 
-        @jax.jit
-        def step(params: Any, state: Any, x: jax.Array, cotangent: jax.Array) -> Any:
-            def forward(params: Any, x: jax.Array) -> Any:
-                y, stats = layer(params, state, x)
-                return y, stats.balance_loss
+    results, backward = jax.vjp(forward, params, x)
+    return results, backward((cotangent, jnp.float32(0.01)))
 
-            results, backward = jax.vjp(forward, params, x)
-            return results, backward((cotangent, jnp.float32(0.01)))
 
-        return microseconds(step, params, state, *batches(model, 2, tokens))
+def train(model: Model, tokens: int) -> list[float]:
+    """A time for each of `WAYS`. All are compiled at once, before any is timed."""
+    sizes: dict[str, Any] = {"top_k": model.top_k, "hidden": model.hidden, "max_tokens": tokens}
+    data = batches(model, 2, tokens)
+    with jax_ep.Group(MESH, "ep", num_experts=model.experts, **sizes) as group:
+
+        def prepare(options: dict[str, Any]) -> tuple[Any, ...]:
+            layer = moe.Layer(group, model.width, **options)
+            arguments = *layer.init(jax.random.key(0)), *data
+            return jax.jit(functools.partial(step, layer)).lower(*arguments).compile(), *arguments
+
+        with ThreadPoolExecutor() as pool:
+            prepared = list(pool.map(prepare, WAYS.values()))
+        return [microseconds(*each) for each in prepared]
 
 
 def main() -> None:
-    tables = Tables()
-    tables.begin("Training step", "Tokens", "Time in µs", "TFLOP/s")
+    tables, tiny = Tables(), train(TINY, 8) if ON_CPU else None
+    tables.begin("Training step, in µs", "Tokens", *WAYS, "TFLOP/s in BF16")
     for model, tokens in TRAINING.items():
         with tables.case(f"Training {model.name}"):
-            took = train(model.as_timed(), 8 if ON_CPU else tokens)
+            times = tiny or train(model, tokens)
             operations = 18 * tokens * model.top_k * model.hidden * model.width
-            tables.row(model, tokens, round(took), round(operations / took / 1e6))
+            tables.row(model, tokens, *map(round, times), round(operations / times[0] / 1e6))
     tables.finish()
 
 

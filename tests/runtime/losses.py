@@ -94,6 +94,7 @@ def survive(turn):
 
 
 for turn in range(TIMES):
+    ranks.meet("lose a rank")  # Or the victim could stop with an earlier call's messages unsent.
     if me != VICTIM:
         seconds = survive(turn)
     elif FAULT == "exits":

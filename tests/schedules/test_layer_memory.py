@@ -164,3 +164,26 @@ def test_the_manual_gives_the_bytes_on_each_of_64_gpus(sizes):
     row = re.search(rf"^\| {name} \|.*", (pages.ROOT / "docs/moe.md").read_text(), re.MULTILINE)
     written = [int(figure) for figure in re.findall(r"(\d+) MiB", row[0])]
     assert written == [stored >> 20, pytest.approx(temporary >> 20, rel=0.1)]
+
+
+def test_fsdp_gathers_float32_parameters_rounded_and_sums_their_gradients_unrounded():
+    mesh, group = h100s(1024, fsdp=2, ep=8)
+    layer = moe.Layer(group, 384, dtype=jnp.bfloat16, fsdp_axis="fsdp")
+    by_token = NamedSharding(mesh, P(("fsdp", "ep")))
+    x = jax.ShapeDtypeStruct((16 * TOKENS, 1024), jnp.bfloat16, sharding=by_token)
+
+    @jax.jit
+    @jax.grad
+    def step(params, state, x):
+        y, _ = jax.lax.scan(lambda x, _: (layer(params, state, x)[0], None), x, length=2)
+        return y.sum(dtype=jnp.float32)
+
+    text = step.lower(*arrays_of(layer), x).compile().as_text()
+
+    def dtypes(collective):
+        results = re.findall(rf"= (.*?) {collective}(?:-start)?\(", text)
+        return set(re.findall(r"(\w+)\[[\d,]*\b(?:384|768)\b", " ".join(results)))
+
+    assert dtypes("all-gather") == {"bf16"}
+    assert dtypes("reduce-scatter") == {"f32"}
+    assert not re.findall(r"f32\[2,32,(?:1024,768|384,1024)\]", text)  # Kept by `scan`.
