@@ -79,7 +79,7 @@ def expert_mlp(
         wire: As in `dispatch`.
         compute: With "fp8", the operands of all six products are rounded to FP8, and both
             dispatches travel in it. The experts' arrays are then plain floats, such as float32,
-            whatever `x` is. It is not yet fast.
+            whatever `x` is.
         activation: A function of the gate, a `ClampedSwiGLU`, or `Ungated(function)`, with which
             `gate_up` is [L, H, W].
         gate_up_bias: [L, 2 * W], added to the first product.
