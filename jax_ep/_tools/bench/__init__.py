@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -80,7 +81,8 @@ class Benchmark:
 
     def _group(self, backend: Any, **options: Any) -> Group:
         case = self._case
-        with tuning.override(simulation=case.simulation, **case.tuning):
+        with tuning.override(simulation=case.simulation, **case.tuning), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`on_lost_rank` is")  # A benchmark loses no rank.
             return Group(
                 self._mesh,
                 AXIS,

@@ -38,7 +38,7 @@ def show_sweep(reports: dict[str, dict[str, Any]], console: Console) -> None:
     console.print(_table(reports))
     for name, report in reports.items():
         console.print(
-            f"{name}: floor {report['floor_us']:,.1f} us, "
+            f"{name}: a transfer's floor {report['floor_us']:,.1f} us, "
             f"buffers {report['buffer_bytes'] / 2**20:.1f} MiB."
         )
         _show_links(report, console)
