@@ -32,8 +32,10 @@ demo: $(DEMO)
 maxtext: .tools/maxtext/installed
 	.tools/maxtext/bin/python examples/maxtext/compare.py
 
+# The programs are tiny, so LLVM would take longer to optimise them than they run.
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 OPENBLAS_NUM_THREADS=1 \
+	  $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
 
 test-gpu test-gpu-quick: $(VENV)/installed
 	$(if $(OFFLINE),,$(VENV)/bin/pip install -q nanobind cmake flax optax)
