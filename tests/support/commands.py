@@ -69,11 +69,15 @@ class Job(contextlib.AbstractContextManager):
                     found[int(path.name)] = (path / "cmdline").read_bytes()
         return found
 
-    def assert_nothing_is_left(self, seconds=2):
+    def await_processes(self, is_count, seconds=2):
+        """A process is not found while it is in `exec`, since its environment reads as empty."""
         deadline = time.monotonic() + seconds
-        while left := self.processes():
-            assert time.monotonic() < deadline, left
+        while not is_count(len(found := self.processes())):
+            assert time.monotonic() < deadline, found
             time.sleep(0.1)
+
+    def assert_nothing_is_left(self, seconds=2):
+        self.await_processes(lambda count: count == 0, seconds)
 
     def _read_line(self):
         line = self.process.stdout.readline()

@@ -73,7 +73,7 @@ def waiting(cluster, tmp_path):
     with cluster.launch(*HOSTS, tmp_path / "wait.py") as job:
         job.read_until("waiting", 3)
         # Each host has an ssh, a rank and the rank's daemon.
-        assert len(job.processes()) >= 3 * len(NAMES)
+        job.await_processes(lambda count: count >= 3 * len(NAMES))
         yield job
 
 

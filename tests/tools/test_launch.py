@@ -80,7 +80,8 @@ def test_an_error_ends_the_job_although_the_process_would_wait(tmp_path, capfd):
 def test_no_rank_daemon_or_mps_outlives_the_launcher(tmp_path, number):
     with start("gpu", 2, script(tmp_path, WAIT), "none", **mock_gpu(tmp_path)) as job:
         job.read_until("waiting", 2)
-        assert len(job.processes()) == 6  # The launcher, its agent, two ranks and their daemons.
+        # The launcher, its agent, two ranks and their daemons.
+        job.await_processes(lambda count: count == 6)
         job.process.send_signal(number)
         job.finish(-number if number == signal.SIGKILL else 128 + number)
     job.assert_nothing_is_left(15)
