@@ -29,7 +29,7 @@ struct Notice {
 template <typename Atomics>
 struct Roster {
   uint64_t* avoided_from;  // [rank]: 0, or the launch after the one that left the rank out.
-  uint64_t& losses;        // It rises whenever a rank is left out.
+  uint64_t& losses;        // It rises with each loss. A launch that finds 0 trusts every rank.
   uint64_t launch;
 
   JAX_EP_DEVICE bool is_left_out(int peer) const { return Atomics::load(avoided_from[peer]) != 0; }

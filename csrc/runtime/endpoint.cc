@@ -180,6 +180,8 @@ void leave_out_ranks(uint64_t group, int device, const std::vector<int>& ranks) 
   std::vector<uint64_t> avoided_from(handle.shape.num_ranks);
   for (const int rank : ranks) avoided_from.at(rank) = 1;
   upload(handle.layout.avoided_from.in(handle.window()), avoided_from);
+  upload(&handle.local_state().losses, std::vector<uint64_t>(1, ranks.size()));
+  synchronize(device);  // A copy may return before it lands, and XLA's streams do not wait for it.
   set_failed({device, handle.status, handle.fault}, group, avoided_from[handle.rank]);
 }
 

@@ -113,6 +113,12 @@ for turn in range(TIMES):
         check_plain(is_hit & False)
         check_transfers(is_hit & False)
         np.testing.assert_array_equal(placed(), whole_placed)
+    else:
+        group.readmit()  # The victim does not come, so it must stay left out.
+        assert group.lost_ranks() == [VICTIM]
+        check_placed(meets_the_loss=False)
+        check_plain(is_hit)
+        check_transfers(is_hit)
 if me == 0:
     print(f"A call after the loss took {seconds * 1000:.1f} ms.")
 ranks.close()

@@ -4,9 +4,9 @@
 // If ranks can be lost, a block calls the roll before it waits for a message or asks where one is.
 // A message that does not count then reads as all ones, which is NaN as a number and -1 as an id.
 //
-// A block that knows of no loss has had room at every rank, and has taken every message. So it
-// writes and reads with no look at the roster. A signal always takes that look, since another block
-// may have put its part of the message in the sink.
+// A block that knows of no loss has room at every rank, by a credit or because the last call heard
+// from all, and has taken every message. So it writes and reads with no look at the roster. A
+// signal always takes that look, since another block may have put its part in the sink.
 #pragma once
 
 #include "csrc/transfers/common/work_sharing.cuh"
