@@ -53,8 +53,10 @@ struct alignas(kVectorBytes) Vector {
     return vector;
   }
 
+  // To global memory. The compiler splits a plain store into words if it loses the alignment.
   __device__ void store(T* to) const {
-    *reinterpret_cast<uint4*>(to) = __builtin_bit_cast(uint4, *this);
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3]));
   }
 
   __device__ float operator[](int i) const {
