@@ -99,18 +99,41 @@ void launch_by_segments(Args args, const Call& call) {
   Grid<Way>(clusters, members, floats, call.stream).launch(args);
 }
 
-// It takes the first way in which all tiles run at once, or else the last.
-template <typename Way, typename... Larger>
-void launch_by_tiles(Args args, const Call& call) {
-  args.tile_tokens = Way::Product::kTokens;
-  const int clusters = ceil_div(args.num_tokens, args.tile_tokens);
-  int members = std::min(largest_cluster(call), 8);
-  while (members > 1 && Grid<Way>::room_for(members) < clusters) members /= 2;
-  if constexpr (sizeof...(Larger) > 0) {
-    if (clusters > count_sms() || members * Way::Product::kExperts < args.num_experts)
-      return launch_by_tiles<Larger...>(args, call);
+template <typename Way>
+class TiledGrid {
+ public:
+  TiledGrid(const Args& args, const Call& call) : args_(args), stream_(call.stream) {
+    args_.tile_tokens = Way::Product::kTokens;
+    clusters_ = ceil_div(args.num_tokens, args_.tile_tokens);
+    members_ = std::min(largest_cluster(call), 8);
+    while (members_ > 1 && Grid<Way>::room_for(members_) < clusters_) members_ /= 2;
   }
-  Grid<Way>(clusters, members, Biases::kRows * args.row_size, call.stream).launch(args);
+
+  // On an H100, a step takes as long as its warp groups' work, and that of two more.
+  int64_t cost() const {
+    const int tiles = ceil_div(args_.num_experts, members_ * Way::Product::kExperts);
+    const int64_t waves = ceil_div(clusters_, count_sms());
+    return waves * tiles * (Way::Product::kThreads / kGroupThreads + 2);
+  }
+
+  void launch() const {
+    Grid<Way>(clusters_, members_, Biases::kRows * args_.row_size, stream_).launch(args_);
+  }
+
+ private:
+  Args args_;
+  cudaStream_t stream_;
+  int clusters_;
+  int members_;
+};
+
+// It takes the first of the fastest ways.
+template <typename... Ways>
+void launch_by_tiles(const Args& args, const Call& call) {
+  [](const auto&... grids) {
+    const int64_t least = std::min({grids.cost()...});
+    ((grids.cost() == least && (grids.launch(), true)) || ...);
+  }(TiledGrid<Ways>(args, call)...);
 }
 
 Rule rule_of(const Call& call) {
