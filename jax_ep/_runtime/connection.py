@@ -23,7 +23,9 @@ _CLOSING_SECONDS = 10
 def make_shape(config: Config, ranks_per_node: int, gpus: grids.Gpus) -> Any:
     nodes = config.num_ranks // ranks_per_node
     overlaps = config.overlap or nodes > 1  # A network leaves the SMs time for other work.
-    channels, blocks = grids.choose(config.num_sms, gpus, overlaps=overlaps)
+    channels, blocks = grids.choose(
+        config.num_sms, gpus, overlaps=overlaps, has_peers=config.num_ranks > 1
+    )
     buffers = tuning.current().buffers(
         config, nodes=nodes, channels=channels, ranks_per_gpu=gpus.ranks
     )

@@ -19,14 +19,16 @@ class Grids(NamedTuple):
     latency: int
 
 
-def choose(requested: int | None, gpus: Gpus, *, overlaps: bool) -> Grids:
+def choose(requested: int | None, gpus: Gpus, *, overlaps: bool, has_peers: bool = True) -> Grids:
     """`requested` is the user's `num_sms`. With `overlaps`, other work may run beside a call."""
     if requested:
         return Grids(*[min(requested, gpus.num_sms)] * 2)  # More would only wait their turn.
     # A kernel that waits for a peer must leave room for the collective that the peer may be in.
     half = max(gpus.num_sms // 2, 1)
     wide = min(NARROW_SMS, half) if gpus.ranks > 1 else max(gpus.num_sms - _COLLECTIVE_SMS, half)
-    return Grids(min(NARROW_SMS, wide) if overlaps else wide, wide)
+    if overlaps:
+        return Grids(min(NARROW_SMS, wide), wide)
+    return Grids(wide if has_peers or gpus.ranks > 1 else gpus.num_sms, wide)
 
 
 def beside_products(num_sms: int) -> int:

@@ -11,6 +11,7 @@ H200 = Gpus(132, 0)
 def test_only_a_throughput_call_with_work_beside_it_is_narrow():
     assert grids.choose(None, H200, overlaps=False) == (100, 100)
     assert grids.choose(None, H200, overlaps=True) == (16, 100)
+    assert grids.choose(None, H200, overlaps=False, has_peers=False) == (132, 100)
 
 
 def test_the_default_leaves_room_for_collectives():
