@@ -15,7 +15,7 @@ inline constexpr int kScaleBlock = 128;  // FP8 values that share a scale.
 // Each run of this many of an expert's columns adds a term to the gradient of a router's weight.
 inline constexpr int kColumnsPerTerm = 128;
 inline constexpr int kBoxLines = 64;      // The rows that one step of a sum over rows takes.
-inline constexpr int kMaxLayerParts = 8;  // Each has two tensor maps in a kernel's arguments.
+inline constexpr int kMaxLayerParts = 8;  // Each has three tensor maps in a kernel's arguments.
 
 inline constexpr int kMinPipeSlots = 4;  // With fewer slots, a pipe would leave its link idle.
 inline constexpr int kMaxPipeSlots = 32;

@@ -17,7 +17,7 @@ from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varyin
 from jax_ep._core.quantized import Master, Matrix, Quantized, Rows, row_format
 from jax_ep._dropless.parts import Split
 from jax_ep._dropless.pipeline import BACKWARD, FORWARD, Job, Stage, run_staggered
-from jax_ep._experts import fp8_training, steps
+from jax_ep._experts import biases, fp8_training, steps
 from jax_ep._experts.mlp import MLP
 from jax_ep._experts.operation import operations_with
 from jax_ep._experts.rounding import round_for
@@ -107,7 +107,7 @@ def _forward(options: _Options, parts: list[_Part], experts: Experts, *tokens: A
 
     with stages.restored(), operations_with(yields=yields, expected_rows=expected_rows):
         if format := parts[0].mlp.format:
-            experts, for_backward = fp8_training.round_experts(experts, format)
+            experts, for_backward = fp8_training.round_experts(experts, format, tokens[1].size)
         else:
             experts = for_backward = as_read(experts)
         jobs = list(map(job, parts, *map(split.cut, tokens)))
@@ -126,8 +126,9 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
     (split, _, stages, yields, _, has_master), (parts, experts, saved) = options, kept
     in_fp8 = parts[0].mlp.format is not None
     way: Any = fp8_training if in_fp8 else steps
-    ups: list[tuple[Product, Array]] = []
-    downs: list[tuple[Product, Array]] = []
+    ups: list[steps.Part] = []
+    downs: list[steps.Part] = []
+    spread: list[tuple[Bias | None, Bias | None]] = []
 
     def job(part: _Part, saved: tuple[Array, Rows, Array], cotangent: Array) -> Job:
         (_, sizes, mlp), (weights, rows, preactivation) = part, saved
@@ -136,10 +137,11 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
         d_y = yield Stage.DOWN, part.dispatch(sent)
         back = Product(sizes, d_y, experts.down, mlp.down_gemm)
         gate = Gate(mlp.activation, weights, experts.gate_up_bias)
-        inner, d_preactivation, d_gate, d_bias = steps.down_gradients(
-            back, preactivation, gate, experts.down_bias, way.down_backward
+        inner, d_preactivation, d_gate, d_bias = biases.down_gradients(
+            back, preactivation, gate, experts.down_bias, way
         )
         d_preactivation = yield Stage.GATE_UP, d_preactivation
+        spread.append(biases.of_products(gate, experts.down_bias))
         downs.append((back._replace(rows=inner), d_y))
         ups.append((Product(sizes, rows, experts.gate_up, mlp.gate_up_gemm), d_preactivation))
         d_rows = way.rows_gradient(*ups[-1])
@@ -149,9 +151,9 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
         d_weights = part.move(api.collect_weights, d_weights)
         return d_x, d_weights, d_gate.activation, (d_gate.bias, d_bias)
 
-    def weight_gradient(products: list[tuple[Product, Array]], has_master: bool) -> Job:
+    def weight_gradient(which: int, products: list[steps.Part], has_master: bool) -> Job:
         yield Stage.WEIGHT_GRADIENT, None
-        (first, d_y), d_weights, d_gemms = products[0], None, [None] * len(products)
+        (first, d_y), d_weights, d_bias, d_gemms = products[0], None, None, [None] * len(products)
         is_plain = not isinstance(first.weights, Quantized)
         dtype = jnp.float32 if has_master else cotangent.dtype
         if is_plain and parts[0].plan is None:
@@ -164,19 +166,21 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> Any:
             d_weights = fp8_training.weight_gradient(*products)
         elif is_plain:
             unread = jax.tree.map(lambda x: jnp.zeros_like(x, dtype), first.weights)
-            d_weights, _ = steps.weight_gradient(
-                *((x._replace(weights=unread), y) for x, y in products)
-            )
+            products = [(x._replace(weights=unread), y) for x, y in products]
+            d_weights, d_bias = biases.weight_gradient([each[which] for each in spread], products)
         d_weights = yield Stage.END, d_weights
-        return Master(None, d_weights) if has_master else d_weights, d_gemms
+        return Master(None, d_weights) if has_master else d_weights, d_bias, d_gemms
 
     with stages.restored(), operations_with(yields=yields):
         jobs = list(map(job, parts, saved, split.cut(cotangent)))
-        last = map(weight_gradient, (ups, downs), has_master)
+        last = map(weight_gradient, range(2), (ups, downs), has_master)
         *results, d_gate_up, d_down = run_staggered(jobs, split.shares, BACKWARD, *last)
         d_x, d_weights, d_activations, d_biases = zip(*results, strict=True)
-        d_parts = [(None, None, mlp) for mlp in map(MLP, d_activations, d_gate_up[1], d_down[1])]
-        d_experts = Experts(d_gate_up[0], d_down[0], *jax.tree.map(steps.add_in_float32, *d_biases))
+        d_matrices, fused, d_gemms = zip(d_gate_up, d_down, strict=True)
+        d_parts = [(None, None, mlp) for mlp in map(MLP, d_activations, *d_gemms)]
+        apart = jax.tree.map(steps.add_in_float32, *d_biases)  # XLA drops those that are fused.
+        d_biases = tuple(b if a is None else a for a, b in zip(fused, apart, strict=True))
+        d_experts = Experts._make(d_matrices + d_biases)
         return list(map(_Part._make, d_parts)), d_experts, split.join(d_x), split.join(d_weights)
 
 

@@ -19,6 +19,9 @@ from jax_ep._experts.rounding import round_rows
 from jax_ep._experts.steps import Gate, Product
 from jax_ep._experts.weights import Experts
 
+# With fewer rows for each expert, writing the plain copy takes longer than it saves.
+_ROWS_FOR_A_SECOND_COPY = 512
+
 
 class Cotangent(NamedTuple):
     """Rounded for both products that read it."""
@@ -27,8 +30,9 @@ class Cotangent(NamedTuple):
     columns: Columns
 
 
-def round_experts(experts: Experts, format: Format) -> tuple[Experts, Experts]:
+def round_experts(experts: Experts, format: Format, num_rows: int) -> tuple[Experts, Experts]:
     """For the forward pass, as a server's `load` gives them, and then for the backward pass."""
+    twice = num_rows > _ROWS_FOR_A_SECOND_COPY * experts.down.shape[0]
 
     def join(home: Quantized, borrowed: Quantized) -> Quantized:
         values = Joined._make([home.values, borrowed.values])
@@ -38,23 +42,27 @@ def round_experts(experts: Experts, format: Format) -> tuple[Experts, Experts]:
     def one(weights: Any) -> Any:
         if isinstance(weights, Joined):
             return map(join, *map(one, weights))
-        return round_weights(weights, format)
+        transposed, plain = round_weights(weights, format=format, twice=twice)
+        return transposed, plain or transposed
 
     forward, backward = zip(*map(one, experts[:2]), strict=True)
     return Experts._make(forward + experts[2:]), Experts._make(backward + experts[2:])
 
 
-def _round_weights(launch: Launch, types: Any, weights: Array, format: Format) -> Any:
+def _round_weights(launch: Launch, types: Any, weights: Array, **_: Any) -> Any:
     launch = launch._replace(dtype=weights.dtype)
     return launch("round_weights", {"transposed": types[0], "plain": types[1]}, weights=weights)
 
 
 @functools.partial(Operation, _round_weights)
-def round_weights(weights: Array, format: Format) -> tuple[Quantized, Quantized]:
-    """Transposed and plain, since FP8 products are fast only along their operands' last axis."""
+def round_weights(
+    weights: Array, *, format: Format, twice: bool
+) -> tuple[Quantized, Quantized | None]:
+    """Transposed, and if `twice` also plain. FP8 products are fastest along the last axis."""
     values, scales = format.encode(weights)
     plain = Quantized(values, scales, format, weights.dtype)
-    return dataclasses.replace(plain, values=values.mT, scales=scales.mT, transposed=True), plain
+    transposed = dataclasses.replace(plain, values=values.mT, scales=scales.mT, transposed=True)
+    return transposed, plain if twice else None
 
 
 def round_cotangent(cotangent: Array) -> Quantized:
@@ -106,7 +114,9 @@ def weight_gradient(*parts: tuple[Any, Any]) -> Any:
         return round_columns(sizes, x) if isinstance(x, Quantized) else getattr(x, "columns", x)
 
     weights = parts[0][0].weights
-    like = jax.tree.map(lambda x: jnp.zeros_like(x, weights.dtype), weights.values)
+    like = jax.tree.map(
+        lambda x: jnp.zeros_like(x.mT if weights.transposed else x, weights.dtype), weights.values
+    )
     operands = (
         (sizes, columns(sizes, rows), columns(sizes, d_y)) for (sizes, rows, *_), d_y in parts
     )

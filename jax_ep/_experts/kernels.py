@@ -79,7 +79,7 @@ class Launch(NamedTuple):
     def __call__(self, operation: str, results: dict[str, Any], **operands: Any) -> list[Any]:
         """Returns a value for each of `results`."""
         activation = operands.get("activation") or Activation.of(jax.nn.silu)
-        inputs, outputs = by_path(operands), by_path(results)
+        outputs = by_path(results)
         dtype = np.dtype(next(iter(outputs.values())).dtype if self.dtype is None else self.dtype)
         weights = operands.get("weights")
         options = format_options(weights, operands.get("format")) | {**self.options}
@@ -91,6 +91,9 @@ class Launch(NamedTuple):
         elif isinstance(weights, Quantized):
             format = weights.format
             operation += f"_{format.kernel or format.name}" + "_transposed" * weights.transposed
+            if isinstance(rows := operands["rows"], Quantized):  # A step's scales lie together.
+                operands["rows"] = dataclasses.replace(rows, scales=rows.scales.T)
+        inputs = by_path(operands)
         obstacle = self.obstacle or self._find_obstacle(
             operation, operands, inputs | outputs, dtype
         )

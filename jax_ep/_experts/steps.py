@@ -51,6 +51,9 @@ class Product(NamedTuple):
         return (gemm or grouped_gemm)(rows, in_one_array(weights), sizes).astype(self.rows.dtype)
 
 
+Part = tuple[Product, Array]  # One part's product, and its cotangent.
+
+
 class Bias(NamedTuple):
     values: Array  # [L, N]
     factors: Array  # [M]: how much of its group's bias each row gets.
@@ -59,6 +62,9 @@ class Bias(NamedTuple):
         """As a product, its gradient is a sum in a fixed order. A gather's would use atomics."""
         factors = self.factors.astype(self.values.dtype)
         return grouped_gemm(factors[:, None], self.values[:, None], sizes)
+
+    def gradient(self, sizes: Array, cotangent: Array) -> "Bias":
+        return _gradients(lambda bias: bias.by_row(sizes), cotangent, self)[0]
 
 
 class Gate(NamedTuple):
@@ -150,19 +156,6 @@ def gate_gradients(sizes: Array, d_inner: Array, preactivation: Array, gate: Gat
     return _gradients(lambda x, gate: gate(sizes, x), d_inner, preactivation, gate)
 
 
-def down_gradients(
-    back: Product, preactivation: Array, gate: Gate, bias: Array | None, step: Any = down_backward
-) -> tuple[Any, Any, Gate, Array | None]:
-    """What `step` gives, with the gradient of the second product's bias."""
-    inner, d_preactivation, d_gate = step(back, preactivation, gate)
-    if bias is None:
-        return inner, d_preactivation, d_gate, None
-    spread, d_y = Bias(bias, gate.weight_on(inputs=False)), widen(back.rows, back.rows.dtype)
-    ((d_bias, d_factors),) = _gradients(lambda bias: bias.by_row(back.sizes), d_y, spread)
-    d_weights = d_gate.routing_weights + (0 if gate.activation.weighs_inputs else d_factors)
-    return inner, d_preactivation, d_gate._replace(routing_weights=d_weights), d_bias
-
-
 def _rows_gradient(launch: Launch, result: Type, product: Product, cotangent: Array) -> Array:
     operands = product.for_backward() | {"rows": cotangent}
     return launch("multiply_transposed", {"result": result}, **operands)[0]
@@ -183,19 +176,28 @@ def over_parts(sizes: Sequence[Array], lengths: Sequence[int], depth: int) -> di
     return {"sizes": depths, "bounds": bounds}
 
 
-def _weight_gradient(launch: Launch, types: list[Type], *parts: tuple[Product, Array]) -> object:
+def launch_outer(
+    launch: Launch, name: str, results: dict[str, Any], parts: Sequence[Part], **by_part: Any
+) -> list[Any]:
+    """Runs a kernel that sums over each group's rows in all parts."""
     sizes, left, _, gemms, right = zip(*((*each.dense(), d_y) for each, d_y in parts), strict=True)
-    name, operands = "multiply_outer", {"sizes": sizes[0], "left": left[0], "right": right[0]}
+    operands = by_part | {"left": left, "right": right}
     if len(parts) > 1:
-        name, operands = f"{name}_parts", {"left": left, "right": right}
+        name += "_parts"
         operands |= over_parts(sizes, list(map(len, left)), BOX_LINES)
+    else:
+        operands = {"sizes": sizes[0]} | {key: only for key, (only,) in operands.items()}
     if _is_unrounded(*parts[0]):
         name, launch = f"{name}_unrounded", launch._replace(dtype=left[0].dtype)
-    return launch(name, {"result": types[0]}, gemms=gemms, **operands)
+    return launch(name, results, gemms=gemms, **operands)
+
+
+def _weight_gradient(launch: Launch, types: list[Type], *parts: Part) -> object:
+    return launch_outer(launch, "multiply_outer", {"result": types[0]}, parts)
 
 
 @functools.partial(Operation, _weight_gradient)
-def weight_gradient(*parts: tuple[Product, Array]) -> tuple[Array, list[Any]]:
+def weight_gradient(*parts: Part) -> tuple[Array, list[Any]]:
     """That of the weights, from each part's product and cotangent, and those of their `gemm`s.
 
     Beside rows in half precision, float32 weights get a sum that is never rounded.

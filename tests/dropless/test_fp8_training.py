@@ -14,6 +14,7 @@ from moe_models import SHARDED, make_group, make_mesh, normal
 
 import jax_ep
 from jax_ep._dropless import fused
+from jax_ep._experts import fp8_training
 from jax_ep._ops import api
 from jax_ep.moe import Layer
 
@@ -37,6 +38,7 @@ def with_gradients():
 
 def test_tiny_gradients_are_the_model_s_whatever_the_padding_holds(monkeypatch):
     sent = []
+    monkeypatch.setattr(fp8_training, "_ROWS_FOR_A_SECOND_COPY", 0)  # The other tests have one.
 
     def with_nan_tail(dispatch, x, plan, **options):
         is_row = jnp.arange(plan._sizes.capacity)[:, None] < plan.group_sizes.sum()

@@ -67,6 +67,15 @@ def test_every_product_has_a_kernel_on_hopper(name, fp8, card):
 
 
 @needs_kernels
+@pytest.mark.parametrize("options", [{}, {"parts": 2, "param_dtype": np.float32}], ids=str)
+def test_the_products_of_the_weights_take_the_biases_gradients(options, card):
+    lines = report(bias=True, **options)
+    assert "definition" not in lines
+    assert "`multiply_outer_biased" in lines
+    assert "`down_backward_biased` runs on the hopper kernel." in lines
+
+
+@needs_kernels
 @pytest.mark.parametrize("options", [{}, {"width": 128, "bias": True, "parts": 2}], ids=str)
 def test_training_in_fp8_runs_on_kernels_alone(options, card):
     with jax.default_matmul_precision("highest"):

@@ -1,6 +1,7 @@
 """The steps of training in FP8, against NumPy."""
 
 import dataclasses
+import functools
 
 import fp8_model
 import jax
@@ -20,6 +21,7 @@ from jax_ep.moe import Layer
 BF16, F16, F32, FP8 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
 SIZES = np.int32([130, 0, 1, 256, 0, 65])
 round_columns = jax.jit(fp8_columns.round_columns)
+round_weights = functools.partial(fp8_training.round_weights, format=FP8_WEIGHTS, twice=True)
 
 
 def on_kernels(*values):
@@ -55,11 +57,12 @@ def test_a_trainer_s_weights_have_the_bits_of_a_server_s(dtype):
     """Half precision has many quotients near a tie, which an inexact division would tip."""
     weights = (normal(9, 272, 400) * np.exp(2 * normal(9, 1, 1))).astype(dtype)
     weights[0, :128, :128] = 0
-    transposed, plain = run_fused(lambda x: fp8_training.round_weights(x, FP8_WEIGHTS), weights)
+    transposed, plain = run_fused(round_weights, weights)
+    alone, _ = run_fused(functools.partial(round_weights, twice=False), weights)
     blocks = np.pad(np.float32(weights), [(0, 0), (0, 112), (0, 112)]).reshape(9, 3, 128, 4, 128)
     scales = np.maximum(abs(blocks).max((2, 4)), np.float32(1e-4)) * np.float32(1 / 448)
     values = (blocks * (1 / scales)[:, :, None, :, None]).reshape(9, 384, 512)[:, :272, :400]
-    for each in (plain, transposed, jax_ep.quantize(weights, "fp8")):
+    for each in (plain, transposed, alone, jax_ep.quantize(weights, "fp8")):
         found = [x.mT if each.transposed else x for x in jax.device_get((each.values, each.scales))]
         np.testing.assert_array_equal(found[0].view("u1"), values.astype(FP8).view("u1"))
         np.testing.assert_array_equal(found[1], scales)
@@ -69,7 +72,7 @@ def test_a_trainer_s_weights_have_the_bits_of_a_server_s(dtype):
 def test_what_is_not_finite_stays_so(bad):
     x = normal(128, 144).astype(BF16)
     x[3, 130] = bad
-    weights = jax.jit(lambda x: fp8_training.round_weights(x, FP8_WEIGHTS))(x[None])
+    weights = jax.jit(round_weights)(x[None])
     columns = round_columns(np.int32([128]), x).widen()
     rows = jax.jit(fp8_training.round_cotangent)(x).dequantize()
     for found in (*(each.dequantize()[0] for each in weights), columns, rows):
@@ -151,8 +154,14 @@ def test_one_pass_rounds_what_the_plain_backward_step_gives(dtype, function, wid
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("width", "parts", "param_dtype"), [(256, 1, F32), (144, 2, BF16)])
-def test_a_layer_has_a_server_s_bits_and_the_model_s_gradients(width, parts, param_dtype):
+@pytest.mark.parametrize(
+    ("width", "parts", "param_dtype", "copies"), [(256, 1, F32, 2), (144, 2, BF16, 1)]
+)
+def test_a_layer_has_a_server_s_bits_and_the_model_s_gradients(
+    width, parts, param_dtype, copies, monkeypatch
+):
+    if copies == 2:
+        monkeypatch.setattr(fp8_training, "_ROWS_FOR_A_SECOND_COPY", 0)
     ids, d_y, x, weights, gate_up, down = fp8_model.inputs(width=width)
     group = make_group(make_mesh(ep=1), num_experts=4, hidden=144, max_tokens=300)
     trainer = Layer(group, width, dtype=BF16, param_dtype=param_dtype, compute="fp8", parts=parts)

@@ -21,6 +21,7 @@ from jax_ep._core.quantized import (
     row_format,
     rows_for,
 )
+from jax_ep._experts import biases as biased
 from jax_ep._experts import steps
 from jax_ep._experts.activations import Activation
 from jax_ep._experts.operation import operations_with
@@ -67,11 +68,14 @@ def both_passes(activation, experts, sizes, rows, weights, cotangent):
         Product(sizes, rows, experts.gate_up, None),
         Product(sizes, cotangent, experts.down, None),
     )
-    inner, d_preactivation, d_gate, d_bias = steps.down_gradients(
-        back, preactivation, Gate(activation, weights, experts.gate_up_bias), experts.down_bias
-    )
+    gate, bias = Gate(activation, weights, experts.gate_up_bias), experts.down_bias
+    inner, d_preactivation, d_gate, _ = biased.down_gradients(back, preactivation, gate, bias)
     products = (up, d_preactivation), (back._replace(rows=inner), cotangent)
-    d_experts = Experts(*(steps.weight_gradient(each)[0] for each in products), d_gate.bias, d_bias)
+    (d_up, d_up_bias), (d_down, d_bias) = (
+        biased.weight_gradient([bias], [product])
+        for bias, product in zip(biased.of_products(gate, bias), products, strict=True)
+    )
+    d_experts = Experts(d_up, d_down, d_gate.bias if d_up_bias is None else d_up_bias, d_bias)
     return y, preactivation, steps.rows_gradient(*products[0]), d_gate.routing_weights, d_experts
 
 
@@ -83,8 +87,9 @@ def over_parts(parts, dtype):
     with operations_with(yields=True):
         sizes, left, right = parts[0]
         weights = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), dtype)
-        products = ((Product(sizes, left, weights, None), right) for sizes, left, right in parts)
-        return steps.weight_gradient(*products)[0]
+        products = [(Product(sizes, left, weights, None), right) for sizes, left, right in parts]
+        spread = [Bias(weights[:, 0].astype(x.dtype), jnp.float32(x[:, 0])) for _, x, _ in parts]
+        return steps.weight_gradient(*products)[0], *biased.weight_gradient(spread, products)
 
 
 def activation_of(name="silu", weighs_inputs=False):
@@ -136,7 +141,7 @@ def on_kernels(*values):
 def check_both_passes(dtype, name, weighs_inputs, biases, shape, suits_hopper=True):
     activation, operands = activation_of(name, weighs_inputs), inputs(dtype, name, biases, **shape)
     assert_path(both_passes.lower(activation, *operands), suits_hopper)
-    if not (weighs_inputs and "gate_up" in biases):
+    if suits_hopper and not (weighs_inputs and "gate_up" in biases):
         assert_fused(both_passes, activation, *operands)
     *by_row, gradients = both_passes(activation, *operands)
     by_rows, by_experts = in_numpy(name, weighs_inputs, *operands, by_row[1])
@@ -153,6 +158,7 @@ def check_both_passes(dtype, name, weighs_inputs, biases, shape, suits_hopper=Tr
         (jnp.float16, "gelu", True, BIASES, {}),
         on_kernels(jnp.bfloat16, "silu", False, (), LARGE),
         on_kernels(jnp.bfloat16, CLAMPED, False, BIASES, LARGE),
+        on_kernels(jnp.bfloat16, "silu", False, BIASES, {"hidden": 256, "width": 256}),
         on_kernels(jnp.float16, "silu", True, ("down",), LARGE),
         on_kernels(jnp.float16, "ungated squared_relu", False, BIASES, LARGE),
     ],
@@ -168,6 +174,8 @@ def test_results_and_gradients(dtype, name, weighs_inputs, biases, shape):
 @pytest.mark.usefixtures("only_portable")
 def test_other_gpus_fuse_too(dtype, name):
     check_both_passes(dtype, name, False, BIASES, {"width": 200}, suits_hopper=False)
+    report = kernel_report(both_passes, activation_of(name), *inputs(dtype, name, BIASES))
+    assert all("biased" in line for line in report.splitlines() if "definition" in line)
 
 
 @pytest.mark.parametrize("name", ["gelu", "relu", "ungated squared_relu", CLAMPED])
@@ -231,7 +239,10 @@ def test_the_weights_gradient_sums_over_all_parts(sizes, height, width, dtype, i
     for own, *factors in parts:
         lefts, rights = (np.split(np.float32(x), np.cumsum(own))[:-1] for x in factors)
         wanted += [left.T @ right for left, right in zip(lefts, rights, strict=True)]
-    assert (np.asarray(over_parts(parts, dtype)) == wanted.astype(dtype)).all()
+    alone, beside_the_bias, d_bias = over_parts(parts, dtype)
+    assert (np.stack([alone, beside_the_bias]) == wanted.astype(dtype)).all()
+    # The bias's factors are the rows' first column.
+    assert (np.asarray(d_bias) == wanted[:, 0].astype(d_bias.dtype)).all()
 
 
 def round_trip(x, power_of_two=False):

@@ -156,6 +156,9 @@ struct ActivationBackward : Activation<T, kInputHalves> {
   T* inner;                // [M, width]
   float* terms;            // [ceil(width / kColumnsPerTerm), M]
   int64_t num_rows;
+  // A main loop may add a column whose sums are the cotangent times the second product's bias.
+  float* d_factors;  // [M]
+  int bias_column = -1;
 
   static ActivationBackward of(const Call& call) {
     return {Activation<T, kInputHalves>::of(call),
@@ -163,7 +166,8 @@ struct ActivationBackward : Activation<T, kInputHalves> {
             call.optional("d_preactivation"),
             call.optional("inner"),
             call["terms"],
-            call["preactivation"].size(0)};
+            call["preactivation"].size(0),
+            call.optional("d_factors")};
   }
 
   __device__ void prefetch(const Place& at) const {
@@ -182,6 +186,8 @@ struct ActivationBackward : Activation<T, kInputHalves> {
       term = differentiate(at, __ldg(this->routing_weights + at.row), outer, vector);
       vector.store(inner + this->inner_offset(at));
       outer.store(d_preactivation, at.row, at.column, this->width);
+    } else if (at.has_row && at.column == bias_column) {
+      d_factors[at.row] = sums[0][0];
     }
     store_term(at, term);
   }

@@ -19,11 +19,12 @@ auto* encoder() {
 }
 
 CUtensorMap encode(const void* data, int element_bytes, std::array<int64_t, 3> sizes,
-                   std::array<int64_t, 2> strides, Lines lines = {}) {
+                   std::array<int64_t, 2> strides, Lines lines = {},
+                   cuuint32_t box_lines = kBoxLines) {
   static auto* const kEncode = encoder();
   const auto type =
       element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  const cuuint32_t box[] = {cuuint32_t(lines.bytes / element_bytes), kBoxLines, 1};
+  const cuuint32_t box[] = {cuuint32_t(lines.bytes / element_bytes), box_lines, 1};
   const cuuint32_t dense[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status = kEncode(
@@ -57,6 +58,21 @@ Rows::Rows(const Array& array, int element_bytes) {
   const int rows = array.size(0), columns = array.size(1);
   const int64_t stride = int64_t{columns} * element_bytes;
   map_ = encode(array.data, element_bytes, {columns, kBoxLines, rows}, {stride, stride});
+}
+
+ResultRows::ResultRows(const Joined& arrays, int element_bytes)
+    : split_(arrays.split()), group_rows_(arrays.home.shape.size() == 3 ? arrays.home.size(1) : 0) {
+  const auto describe = [&](const Array& array) {
+    const int64_t windows = int64_t{array.size(0)} * std::max(group_rows_, 1) + kLines;
+    const int64_t stride = array.shape.back() * element_bytes;
+    if (std::max(windows, stride) > INT32_MAX)
+      throw std::invalid_argument("a result has over 2^31 rows, or as many bytes in one");
+    // The first windows begin before the array, where no box reaches.
+    const auto* first = static_cast<const std::byte*>(array.data) - kLines * stride;
+    return encode(first, 1, {stride, kLines, windows}, {stride, stride}, {}, kLines);
+  };
+  maps_[0] = describe(arrays.home);
+  if (arrays.borrowed.data) maps_[1] = describe(arrays.borrowed);
 }
 
 }  // namespace jax_ep::gemm

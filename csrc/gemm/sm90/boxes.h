@@ -69,4 +69,27 @@ class Rows {
   CUtensorMap map_;
 };
 
+// A result of [rows, columns] or [groups, rows, columns], as TMA stores it: in swizzled boxes of
+// kLines rows. A store cannot begin outside its array, so here a box leaves out its last lines. It
+// begins `skip` lines into a window of kLines rows, and those lines then lie after the window.
+class ResultRows {
+ public:
+  static constexpr int kLines = 16;
+
+  ResultRows() = default;
+  ResultRows(const Joined& arrays, int element_bytes);
+
+  // For the rows [row + skip, row + kLines), from the column at `byte` on.
+  constexpr Box box(int group, int row, int skip, int byte) const {
+    const bool is_home = group < split_;
+    const int window = (is_home ? group : group - split_) * group_rows_ + row + kLines;
+    return {&maps_[!is_home], byte, skip, window};
+  }
+
+ private:
+  CUtensorMap maps_[2]{};
+  int split_;
+  int group_rows_;  // 0 if all groups share the rows.
+};
+
 }  // namespace jax_ep::gemm

@@ -45,6 +45,13 @@ __device__ void stage_words(Staged& staged, const Word* words) {
   }
 }
 
+// Registers can be indexed only by constants, so the next piece moves to the front.
+template <int kCount, typename Word, int kSize>
+__device__ void drop_first(Word (&words)[kSize]) {
+#pragma unroll
+  for (int i = kCount; i < kSize; ++i) words[i - kCount] = words[i];
+}
+
 template <typename Epilogue>
 class Drain {
   using Value = typename Epilogue::Value;
@@ -99,8 +106,7 @@ class Drain {
   __device__ void stage() {
     __syncwarp();
     stage_words<kPieceWords>(staged_, held_);
-#pragma unroll
-    for (int i = kPieceWords; i < std::size(held_); ++i) held_[i - kPieceWords] = held_[i];
+    drop_first<kPieceWords>(held_);
     __syncwarp();
   }
 

@@ -32,7 +32,7 @@ struct StepScales {
 
 // The weights are [L, columns, depth] if kMajor is K, and else [L, depth, columns]. They have a
 // scale for each square of kScaleBlock, or if kMajor is K perhaps for each column. The rows have
-// one for each run of kScaleBlock values.
+// one for each run of kScaleBlock values, as [steps, rows], so that a step's lie together.
 template <typename Epilogue, Major kMajor>
 struct Fp8Operands {
   static constexpr int kStepDepth = kScaleBlock;
@@ -42,6 +42,7 @@ struct Fp8Operands {
   Stack weights;
   const float* row_scales;
   const float* weight_scales;
+  int num_rows;
   int num_steps;
   int column_blocks;
   int straddle;  // The columns of the second block from here on take the third scale.
@@ -57,7 +58,8 @@ struct Fp8Operands {
             {call.joined("weights.values"), 1},
             call["rows.scales"],
             call["weights.scales"],
-            call["rows.scales"].size(1),
+            call["rows.values"].size(0),
+            ceil_div(call["rows.values"].size(1), kScaleBlock),
             ceil_div(epilogue.width * Epilogue::kHalves, kScaleBlock),
             kScaleBlock - epilogue.width % kScaleBlock,
             by_channel,
@@ -76,11 +78,10 @@ struct Fp8Operands {
   __device__ StepScales load_scales(const Tile& tile, int first) const {
     const int step = first / kScaleBlock;
     StepScales scales{};
+    const float* of_tile = row_scales + (int64_t{step} * num_rows + tile.row);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int64_t row = tile.row + max(row_of(this_lane(), i), tile.skip);
-      scales.rows[i] = __ldg(row_scales + row * num_steps + step);
-    }
+    for (int i = 0; i < 4; ++i)
+      scales.rows[i] = __ldg(of_tile + max(row_of(this_lane(), i), tile.skip));
     if (kMajor == Major::K && by_channel) return scales;  // The consumers load those.
 #pragma unroll
     for (int i = 0; i < kBlocks + Epilogue::kHalves - 1; ++i) {

@@ -1,7 +1,7 @@
 // The products of 16-bit operands. Each warp group has 64 rows of the tile, and all of its columns.
 #include "csrc/gemm/epilogue/activation.cuh"
 #include "csrc/gemm/epilogue/store.cuh"
-#include "csrc/gemm/sm90/drain.cuh"
+#include "csrc/gemm/sm90/bulk_drain.cuh"
 
 namespace jax_ep::gemm {
 namespace {
@@ -14,20 +14,45 @@ struct RowsByWeights {
   static constexpr Major kLeft = Major::K, kRight = kMajor;
   Rows rows;
   Stack weights;
+  Matrices bias{};  // [L, 1, depth]. In the backward pass, it is a column after all the others.
+  int bias_column = -1;
 
   __device__ int locate(const Tile&, int first) const { return first; }
   __device__ Box left_box(const Tile& tile, int first, int box) const {
     return rows.box(tile.row + box * kBoxLines, tile.row + tile.skip, first);
   }
   __device__ Box right_box(const Tile& tile, int first, int column) const {
-    return kMajor == Major::K ? weights.box(tile.group, column, first)
-                              : weights.box(tile.group, first, column);
+    if (kMajor == Major::MN) return weights.box(tile.group, first, column);
+    if (column == bias_column) return bias.box(tile.group, 0, first);
+    return weights.box(tile.group, column, first);
   }
+};
+
+// The left operand of the weights' gradient. If the call has "factors", a box follows the rows'
+// columns, and has each row's factor in its last column. That gives the bias's gradient.
+class RowsAndFactors {
+ public:
+  RowsAndFactors() = default;
+  RowsAndFactors(const Call& call, const std::string& part)
+      : rows_(call["left" + part], kValueBytes), columns_(call["left" + part].size(1)) {
+    if (const Array factors = call.optional("factors" + part); factors.data)
+      factors_ = {factors, kValueBytes};
+  }
+
+  __device__ Box box(int row, int begin, int column) const {
+    if (column < columns_) return rows_.box(row, begin, column);
+    return factors_.box(row, begin, kVectorBytes / kValueBytes - kBoxLines);
+  }
+
+ private:
+  Rows rows_;
+  Rows factors_{};
+  int columns_;
 };
 
 struct RowsByRows {
   static constexpr Major kLeft = Major::MN, kRight = Major::MN;
-  Rows left;
+  RowsAndFactors left;
   Rows right;
 
   // The first step is the short one.
@@ -44,7 +69,7 @@ struct RowsByRows {
 
 struct PartsByParts {
   static constexpr Major kLeft = Major::MN, kRight = Major::MN;
-  Rows left[kMaxLayerParts];
+  RowsAndFactors left[kMaxLayerParts];
   Rows right[kMaxLayerParts];
   PartBounds parts;
 
@@ -64,7 +89,10 @@ struct Product {
   static constexpr int kStepDepth = kBoxLines;
   static constexpr int kProducerRegisters = 56;
   using Staged = typename Drain<Epilogue>::Staged;
-  using Scratch = Staged[kConsumerWarps];
+  struct Scratch {
+    Staged staged[kConsumerWarps];
+    std::byte overhang[kWarpRows * kLineBytes];  // For a box of `ResultRows` that begins late.
+  };
   using Memory = Shared<Scratch>;
   using Instruction =
       std::conditional_t<std::is_same_v<T, half>,
@@ -83,13 +111,14 @@ struct Product {
   }
   __device__ Box right_box(const Tile& tile, auto at, int box) const {
     const int column = tile.column_tile * kTileColumns + box * kBoxLines;
-    return operands.right_box(tile, at, Staged::operand_column(epilogue, column));
+    return operands.right_box(tile, at,
+                              std::remove_extent_t<Staged>::operand_column(epilogue, column));
   }
 
   __device__ void consume(Memory& shared) const {
     const int box = this_warp() / kGroupWarps;
     Steps steps(shared);
-    Drain<Epilogue> drain(epilogue, shared.scratch[this_warp()]);
+    Drain<Epilogue> drain(epilogue, shared.scratch.staged[this_warp()]);
     float sums[kSumsPerThread];
     for (Tile tile; (tile = steps.next_tile()).exists();) {
       const int count = uniform(tile.steps(kStepDepth));
@@ -125,50 +154,78 @@ struct Product {
 };
 
 template <Major kMajor, typename Epilogue>
+Product<RowsByWeights<kMajor>, Epilogue> rows_by_weights(const Call& call) {
+  return {{{call["rows"], kValueBytes}, {call.joined("weights"), kValueBytes}}, Epilogue::of(call)};
+}
+
+template <Major kMajor, typename Epilogue>
 void multiply(const Call& call) {
-  const auto epilogue = Epilogue::of(call);
-  const RowsByWeights<kMajor> operands{{call["rows"], kValueBytes},
-                                       {call.joined("weights"), kValueBytes}};
-  launch(call, Product<RowsByWeights<kMajor>, Epilogue>{operands, epilogue},
-         tile_rows(call, call["rows"], count_column_tiles(epilogue)));
+  const auto product = rows_by_weights<kMajor, Epilogue>(call);
+  launch(call, product, tile_rows(call, call["rows"], count_column_tiles(product.epilogue)));
+}
+
+template <typename T, int kHalves>
+void down_backward_biased(const Call& call) {
+  auto product = rows_by_weights<Major::K, ActivationBackward<T, kHalves>>(call);
+  const int column = round_up(product.epilogue.width, kBoxLines);
+  product.operands.bias = {call["down_bias"], kValueBytes};
+  product.operands.bias_column = product.epilogue.bias_column = column;
+  launch(call, product, tile_rows(call, call["rows"], column / kTileColumns + 1));
+}
+
+template <typename T>
+void multiply_with_any_bias(const Call& call) {
+  if (call.optional("bias.values").data) return multiply<Major::MN, Store<T>>(call);
+  multiply<Major::MN, BulkStore<T>>(call);
+}
+
+template <typename T, typename Result, typename Operands>
+void launch_outer(const Call& call, const Operands& operands, int num_rows) {
+  const Product<Operands, BulkStore<Result>, T> product{operands, BulkStore<Result>::of(call)};
+  Tiling tiling = tile_outer_products(call, num_rows, count_column_tiles(product.epilogue));
+  if (call.optional("d_bias").data) tiling.left_columns += kBoxLines;
+  launch(call, product, tiling);
 }
 
 template <typename T, typename Result>
 void multiply_outer(const Call& call) {
-  const Product<RowsByRows, Store<Result>, T> product{
-      {{call["left"], kValueBytes}, {call["right"], kValueBytes}}, Store<Result>::of(call)};
-  launch(call, product,
-         tile_outer_products(call, call["left"].size(0), count_column_tiles(product.epilogue)));
+  const RowsByRows operands{{call, ""}, {call["right"], kValueBytes}};
+  launch_outer<T, Result>(call, operands, call["left"].size(0));
 }
 
 template <typename T, typename Result>
 void multiply_outer_parts(const Call& call) {
-  Product<PartsByParts, Store<Result>, T> product{{.parts = part_bounds(call)},
-                                                  Store<Result>::of(call)};
-  for (int i = 0; i < product.operands.parts.count; ++i) {
-    product.operands.left[i] = {call["left." + std::to_string(i)], kValueBytes};
-    product.operands.right[i] = {call["right." + std::to_string(i)], kValueBytes};
+  PartsByParts operands{.parts = part_bounds(call)};
+  for (int i = 0; i < operands.parts.count; ++i) {
+    const std::string part = "." + std::to_string(i);
+    operands.left[i] = {call, part};
+    operands.right[i] = {call["right" + part], kValueBytes};
   }
-  launch(call, product,
-         tile_outer_products(call, INT32_MAX - kBoxLines, count_column_tiles(product.epilogue)));
+  launch_outer<T, Result>(call, operands, INT32_MAX - kBoxLines);
 }
 
 template <typename T>
 bool register_products() {
   using enum Major;
-  return register_kernels<T>(kHopper,
-                             {
-                                 {"multiply", multiply<MN, Store<T>>},
-                                 {"multiply_transposed", multiply<K, Store<T>>},
-                                 {"multiply_outer", multiply_outer<T, T>},
-                                 {"multiply_outer_unrounded", multiply_outer<T, float>},
-                                 {"multiply_outer_parts", multiply_outer_parts<T, T>},
-                                 {"multiply_outer_parts_unrounded", multiply_outer_parts<T, float>},
-                                 {"activate", multiply<MN, Activate<T, 2>>},
-                                 {"activate_ungated", multiply<MN, Activate<T, 1>>},
-                                 {"down_backward", multiply<K, ActivationBackward<T, 2>>},
-                                 {"down_backward_ungated", multiply<K, ActivationBackward<T, 1>>},
-                             });
+  return register_kernels<T>(
+      kHopper, {
+                   {"multiply", multiply_with_any_bias<T>},
+                   {"multiply_transposed", multiply<K, BulkStore<T>>},
+                   {"multiply_outer", multiply_outer<T, T>},
+                   {"multiply_outer_biased", multiply_outer<T, T>},
+                   {"multiply_outer_unrounded", multiply_outer<T, float>},
+                   {"multiply_outer_biased_unrounded", multiply_outer<T, float>},
+                   {"multiply_outer_parts", multiply_outer_parts<T, T>},
+                   {"multiply_outer_biased_parts", multiply_outer_parts<T, T>},
+                   {"multiply_outer_parts_unrounded", multiply_outer_parts<T, float>},
+                   {"multiply_outer_biased_parts_unrounded", multiply_outer_parts<T, float>},
+                   {"activate", multiply<MN, Activate<T, 2>>},
+                   {"activate_ungated", multiply<MN, Activate<T, 1>>},
+                   {"down_backward", multiply<K, ActivationBackward<T, 2>>},
+                   {"down_backward_ungated", multiply<K, ActivationBackward<T, 1>>},
+                   {"down_backward_biased", down_backward_biased<T, 2>},
+                   {"down_backward_biased_ungated", down_backward_biased<T, 1>},
+               });
 }
 
 const bool kRegistered = register_products<nv_bfloat16>() && register_products<half>();

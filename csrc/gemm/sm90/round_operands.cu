@@ -27,7 +27,7 @@ struct SquareIndex {
 };
 
 struct RoundedWeights {
-  uint8_t* values;
+  uint8_t* values;  // The plain ones are null if the call does not want them.
   float* scales;
 };
 
@@ -53,7 +53,7 @@ __global__ __launch_bounds__(kSquareThreads,
   for (const uint32_t each : amaxes) amax = max(amax, each);
   const float scale = __fmul_rn(__uint_as_float(amax), 1 / kLargestFp8);
   if (threadIdx.x == 0) {
-    plain.scales[blockIdx.x] = scale;
+    if (plain.values) plain.scales[blockIdx.x] = scale;
     transposed.scales[(group * wide + square.column / kScaleBlock) * high + index.down % high] =
         scale;
   }
@@ -62,7 +62,7 @@ __global__ __launch_bounds__(kSquareThreads,
   const float reciprocal = __frcp_rn(scale);
   along_patch([&](int i) {
     factors[i] = reciprocal;
-    square.store_row(patch, i, reciprocal, plain.values + first);
+    if (plain.values) square.store_row(patch, i, reciprocal, plain.values + first);
   });
   uint8_t* corner = transposed.values + first + int64_t{square.column} * height + square.row;
   store_transposed(patch, factors, square, corner, height, height - square.row);
@@ -73,7 +73,8 @@ void round_weights(const Call& call) {
   const Array weights = call["weights"];
   const int height = weights.size(1), width = weights.size(2);
   launch(call, round_weights_kernel<T>, int64_t{weights.size(0)} * ceil_div(height, kScaleBlock),
-         width, weights, height, width, {call["plain.values"], call["plain.scales"]},
+         width, weights, height, width,
+         {call.optional("plain.values"), call.optional("plain.scales")},
          {call["transposed.values"], call["transposed.scales"]});
 }
 
