@@ -46,7 +46,8 @@ class Group:
             value sends local peers over the network path.
         dtype: See `hidden`.
         num_sms: The most SMs that a call may occupy. By default, all but those that XLA's
-            collectives need; or 16, in throughput mode across nodes or with `overlap`.
+            collectives need. In throughput mode it is 16 across nodes or with `overlap`, and
+            otherwise all if the group has one rank.
             Within a node, the parts of a layer that overlap take at most a quarter of the SMs.
         overlap: Whether other work is meant to run beside the calls within a node, too. A
             throughput call then takes few SMs, and a latency call holds none while it waits.

@@ -35,12 +35,14 @@ struct BulkStore {
   }
 };
 
+// Shared memory has room for one piece: half of the sums, or in float32 a quarter.
 template <typename T>
 class Drain<BulkStore<T>> {
   static_assert(ResultRows::kLines == kWarpRows);
   static constexpr int kBoxColumns = kLineBytes / sizeof(T), kPieceBoxes = 2;
   static constexpr int kPieces = kTileColumns / kBoxColumns / kPieceBoxes;
   static constexpr int kBoxWords = kWarpRows * kLineBytes / sizeof(Word<T>) / kWarpSize;
+  static constexpr int kPieceWords = kPieceBoxes * kBoxWords;
 
  public:
   using Staged = Staging<BulkStore<T>, kWarpRows, kBoxColumns>[kPieceBoxes];
@@ -73,7 +75,8 @@ class Drain<BulkStore<T>> {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kPieceBoxes; ++i) stage_words<kBoxWords>(staged_[i], held_ + i * kBoxWords);
-    drop_first<kPieceBoxes * kBoxWords>(held_);
+#pragma unroll  // Registers can be indexed only by constants, so the next piece moves to the front.
+    for (int i = kPieceWords; i < std::size(held_); ++i) held_[i - kPieceWords] = held_[i];
     ptx::fence_shared_proxy();
     __syncwarp();
     if (cute::elect_one_sync()) {  // It is the same lane every time.
@@ -89,7 +92,7 @@ class Drain<BulkStore<T>> {
 
   const BulkStore<T>& store_;
   Staged& staged_;
-  Word<T> held_[kAdvances * kPieceBoxes * kBoxWords];
+  Word<T> held_[kAdvances * kPieceWords];
   int left_ = 0;  // The pieces in `held_`.
   Box next_;
 };

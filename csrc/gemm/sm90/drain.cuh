@@ -1,7 +1,6 @@
 // A warp finishes a tile's sums a little at each step of the next tile, so the tensor cores do not
 // wait for an epilogue. The left half of the sums waits in shared memory, and the right half, also
-// rounded, in registers. In float32, shared memory has room for a quarter, so the first cannot
-// wait.
+// rounded, in registers.
 #pragma once
 
 #include "csrc/gemm/epilogue/staging.cuh"
@@ -45,30 +44,22 @@ __device__ void stage_words(Staged& staged, const Word* words) {
   }
 }
 
-// Registers can be indexed only by constants, so the next piece moves to the front.
-template <int kCount, typename Word, int kSize>
-__device__ void drop_first(Word (&words)[kSize]) {
-#pragma unroll
-  for (int i = kCount; i < kSize; ++i) words[i - kCount] = words[i];
-}
-
 template <typename Epilogue>
 class Drain {
   using Value = typename Epilogue::Value;
-  static constexpr bool kIsFloat = Vector<Value>::kIsFloat;
-  static constexpr int kPieces = kIsFloat ? 4 : 2;  // One is staged at a time.
+  static_assert(!Vector<Value>::kIsFloat);
 
  public:
-  using Staged = Staging<Epilogue, kWarpRows, kTileColumns / kPieces>;
+  using Staged = Staging<Epilogue, kWarpRows, kTileColumns / 2>;
 
  private:
-  static constexpr int kPiecePasses = kWarpRows / Staged::kPassRows;
-  static constexpr int kPasses = kPieces * kPiecePasses;
+  static constexpr int kHalfPasses = kWarpRows / Staged::kPassRows;
+  static constexpr int kPasses = 2 * kHalfPasses;
   static constexpr int kPassesPerStep = Epilogue::kIsCheap ? 2 : 1;
-  static constexpr int kPieceWords = kSumsPerThread / 4;
+  static constexpr int kHalfWords = kSumsPerThread / 4;
 
  public:
-  static constexpr int kAdvances = (kPasses - kIsFloat * kPiecePasses) / kPassesPerStep;
+  static constexpr int kAdvances = kPasses / kPassesPerStep;
 
   __device__ Drain(const Epilogue& epilogue, Staged& staged)
       : epilogue_(epilogue), staged_(staged) {}
@@ -83,18 +74,13 @@ class Drain {
     prefetch(0);
     hold_half(sums);
     stage();
-    if constexpr (kIsFloat) {
-      staged_.template finish<1>(epilogue_, corner_, 0);
-      pass_ = kPiecePasses;
-      stage();
-    }
     hold_half(sums + kSumsPerThread / 2);
   }
 
   // A load in place of the prefetch would not do: the compiler waits for it before the next step.
   __device__ void advance() {
     if (is_empty()) return;
-    if (pass_ == kPasses / 2 || pass_ == kPasses - kPiecePasses) stage();
+    if (pass_ == kHalfPasses) stage();
     const int pass = std::exchange(pass_, pass_ + kPassesPerStep);
     if (!is_empty()) prefetch(pass_);
     staged_.template finish_passes<kPassesPerStep>(epilogue_, corner(pass), top(pass));
@@ -105,17 +91,16 @@ class Drain {
 
   __device__ void stage() {
     __syncwarp();
-    stage_words<kPieceWords>(staged_, held_);
-    drop_first<kPieceWords>(held_);
+    stage_words<kHalfWords>(staged_, held_);
     __syncwarp();
   }
 
-  __device__ static int top(unsigned pass) { return pass % kPiecePasses * Staged::kPassRows; }
+  __device__ static int top(unsigned pass) { return pass % kHalfPasses * Staged::kPassRows; }
 
   __device__ Corner corner(unsigned pass) const {
-    Corner of_piece = corner_;
-    of_piece.column += pass / kPiecePasses * Staged::kResultColumns;
-    return of_piece;
+    Corner of_half = corner_;
+    of_half.column += pass / kHalfPasses * Staged::kResultColumns;
+    return of_half;
   }
 
   __device__ void prefetch(int pass) const {
@@ -124,7 +109,7 @@ class Drain {
 
   const Epilogue& epilogue_;
   Staged& staged_;
-  Word<Value> held_[kPieces / 2 * kPieceWords];
+  Word<Value> held_[kHalfWords];
   int pass_ = kPasses;
   Corner corner_;
 };

@@ -110,7 +110,7 @@ struct OuterFp8Product {
     const Scales& scales = shared.scratch.scales[slot];
     const auto* own = reinterpret_cast<const nv_bfloat16*>(scales.rows) +
                       threadIdx.x / kWarpSize * kWarpRows + this_lane() / 4;
-    const nv_bfloat162 row_scales[] = {{0, own[0]}, {0, own[8]}};
+    const float row_scales[] = {own[0], own[8]};
     const Operand<Major::K> rows(shared.stages[slot].left[box]);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
@@ -129,11 +129,8 @@ struct OuterFp8Product {
       if (block == kBlocks - 1) steps.release(0);
 #pragma unroll
       for (int i = 0; i < kSums; ++i) {
-        // Powers of two multiply exactly in bfloat16, and above 16 zeros their product is a float.
-        const auto pair = bits_as<nv_bfloat162>(column_scales[i / 16].words[i / 4 % 4]);
-        const auto by_column = i % 2 ? __high2bfloat162(pair) : __low2bfloat162(pair);
-        const float scale = bits_as<float>(__hmul2(row_scales[i / 2 % 2], by_column));
-        sums[block][i] = fmaf(product[i], scale, sums[block][i]);
+        const float by_column = column_scales[i / 16][i / 4 % 4 * 2 + i % 2];
+        sums[block][i] = fmaf(product[i] * row_scales[i / 2 % 2], by_column, sums[block][i]);
       }
     }
   }

@@ -111,8 +111,8 @@ struct Product {
   }
   __device__ Box right_box(const Tile& tile, auto at, int box) const {
     const int column = tile.column_tile * kTileColumns + box * kBoxLines;
-    return operands.right_box(tile, at,
-                              std::remove_extent_t<Staged>::operand_column(epilogue, column));
+    using Layout = std::remove_extent_t<Staged>;
+    return operands.right_box(tile, at, Layout::operand_column(epilogue, column));
   }
 
   __device__ void consume(Memory& shared) const {
