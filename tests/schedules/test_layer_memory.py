@@ -118,10 +118,15 @@ def test_each_family_takes_the_fused_kernels(hidden, width, options):
         return y, pull_back(x)
 
     program = jax.jit(layer.__call__ if layer.quantized else step)
-    text = program.lower(*arrays_of(layer), x).as_text(debug_info=True)
+    lowered = program.lower(*arrays_of(layer), x)
+    text = lowered.as_text(debug_info=True)
     in_fp8 = "hopper_activate_fp8_transposed", "hopper_multiply_fp8_transposed"
     wanted = [*in_fp8, "portable_round_rows"] if layer.quantized else TRAINING
-    assert set(expert_kernels(text)) == set(wanted)
+    if layer.use_bias:  # XLA must drop the products that the fused ones replace.
+        wanted = [name + "_biased" * name.endswith(("backward", "outer")) for name in wanted]
+        assert sorted(expert_kernels(lowered.compile().as_text().partition("\nENTRY")[2])) == wanted
+    else:
+        assert set(expert_kernels(text)) == set(wanted)
     assert "jax_ep_gemm_loops" not in text
 
     decode = jax.jit(lambda *given: layer(*given)[0]).lower(*arrays_of(layer), few).compile()
