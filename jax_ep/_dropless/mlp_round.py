@@ -98,7 +98,7 @@ def _forward(options: _Options, parts: list[_Part], experts: Experts, *tokens: A
         results = steps.activate(Product(sizes, arrived, experts.gate_up, mlp.gate_up_gemm), gate)
         # Through the barriers, the first product keeps its step when remat computes it again.
         preactivation, inner = yield Stage.DOWN, results
-        bias = None if experts.down_bias is None else Bias(experts.down_bias, gate.weight_on(False))
+        bias = None if experts.down_bias is None else gate.on_outputs(experts.down_bias)
         y = steps.project(Product(sizes, inner, experts.down, mlp.down_gemm), bias)
         y, preactivation = yield Stage.COMBINE, (y, preactivation)
         y = yield Stage.END, part.move(api.combine, y)

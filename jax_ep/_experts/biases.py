@@ -40,14 +40,13 @@ def of_products(gate: Gate, down_bias: Array | None) -> tuple[Bias | None, Bias 
     """Each product's bias, if its gradient follows from that product's cotangent."""
     first = None if gate.activation.weighs_inputs else gate.bias
     return (
-        None if first is None else Bias(first, jnp.ones_like(gate.routing_weights)),
-        None if down_bias is None else Bias(down_bias, gate.weight_on(inputs=False)),
+        None if first is None else gate.on_inputs(first),
+        None if down_bias is None else gate.on_outputs(down_bias),
     )
 
 
 def _down_bias_gradient(back: Product, gate: Gate, bias: Array) -> Bias:
-    cotangent = widen(back.rows, back.rows.dtype)
-    return Bias(bias, gate.weight_on(inputs=False)).gradient(back.sizes, cotangent)
+    return gate.on_outputs(bias).gradient(back.sizes, widen(back.rows, back.rows.dtype))
 
 
 def _down_backward(

@@ -79,11 +79,19 @@ class Gate(NamedTuple):
         """What scales the activation's inputs, or else its output: the routing weight, or 1."""
         return jnp.where(inputs == self.activation.weighs_inputs, self.routing_weights, 1)
 
+    def on_inputs(self, bias: Array) -> Bias:
+        """The first product's bias, of which every row gets all."""
+        return Bias(bias, jnp.ones_like(self.routing_weights))
+
+    def on_outputs(self, bias: Array) -> Bias:
+        """The second product's bias, which is weighted as the activation is."""
+        return Bias(bias, self.weight_on(inputs=False))
+
     def __call__(self, sizes: Array, preactivation: Array) -> Rows:
         is_row, dtype = jnp.arange(len(preactivation))[:, None] < sizes.sum(), preactivation.dtype
         inputs = self.weight_on(inputs=True)[:, None] * jnp.where(is_row, preactivation, 0)
         if self.bias is not None:
-            inputs += Bias(self.bias, jnp.ones_like(self.routing_weights)).by_row(sizes)
+            inputs += self.on_inputs(self.bias).by_row(sizes)
         inner = jnp.where(is_row, self.activation(inputs), 0)
         weights = self.weight_on(inputs=False)[:, None]
         if self.format is None:
