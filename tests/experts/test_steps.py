@@ -141,7 +141,10 @@ def on_kernels(*values):
 def check_both_passes(dtype, name, weighs_inputs, biases, shape, suits_hopper=True):
     activation, operands = activation_of(name, weighs_inputs), inputs(dtype, name, biases, **shape)
     assert_path(both_passes.lower(activation, *operands), suits_hopper)
-    if suits_hopper and not (weighs_inputs and "gate_up" in biases):
+    if not suits_hopper:  # Only Hopper folds the biases into the other products.
+        report = kernel_report(both_passes, activation, *operands)
+        assert all("biased" in line for line in report.splitlines() if "definition" in line)
+    elif not (weighs_inputs and "gate_up" in biases):
         assert_fused(both_passes, activation, *operands)
     *by_row, gradients = both_passes(activation, *operands)
     by_rows, by_experts = in_numpy(name, weighs_inputs, *operands, by_row[1])
@@ -174,8 +177,6 @@ def test_results_and_gradients(dtype, name, weighs_inputs, biases, shape):
 @pytest.mark.usefixtures("only_portable")
 def test_other_gpus_fuse_too(dtype, name):
     check_both_passes(dtype, name, False, BIASES, {"width": 200}, suits_hopper=False)
-    report = kernel_report(both_passes, activation_of(name), *inputs(dtype, name, BIASES))
-    assert all("biased" in line for line in report.splitlines() if "definition" in line)
 
 
 @pytest.mark.parametrize("name", ["gelu", "relu", "ungated squared_relu", CLAMPED])
