@@ -1,5 +1,5 @@
 // The FP8 product with weights of [L, depth, columns]. It is as fast as fp8_transposed.cu where
-// memory sets the pace, and a fifth slower elsewhere.
+// memory sets the pace, and slower elsewhere.
 //
 // FP8 WGMMA needs K-major operands, and here only the rows are. So this computes the transposed
 // product, and takes the weights through registers, where it can transpose them. Each warp group
