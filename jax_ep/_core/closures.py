@@ -1,4 +1,4 @@
-"""Functions whose closed-over arrays are in the open, as `custom_vjp` needs them."""
+"""Functions whose closed-over arrays are in the open, as gradient rules need them."""
 
 import dataclasses
 import functools

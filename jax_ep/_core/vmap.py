@@ -6,7 +6,7 @@ a device sees all stages as one sharded array.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any, TypeVar
 
 import jax
@@ -95,6 +95,29 @@ def one_by_one(function: Function) -> Function:
     return looped  # type: ignore[return-value]
 
 
+def vmap_over_stages(function: Function, in_axes: Any, hidden: Set[Hashable]) -> Function:
+    """For a batching rule, whose operands vary over axes that were `hidden` from its caller."""
+    names = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in hidden)
+    return jax.vmap(function, in_axes, spmd_axis_name=names or None)
+
+
+def batch_together(results: Any, operands: Any) -> Any:
+    """The results, all of which `vmap` batches if it batches any operand."""
+    identity, seen = custom_vmap(lambda results, _: results), varying_axes((results, operands))
+
+    @identity.def_vmap
+    def _(_: int, is_batched: Any, results: Any, operands: Any) -> Any:
+        hidden = varying_axes((results, operands)) - seen
+        results = vmap_over_stages(lambda x, _: x, _axes(is_batched), hidden)(results, operands)
+        return batch_together(results, operands), jax.tree.map(lambda _: True, results)
+
+    return identity(results, operands)
+
+
+def _axes(is_batched: Any) -> Any:
+    return jax.tree.map(lambda each: 0 if each else None, tuple(is_batched))
+
+
 def loop_in_step(
     end: jax.Array, step: Callable[[jax.Array, Any, Any], Any], state: Any, operands: Any
 ) -> Any:
@@ -113,9 +136,8 @@ def loop_in_step(
     @outside.def_vmap
     def _(_: int, is_batched: Any, end: jax.Array, state: Any, operands: Any) -> Any:
         hidden = varying_axes((end, state, operands)) - seen
-        names = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in hidden)
-        vmap = functools.partial(jax.vmap, spmd_axis_name=names or None)
-        in_axes = jax.tree.map(lambda each: 0 if each else None, tuple(is_batched))
+        vmap = functools.partial(vmap_over_stages, hidden=hidden)
+        in_axes = _axes(is_batched)
         states = vmap(lambda _, state, __: state, in_axes)(end, state, operands)
         steps = vmap(step, (None, 0, in_axes[2]))
         results = loop_in_step(jnp.max(end), steps, states, operands)

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from jax_ep._backends.cuda import CudaBackend
 from jax_ep._core import fp8
 from jax_ep._core.config import make_sizes
+from jax_ep._core.custom_gradient import vjp_in, with_gradient
 from jax_ep._core.formats import FP8_ROWS, POW2_ROWS
-from jax_ep._core.jax_compat import stage_axes
 from jax_ep._core.quantized import Quantized, row_format
 from jax_ep._dropless.decode import Batch, for_experts
 from jax_ep._dropless.dense import SharedExpert
@@ -133,22 +132,8 @@ def unless_differentiated(
     Neither function may close over a traced array.
     """
     leaves, tree = jax.tree.flatten(operands)
-    stages = stage_axes()
-
-    def derivative(primals: Any, tangents: Any) -> Any:
-        moving = {i: each for i, each in enumerate(tangents) if not isinstance(each, SymbolicZero)}
-
-        def of_moving(moved: dict[int, jax.Array]) -> Results:
-            return in_steps(
-                *jax.tree.unflatten(tree, [moved.get(i, x) for i, x in enumerate(primals)])
-            )
-
-        with stages.restored():
-            return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
-
-    run = jax.custom_jvp(lambda *leaves: fused(*jax.tree.unflatten(tree, leaves)))
-    run.defjvp(derivative, symbolic_zeros=True)
-    return jax.jit(run, inline=True)(*leaves)  # Outside `jit`, `shard_map` has no symbolic zeros.
+    rule = functools.partial(vjp_in, lambda leaves: in_steps(*tree.unflatten(leaves)))
+    return with_gradient(lambda leaves: fused(*tree.unflatten(leaves)), rule, leaves)
 
 
 class _Call(NamedTuple):

@@ -16,14 +16,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jax_ep._core.checks import as_expert_ids, positive_int
 from jax_ep._core.closures import Closure
 from jax_ep._core.collectives import pmax
 from jax_ep._core.config import make_sizes
-from jax_ep._core.jax_compat import StageAxes, stage_axes, vary_together, varying_axes
+from jax_ep._core.custom_gradient import Inputs, merge, vjp_in, with_gradient
+from jax_ep._core.jax_compat import vary_together, varying_axes
 from jax_ep._core.quantized import Master
 from jax_ep._core.vmap import loop_in_step, one_by_one
 from jax_ep._ops import api
@@ -45,12 +45,12 @@ class Round:
     def __call__(self, plans: Plans, inputs: list[Any]) -> jax.Array:
         return Closure(inputs, self.jaxpr)(plans)
 
-    def hollow(self, inputs: dict[int, Any]) -> dict[int, Any]:
+    def hollow(self, inputs: Inputs) -> Inputs:
         """With a scalar for each unread one, which `scan` would otherwise keep for every layer."""
         unread = {i for i, _ in self.unread if i in inputs}
         return inputs | {i: jnp.zeros_like(inputs[i], shape=()) for i in unread}
 
-    def filled(self, inputs: dict[int, Any]) -> dict[int, Any]:
+    def filled(self, inputs: Inputs) -> Inputs:
         unread = {i: shape for i, shape in self.unread if i in inputs}
         return inputs | {i: lax.broadcast(inputs[i], shape) for i, shape in unread.items()}
 
@@ -162,15 +162,13 @@ def in_rounds(
         )
     ids = [as_expert_ids(each, config.top_k, config.num_experts) for each in expert_ids]
     schedule = jax.tree.map(lambda x: checkpoint_name(x, "jax_ep.plan"), _schedule(ids, whole))
-    # Outside `jit`, `shard_map` cannot run a `custom_vjp` that has symbolic zeros.
-    rounds = jax.jit(functools.partial(_all_rounds, run, stage_axes()), inline=True)
-    return rounds(schedule, inputs), schedule.num_rounds
+    return _all_rounds(run, schedule, inputs), schedule.num_rounds
 
 
 def _trace_round(
     one_round: Callable[[Any, Plans], jax.Array], params: Any, plans: Plans
 ) -> tuple[Round, list[Any]]:
-    """One round, with every array that it closes over made an input, as `custom_vjp` needs."""
+    """One round, with every array that it closes over made an input, as its gradient needs."""
     # Cast here, a replicated parameter has its gradient summed over ranks once, not every round.
     axes = varying_axes(plans[0].counts)
     params = jax.tree.map(
@@ -246,46 +244,33 @@ def _most_on_any_rank(rounds: jax.Array, group: Group) -> jax.Array:
 # The sum over rounds, and its gradient.
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _all_rounds(run: Round, stages: StageAxes, schedule: _Schedule, inputs: list[Any]) -> jax.Array:
-    return _add_later_rounds(run(schedule.first, inputs), run, schedule, inputs)
+def _all_rounds(run: Round, schedule: _Schedule, inputs: list[Any]) -> jax.Array:
+    """The schedule's arrays follow the inputs, and are never differentiated."""
+    (leaves, tree), count = jax.tree.flatten(schedule), len(inputs)
+
+    def total(given: list[Any]) -> jax.Array:
+        schedule, inputs = tree.unflatten(given[count:]), given[:count]
+        return _add_later_rounds(run(schedule.first, inputs), run, schedule, inputs)
+
+    def rule(moving: Inputs, fixed: Inputs) -> Any:
+        schedule = tree.unflatten(merge(moving, fixed)[count:])
+        fixed = {i: each for i, each in fixed.items() if i < count}
+        y, first = vjp_in(functools.partial(run, schedule.first), moving, fixed)
+        saved = first, schedule, run.hollow(moving), run.hollow(fixed)
+        y = _add_later_rounds(y, run, schedule, merge(moving, fixed))
+        return y, jax.tree_util.Partial(functools.partial(_pull_back, run), saved)
+
+    return with_gradient(total, rule, inputs + leaves)
 
 
-def _forward(run: Round, stages: StageAxes, schedule: Any, marked: list[Any]) -> Any:
-    """The inputs that are differentiated are `moving`, and the others `fixed`, by their indices."""
-    schedule = jax.custom_derivatives.custom_vjp_primal_tree_values(schedule)
-    moving = {i: each.value for i, each in enumerate(marked) if each.perturbed}
-    fixed = {i: each.value for i, each in enumerate(marked) if not each.perturbed}
-    with stages.restored():
-        y, pull_back = _vjp(run, schedule.first, moving, fixed)
-        y = _add_later_rounds(y, run, schedule, _merge(moving, fixed))
-    return y, (pull_back, schedule, run.hollow(moving), run.hollow(fixed))
-
-
-def _backward(run: Round, stages: StageAxes, saved: Any, cotangent: Any) -> Any:
+def _pull_back(run: Round, saved: Any, cotangent: jax.Array) -> Any:
     def again(plans: Plans, operands: Any) -> Any:
         moving, fixed, cotangent = operands
-        return _vjp(run, plans, run.filled(moving), run.filled(fixed))[1](cotangent)
+        _, pull_back = vjp_in(functools.partial(run, plans), run.filled(moving), run.filled(fixed))
+        return pull_back(cotangent)
 
-    pull_back, schedule, moving, fixed = saved
-    gradients = {}
-    if not isinstance(cotangent, SymbolicZero):
-        operands = moving, fixed, cotangent
-        with stages.restored():
-            (gradients,) = _add_later_rounds(pull_back(cotangent), again, schedule, operands)
-    return None, [gradients.get(i) for i in range(len(moving) + len(fixed))]
-
-
-_all_rounds.defvjp(_forward, _backward, symbolic_zeros=True)
-
-
-def _vjp(run: Round, plans: Plans, moving: dict[int, Any], fixed: dict[int, Any]) -> Any:
-    return jax.vjp(lambda moving: run(plans, _merge(moving, fixed)), moving)
-
-
-def _merge(moving: dict[int, Any], fixed: dict[int, Any]) -> list[Any]:
-    inputs = moving | fixed
-    return [inputs[i] for i in range(len(inputs))]
+    first, schedule, moving, fixed = saved
+    return _add_later_rounds(first(cotangent), again, schedule, (moving, fixed, cotangent))
 
 
 def _add_later_rounds(

@@ -132,11 +132,17 @@ def test_it_can_be_mapped_and_differentiated():
         np.float32([jax.jit(run)(params, each) for each in batches]),
     )
     in_rounds = Layer(layer.group, 64, shared_width=64, param_dtype=BF16, capacity_factor=1.5)
-    found, wanted = (
-        jax.jit(jax.grad(jax.checkpoint(lambda p, x, f=f: f(p, state, x)[0].sum()), (0, 1)))(
-            params, x
-        )
-        for f in (layer, in_rounds)
-    )
-    assert_close(found, wanted, tolerance=1e-2)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def gradients(layer):
+        def total(params, x):
+            return layer(params, state, x)[0].sum()
+
+        def over_batches(params, batches):
+            return jax.vmap(total, (None, 0))(params, batches).sum()
+
+        alone = jax.grad(jax.checkpoint(total), (0, 1))(params, x)
+        return alone, jax.grad(over_batches, (0, 1))(params, batches)
+
+    assert_close(gradients(layer), gradients(in_rounds), tolerance=1e-2)
     layer.group.close()
