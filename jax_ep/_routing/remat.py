@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_ep._core.jax_compat import stage_axes
+from jax_ep._core.custom_gradient import Inputs, vjp_in, with_gradient
 
 Tree = TypeVar("Tree")
 _NAMES = "jax_ep.rows", "jax_ep.gate_up", "jax_ep.weights", "jax_ep.plan"
@@ -24,18 +24,14 @@ def keep_choice(tree: Tree) -> Tree:
 def call_and_keep_choice(function: Callable[..., Tree], *arguments: jax.Array) -> Tree:
     """For a function whose choice is hidden inside: keeps its results and all its residuals."""
     traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    jaxpr, count, stages = traced.jaxpr, len(traced.consts), stage_axes()
+    jaxpr, count = traced.jaxpr, len(traced.consts)
 
-    def run(*inputs: Any) -> list[jax.Array]:
+    def run(inputs: list[Any]) -> list[jax.Array]:
         return jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
 
-    def derivative(inputs: Any, tangents: Any) -> Any:
-        with stages.restored():
-            outputs, linear = keep_choice(jax.linearize(run, *inputs))
-            return outputs, linear(*tangents)
+    def rule(moving: Inputs, fixed: Inputs) -> Any:
+        return keep_choice(vjp_in(run, moving, fixed))
 
-    kept = jax.custom_jvp(run)
-    kept.defjvp(derivative)
-    # Where nothing that it reads is differentiated, JAX never calls `derivative`.
-    outputs = keep_choice(kept(*traced.consts, *arguments))
+    # Where nothing that it reads is differentiated, JAX never calls `rule`.
+    outputs = keep_choice(with_gradient(run, rule, [*traced.consts, *arguments]))
     return jax.tree.unflatten(jax.tree.structure(results), outputs)

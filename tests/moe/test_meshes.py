@@ -180,6 +180,11 @@ def with_gradients(stages, params, state, x):
     return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, x)
 
 
+def router_with_a_gradient_rule(logits, *others):
+    identity = jax.custom_gradient(lambda x: (x, lambda dy: dy))
+    return SoftmaxRouter()(identity(logits), *others)
+
+
 STAGES_X = normal(2, 8 * 160, HIDDEN)
 
 
@@ -207,7 +212,7 @@ def test_stacks_and_pipeline_stages(how, axis_type, spare_slots):
     """
     mesh = make_mesh(axis_type, stage=2, fsdp=2, ep=2, tensor=2)
     # A router of the user's own has a derivative rule round it, which `vmap` must type too.
-    router = SoftmaxRouter() if how == "scan" else SoftmaxRouter().__call__
+    router = SoftmaxRouter() if how == "scan" else router_with_a_gradient_rule
     group = make_group(mesh, num_experts=8, max_tokens=320, spare_slots=spare_slots)
     options = {"shared_width": 6, "router": router, "capacity_factor": 1.15 if spare_slots else 1.5}
     layer = Layer(group, WIDTH, num_experts=6, **options, **SHARDED)
