@@ -13,6 +13,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree import unflatten
 
 from jax_ep._core.jax_compat import stage_axes, varying_axes
 from jax_ep._core.vmap import batch_together, vmap_over_stages
@@ -44,11 +45,11 @@ def with_gradient(
 
             def transpose(saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
                 pairs = zip(cotangents, types, strict=True)
-                d_results = tree.unflatten(ad.Zero(t) if dy is None else dy for dy, t in pairs)
+                d_results = unflatten(tree, [ad.Zero(t) if dy is None else dy for dy, t in pairs])
                 with stages.restored():
-                    return jax.tree.leaves(saved_tree.unflatten(saved)(d_results))
+                    return jax.tree.leaves(unflatten(saved_tree, saved)(d_results))
 
-            return results, tree.unflatten(_bind(transpose, saved, [*tangents.values()], types))
+            return results, unflatten(tree, _bind(transpose, saved, [*tangents.values()], types))
 
     run = jax.custom_jvp(lambda *inputs: batch_together(function([*inputs]), inputs))
     run.defjvp(derivative, symbolic_zeros=True)

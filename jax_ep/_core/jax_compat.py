@@ -51,6 +51,24 @@ def used_arguments(traced: Any) -> list[bool]:
     return used[-len(traced.in_avals) :]
 
 
+def without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, for a `while_loop`'s body, in which JAX would leave dead code."""
+    traced, results = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
+    jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, True, instantiate=True)
+    return jax.tree.unflatten(jax.tree.structure(results), core.eval_jaxpr(jaxpr, traced.consts))
+
+
+def mark_unused_results(primitive: Any) -> None:
+    """As JAX removes dead code, it then sets the primitive's `unused` to those results' indices."""
+
+    def rule(is_used: list[bool], *others: Any) -> Any:
+        equation, unused = others[-1], tuple(i for i, each in enumerate(is_used) if not each)
+        marked = equation.replace(params=equation.params | {"unused": unused})
+        return [any(is_used)] * len(equation.invars), marked if any(is_used) else None
+
+    partial_eval.dce_rules[primitive] = rule
+
+
 def is_being_staged() -> bool:
     """Whether operations are recorded, as under `jit`. Under a bare `grad` they run at once."""
     return isinstance(jax.lax.iota("int32", 1), core.Tracer)

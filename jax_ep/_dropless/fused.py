@@ -132,8 +132,11 @@ def unless_differentiated(
     Neither function may close over a traced array.
     """
     leaves, tree = jax.tree.flatten(operands)
-    rule = functools.partial(vjp_in, lambda leaves: in_steps(*tree.unflatten(leaves)))
-    return with_gradient(lambda leaves: fused(*tree.unflatten(leaves)), rule, leaves)
+
+    def of_leaves(function: Callable[..., Results]) -> Callable[[list[Any]], Results]:
+        return lambda leaves: function(*jax.tree.unflatten(tree, leaves))
+
+    return with_gradient(of_leaves(fused), functools.partial(vjp_in, of_leaves(in_steps)), leaves)
 
 
 class _Call(NamedTuple):

@@ -23,7 +23,7 @@ from jax_ep._core.closures import Closure
 from jax_ep._core.collectives import pmax
 from jax_ep._core.config import make_sizes
 from jax_ep._core.custom_gradient import Inputs, merge, vjp_in, with_gradient
-from jax_ep._core.jax_compat import vary_together, varying_axes
+from jax_ep._core.jax_compat import vary_together, varying_axes, without_dead_code
 from jax_ep._core.quantized import Master
 from jax_ep._core.vmap import loop_in_step, one_by_one
 from jax_ep._ops import api
@@ -249,11 +249,11 @@ def _all_rounds(run: Round, schedule: _Schedule, inputs: list[Any]) -> jax.Array
     (leaves, tree), count = jax.tree.flatten(schedule), len(inputs)
 
     def total(given: list[Any]) -> jax.Array:
-        schedule, inputs = tree.unflatten(given[count:]), given[:count]
+        schedule, inputs = jax.tree.unflatten(tree, given[count:]), given[:count]
         return _add_later_rounds(run(schedule.first, inputs), run, schedule, inputs)
 
     def rule(moving: Inputs, fixed: Inputs) -> Any:
-        schedule = tree.unflatten(merge(moving, fixed)[count:])
+        schedule = jax.tree.unflatten(tree, merge(moving, fixed)[count:])
         fixed = {i: each for i, each in fixed.items() if i < count}
         y, first = vjp_in(functools.partial(run, schedule.first), moving, fixed)
         saved = first, schedule, run.hollow(moving), run.hollow(fixed)
@@ -267,7 +267,7 @@ def _pull_back(run: Round, saved: Any, cotangent: jax.Array) -> Any:
     def again(plans: Plans, operands: Any) -> Any:
         moving, fixed, cotangent = operands
         _, pull_back = vjp_in(functools.partial(run, plans), run.filled(moving), run.filled(fixed))
-        return pull_back(cotangent)
+        return without_dead_code(pull_back, cotangent)
 
     first, schedule, moving, fixed = saved
     return _add_later_rounds(first(cotangent), again, schedule, (moving, fixed, cotangent))

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ep._core.jax_compat import mark_unused_results
 from jax_ep._core.quantized import widen
 from jax_ep._experts import steps
-from jax_ep._experts.kernels import Launch, Type, vector_size
+from jax_ep._experts.kernels import Launch, Refused, Type, vector_size
 from jax_ep._experts.operation import Operation
 from jax_ep._experts.steps import Bias, Gate, Part, Product
 
@@ -76,6 +77,8 @@ def weight_gradient(biases: Sequence[Any], parts: Sequence[Part]) -> tuple[Array
 def _weight_and_bias_gradient(
     launch: Launch, types: Any, biases: Sequence[Bias], *parts: Part
 ) -> list[Array]:
+    if 0 in launch.unused:  # The weights are frozen, so XLA can drop their part of the definition.
+        raise Refused
     (groups, width), dtype = types[1].shape, types[1].dtype
     result_dtype = jax.tree.leaves(types[0])[0].dtype
     results = {"result": types[0], "d_bias": Type((groups, 1, width), result_dtype)}
@@ -94,3 +97,6 @@ def weight_and_bias_gradient(biases: Sequence[Bias], *parts: Part) -> tuple[Arra
         for bias, (product, cotangent) in zip(biases, parts, strict=True)
     )
     return steps.weight_gradient(*parts)[0], steps.add_in_float32(*terms)
+
+
+mark_unused_results(weight_and_bias_gradient.primitive)

@@ -75,6 +75,7 @@ class Launch(NamedTuple):
     options: Mapping[str, float] = {}  # What `Call::option` finds.
     expected_rows: int | None = None
     dtype: DTypeLike | None = None  # The kernel's. By default, that of its first result.
+    unused: tuple[int, ...] = ()  # The results that `mark_unused_results` found nothing to read.
 
     def __call__(self, operation: str, results: dict[str, Any], **operands: Any) -> list[Any]:
         """Returns a value for each of `results`."""

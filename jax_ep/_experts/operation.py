@@ -96,7 +96,7 @@ class Operation(Generic[Operands, Results]):
                 *types, **options
             )
 
-    def _abstract_eval(self, *avals: Any, traced_in: Any, **params: Any) -> list[Any]:
+    def _abstract_eval(self, *avals: Any, traced_in: Any, unused: Any = (), **params: Any) -> Any:
         types, dims = jax.tree.leaves(self._types(avals, **params)), params["stage_dims"]
         return [jax_compat.aval_like(avals[0], x.shape, x.dtype, dims) for x in types]
 
@@ -117,7 +117,8 @@ class Operation(Generic[Operands, Results]):
             return map_own_stages(one, leaves, [True] * len(leaves))
         precision, yields, expected_rows, part_of = options.pop("traced_in")
         tree, inherited = options.pop("tree"), {"yields": yields, "expected_rows": expected_rows}
-        launch = Launch(devices, _context.get().record, precision, **inherited)
+        unused = options.pop("unused", ())
+        launch = Launch(devices, _context.get().record, precision, unused=unused, **inherited)
         if part_of:
             launch.record(part_of)
         operands, types = tree.unflatten(leaves), self._types(leaves, tree, 0, **options)

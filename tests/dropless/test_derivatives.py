@@ -49,7 +49,7 @@ def test_a_jitted_block_serves_as_a_frozen_layer_and_as_a_trained_one():
 
 def test_forward_mode_is_refused_with_the_remedy():
     (layer, _), given = in_rounds_and_dense()
-    with pytest.raises(TypeError, match="reverse mode only.*`plan`, `dispatch` and `combine`"):
+    with pytest.raises(TypeError, match=r"reverse mode only.*`plan`, `dispatch` and `combine`"):
         jax.jvp(layer, given, given)
 
 

@@ -133,6 +133,20 @@ def test_each_family_takes_the_fused_kernels(hidden, width, options):
     assert re.findall(r'custom_call_target="(\w+)"', decode.as_text()) == ["jax_ep_decode_both"]
 
 
+def test_biases_train_without_the_gradients_of_frozen_matrices():
+    mesh, group = h100s(2880, ep=8)
+    layer = moe.Layer(group, 2880, param_dtype=jnp.bfloat16, use_bias=True)
+    x = jax.ShapeDtypeStruct((8 * TOKENS, 2880), "bfloat16", sharding=NamedSharding(mesh, P("ep")))
+
+    def step(params, state, x):
+        biases = {name: params[name] for name in ("gate_up_bias", "down_bias")}
+        return jax.vjp(lambda biases: layer(params | biases, state, x)[0], biases)[1](x)
+
+    text = jax.jit(step).lower(*arrays_of(layer), x).compile().as_text()
+    assert "hopper_multiply_outer" in expert_kernels(text)
+    assert not re.findall(r"= \(.*\[32,2880,\d+\].*custom-call\(", text)
+
+
 def arrays_of(layer):
     def on_mesh(x, sharding):
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
