@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr
 
+from jax_ep._core.jax_compat import open_jaxpr
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -22,10 +24,10 @@ class Closure:
     def trace(cls, function: Callable[..., jax.Array], *examples: Any) -> "Closure":
         """The result takes only arguments of the examples' types."""
         traced = jax.make_jaxpr(functools.partial(function))(*examples)  # JAX has not cached this.
-        return cls(list(traced.consts), traced.jaxpr)
+        return cls(list(traced.consts), open_jaxpr(traced))
 
     def __call__(self, *arguments: Any) -> jax.Array:
-        return jax.core.eval_jaxpr(self.jaxpr, self.arrays, *jax.tree.leaves(arguments))[0]
+        return jax.core.eval_jaxpr(self.jaxpr, (), *self.arrays, *jax.tree.leaves(arguments))[0]
 
 
 def closures_in(tree: Any) -> list[Closure]:

@@ -6,7 +6,7 @@ derivative carries its own pull-back.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -94,17 +94,24 @@ def _transpose(cotangents: Any, *operands: Any, transpose: Any, num_saved: int, 
     return [gradient if ad.is_undefined_primal(x) else None for x, gradient in pairs]
 
 
-def _batch(
-    operands: Any, axes: Any, *, transpose: Any, num_saved: int, types: Any, seen: set[Hashable]
-) -> Any:
-    """Tangents that the batch shares are broadcast, so JAX will add their gradients up."""
-    vmap = functools.partial(vmap_over_stages, hidden=varying_axes(operands) - seen)
+def _batch(batch: Any, operands: Any, axes: Any, **params: Any) -> Any:
+    """Tangents that the batch shares are broadcast, so JAX will add their gradients up.
+
+    Even with nothing batched, the transpose may hold a collective over the batch's name.
+    """
+    count, axis = params["num_saved"], 0 if any(each is not None for each in axes) else None
+    vmap = functools.partial(
+        vmap_over_stages,
+        hidden=varying_axes(operands) - params["seen"],
+        out_axes=axis,
+        axis_name=batch.name,
+        axis_size=batch.size,
+    )
     tangents, like = vmap(
-        lambda *operands: ([*operands[num_saved:]], list(map(ad.zeros_like_aval, types))), axes
+        lambda *each: ([*each[count:]], list(map(ad.zeros_like_aval, params["types"]))), tuple(axes)
     )(*operands)
-    transposes = vmap(transpose, (tuple(axes[:num_saved]), 0))
-    results = _bind(transposes, [*operands[:num_saved]], tangents, _tangent_types(like))
-    return results, [0] * len(results)
+    transpose = vmap(params["transpose"], (tuple(axes[:count]), axis))
+    return _bind(transpose, [*operands[:count]], tangents, _tangent_types(like)), [axis] * len(like)
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -118,4 +125,4 @@ _tangents_p.def_abstract_eval(lambda *_, types, **__: types)
 _tangents_p.def_impl(_refuse)
 mlir.register_lowering(_tangents_p, _refuse)
 ad.primitive_transposes[_tangents_p] = _transpose
-batching.primitive_batchers[_tangents_p] = _batch
+batching.fancy_primitive_batchers[_tangents_p] = _batch

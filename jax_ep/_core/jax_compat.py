@@ -51,6 +51,11 @@ def used_arguments(traced: Any) -> list[bool]:
     return used[-len(traced.in_avals) :]
 
 
+def open_jaxpr(traced: Any) -> Any:
+    """Its constants become its first arguments. Since jax 0.12, it would keep them alive."""
+    return partial_eval.convert_constvars_jaxpr(traced.jaxpr)
+
+
 def without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, for a `while_loop`'s body, in which JAX would leave dead code."""
     traced, results = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()

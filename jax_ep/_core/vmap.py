@@ -95,10 +95,12 @@ def one_by_one(function: Function) -> Function:
     return looped  # type: ignore[return-value]
 
 
-def vmap_over_stages(function: Function, in_axes: Any, hidden: Set[Hashable]) -> Function:
+def vmap_over_stages(
+    function: Function, in_axes: Any, hidden: Set[Hashable], **more: Any
+) -> Function:
     """For a batching rule, whose operands vary over axes that were `hidden` from its caller."""
     names = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in hidden)
-    return jax.vmap(function, in_axes, spmd_axis_name=names or None)
+    return jax.vmap(function, in_axes, spmd_axis_name=names or None, **more)
 
 
 def batch_together(results: Any, operands: Any) -> Any:

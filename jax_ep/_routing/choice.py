@@ -19,7 +19,10 @@ def choose(router: Router, logits: jax.Array, bias: jax.Array, top_k: int) -> Ch
     def checked(logits: jax.Array, bias: jax.Array) -> Choice:
         ids, weights, probabilities = router(logits, bias, top_k)
         ids = as_int32_ids(ids, logits.shape[1])
-        check_wide_float("weights", weights, "Have the router return ids, weights, probabilities.")
+        remedy = "Have the router return ids, weights, probabilities."
+        check_wide_float("weights", weights, remedy)
+        if probabilities is None:
+            raise TypeError(f"`probabilities` is None, but the balance loss needs them. {remedy}")
         return ids, weights.astype(jnp.float32), probabilities
 
     return call_and_keep_choice(checked, logits, bias)

@@ -11,6 +11,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_ep._core.custom_gradient import Inputs, vjp_in, with_gradient
+from jax_ep._core.jax_compat import open_jaxpr
 
 Tree = TypeVar("Tree")
 _NAMES = "jax_ep.rows", "jax_ep.gate_up", "jax_ep.weights", "jax_ep.plan"
@@ -24,10 +25,10 @@ def keep_choice(tree: Tree) -> Tree:
 def call_and_keep_choice(function: Callable[..., Tree], *arguments: jax.Array) -> Tree:
     """For a function whose choice is hidden inside: keeps its results and all its residuals."""
     traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    jaxpr, count = traced.jaxpr, len(traced.consts)
+    jaxpr = open_jaxpr(traced)
 
     def run(inputs: list[Any]) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
+        return jax.core.eval_jaxpr(jaxpr, (), *inputs)
 
     def rule(moving: Inputs, fixed: Inputs) -> Any:
         return keep_choice(vjp_in(run, moving, fixed))

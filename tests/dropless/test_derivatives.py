@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from moe_models import assert_close
+from jax import lax
+from moe_models import assert_close, normal
 from small_mlp import crowded, dense, inputs, on_ranks
 
 from jax_ep._dropless.fused import unless_differentiated
+from jax_ep._routing.remat import call_and_keep_choice
 
 
 def in_rounds_and_dense():
@@ -47,6 +49,12 @@ def test_a_jitted_block_serves_as_a_frozen_layer_and_as_a_trained_one():
     assert_close(*(jax.jit(jax.grad(functools.partial(loss, f)))(frozen) for f in layers))
 
 
+def test_no_traced_array_outlives_its_trace():
+    (layer, _), given = in_rounds_and_dense()
+    with jax.checking_leaks():
+        assert jax.eval_shape(layer, *given).shape == given[0].shape
+
+
 def test_forward_mode_is_refused_with_the_remedy():
     (layer, _), given = in_rounds_and_dense()
     with pytest.raises(TypeError, match=r"reverse mode only.*`plan`, `dispatch` and `combine`"):
@@ -79,3 +87,21 @@ def test_a_fused_call_under_vmap_has_its_steps_gradient(axes):
 
     fused = functools.partial(unless_differentiated, in_steps, in_steps)
     assert_close(gradients(fused), gradients(in_steps))
+
+
+@pytest.mark.parametrize("axis", [0, None])
+def test_a_router_may_sum_over_a_named_batch(axis):
+    """An outer `vmap` has the same name, and must not get the backward pass's sum."""
+
+    def router(logits):
+        return multiply(logits, logits) - lax.psum(jnp.sin(logits), "batch")
+
+    def gradient(call):
+        def loss(x):
+            inner = jax.vmap(call, axis, axis_name="batch", axis_size=3)
+            return (jnp.cos(inner(x)) * np.arange(3)).sum()
+
+        logits = normal(2, 3, 3)
+        return jax.vmap(jax.grad(loss), axis_name="batch")(logits if axis == 0 else logits[:, 0])
+
+    assert_close(gradient(functools.partial(call_and_keep_choice, router)), gradient(router))

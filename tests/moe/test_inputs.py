@@ -140,3 +140,9 @@ def test_a_checkpoint_of_format_2_gives_the_same_output():
         np.testing.assert_array_equal(routing.expert_ids, call["expert_ids"])
         assert_close((routing.logits, stats.loads), (call["logits"], call["loads"]), 1e-6)
         assert_close(y, call["y"], tolerance=2**-7)  # One unit in bfloat16's last place.
+
+
+def test_a_router_must_return_probabilities():
+    layer = make_layer(make_mesh(ep=2), router=lambda *given: (*SigmoidRouter()(*given)[:2], None))
+    with pytest.raises(TypeError, match="`probabilities` is None"):
+        layer(*layer.init(KEY), normal(4, HIDDEN))
