@@ -2,6 +2,7 @@
 // every row's result is set to one number.
 #include <cuda_fp16.h>
 
+#include <barrier>
 #include <cmath>
 #include <set>
 #include <thread>
@@ -23,8 +24,10 @@ struct Decoder {
   Array<int32_t> counters{5}, slots{rank.assignments}, row_of{rows};
   Array<half> results{rows * kHidden}, y{size_t(rank.test.tokens) * kHidden};
 
-  // With `stalls`, the first attempt waits in the driver between its launches.
-  void enqueue(bool stalls) const {
+  // With `stalls`, the first attempt waits in the driver between its launches. The ranks launch
+  // `in_step`: their streams may share a hardware queue, where one rank's second launch would hold
+  // up the first of the rank that it waits for.
+  void enqueue(std::barrier<>& in_step, bool stalls) const {
     const latency::DecodeArrays arrays{.hidden = kHidden,
                                        .element = Element::kFloat16,
                                        .x = rank.x.bytes(),
@@ -41,7 +44,9 @@ struct Decoder {
                                        .y = y.bytes()};
     const auto multiply = [&](cudaStream_t stream) {
       if (std::exchange(stalls, false)) free_window(0, allocate_window(0, 1 << 24));
+      in_step.arrive_and_wait();
       check(cudaMemsetAsync(results.data(), kResultByte, rows * row_bytes, stream), "set results");
+      in_step.arrive_and_wait();
     };
     const auto run = [&](cudaStream_t stream, const DeviceHandle& handle) {
       const latency::Context context{{stream, handle, rank.test.tokens, int(rows)}, Phase::kBoth};
@@ -94,16 +99,18 @@ void steps_are_exact_through_the_gate(int tokens) {
   test.gated = true;
   World world(test);
   const Decoder decoders[] = {{world[0]}, {world[1]}, {world[2]}};
+  std::barrier in_step(kRanks);
   for (int step = 0; step < kRanks; ++step) {
     world.draw_inputs();
     {
       std::vector<std::jthread> threads;
       for (int rank = 0; rank < kRanks; ++rank)
-        threads.emplace_back([&, rank] { decoders[rank].enqueue(rank == step && step > 0); });
+        threads.emplace_back(
+            [&, rank] { decoders[rank].enqueue(in_step, rank == step && step > 0); });
     }
     synchronize(0);
+    world.expect_no_fault();
     for (int rank = 0; rank < kRanks; ++rank) {
-      EXPECT(world.fault(rank).empty());
       EXPECT(decoders[rank].counters.get() == std::vector(5, 0));
       decoders[rank].expect_right_rows(world);
       decoders[rank].expect_right_sums();
@@ -117,7 +124,8 @@ void a_missing_rank_is_named_and_the_result_is_poisoned() {
   World world(test);
   const Decoder decoder{world[0]};
   world.draw_inputs();
-  decoder.enqueue(false);
+  std::barrier alone(1);
+  decoder.enqueue(alone, false);
   synchronize(0);
   EXPECT(world.fault(0).find("layer's dispatch (call 1), waited 0.2 s for rank 1") !=
          std::string::npos);

@@ -245,6 +245,13 @@ class World {
     EXPECT(wrong.empty());
   }
 
+  void expect_no_fault() {
+    std::string faults;
+    for (int rank = 0; rank < test_.ranks; ++rank) faults += fault(rank);
+    if (!faults.empty()) std::puts(faults.c_str());
+    EXPECT(faults.empty());
+  }
+
   std::string fault(int rank) { return describe(*ranks_[rank]->endpoint.handle.fault); }
 
  private:
