@@ -31,6 +31,7 @@ def test_the_experts():
     run_tests("not (beyond_4_gib or test_choice)", workers=5)
 
 
+@pytest.mark.alone  # It takes much of the GPU's memory.
 def test_large_offsets():
     run_tests("beyond_4_gib")
 
