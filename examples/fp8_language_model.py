@@ -25,7 +25,7 @@ VOCABULARY, EXPERTS, TOP_K, HEAD = 256, 8, 2, 64
 DTYPE = jnp.bfloat16
 WAYS: dict[str, Any] = {"BF16": None, "FP8": "fp8"}
 POINTS, HELD_OUT_BATCHES = 20, 32
-TOLERANCE = 0.01
+LEARNING_RATE, TOLERANCE = 1e-3, 0.01
 
 
 def read_text() -> tuple[np.ndarray, np.ndarray]:
@@ -75,7 +75,8 @@ def attend(block: Any, x: jax.Array) -> jax.Array:
 
 def losses(layer: moe.Layer, params: Any, states: Any, text: jax.Array) -> tuple[Any, Any]:
     """The loss to train on, and its cross-entropy alone."""
-    x, balance = params["embedding"][text[:, :-1]], 0
+    # A gather's gradient would add in another order on every run.
+    x, balance = jax.nn.one_hot(text[:, :-1], VOCABULARY) @ params["embedding"], 0
     for block, state in zip(params["blocks"], states, strict=True):
         x += attend(block, normalize(x))
         y, stats = layer(block["moe"], state, normalize(x))
@@ -90,7 +91,7 @@ def train(layer: moe.Layer, options: argparse.Namespace) -> Iterator[tuple[int, 
     steps, shape = options.steps, (options.batch, options.length)
     params, states = initialize(jax.random.key(options.seed), layer, options.hidden, options.depth)
     start, update, params_of = optimizers.adam(
-        lambda step: 3e-3 * jnp.minimum(20 * (step + 1) / steps, 1 - step / steps), b2=0.95
+        lambda step: LEARNING_RATE * jnp.minimum(20 * (step + 1) / steps, 1 - step / steps), b2=0.95
     )
 
     @jax.jit

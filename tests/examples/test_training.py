@@ -36,7 +36,7 @@ def test_a_language_model_learns_as_well_in_fp8():
 
 @pytest.mark.models
 def test_a_tiny_language_model_begins_to_learn_as_well_in_fp8():
-    sizes = ["--steps=10", "--batch=2", "--length=32", "--hidden=64", "--depth=1"]
-    bf16, fp8 = final_losses(run(LANGUAGE_MODEL + sizes, JAX_PLATFORMS="cpu"), 10)
+    sizes = ["--steps=20", "--batch=2", "--length=32", "--hidden=64", "--depth=1"]
+    bf16, fp8 = final_losses(run(LANGUAGE_MODEL + sizes, JAX_PLATFORMS="cpu"), 20)
     assert bf16 < 5.2  # Guessing gives 5.55.
     assert fp8 == pytest.approx(bf16, rel=0.01)
