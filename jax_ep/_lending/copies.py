@@ -19,7 +19,7 @@ from jax_ep._backends.xla import received
 from jax_ep._core.config import make_sizes
 from jax_ep._core.constants import MAX_SLOT_BYTES, VECTOR_BYTES
 from jax_ep._core.jax_compat import StageAxes, vary_together
-from jax_ep._core.vmap import one_by_one
+from jax_ep._core.vmap import batch_together, one_by_one
 from jax_ep._ops import api, primitives
 from jax_ep._ops.group import Group
 
@@ -86,12 +86,8 @@ def borrow_with_gradient(carrier: Carrier, steps: Steps, home: Any) -> tuple[Any
 def _forward(carrier: Carrier, steps: Steps, home: Any) -> tuple[tuple[Any, Any], Steps]:
     with carrier.stages.restored():
         borrowed = borrow(carrier, steps, home)
-        return (jax.tree.map(_batched_like, home, borrowed), borrowed), steps
-
-
-def _batched_like(x: Array, other: Array) -> Array:
-    """Or under `vmap`, the whole batch's gradient of `x` would join each element's of `other`."""
-    return lax.select(other[(0,) * other.ndim] == 0, x, x)  # XLA removes it.
+        # Or under `vmap`, the whole batch's gradient of `home` would join each element's.
+        return (batch_together(home, borrowed), borrowed), steps
 
 
 def _backward(carrier: Carrier, steps: Steps, gradients: tuple[Any, Any]) -> tuple[None, Any]:
